@@ -1,0 +1,52 @@
+"""An NVIDIA device, with its clocks read through NVML where that is installed."""
+
+from contextlib import suppress
+
+import torch
+
+from hwbench import Clocks
+from hwbench_portable.accelerator import TritonDevice
+
+# NVML's bits for the reasons that slow a busy GPU. Idleness and a user's own clock setting do not.
+_THROTTLES = {
+    0x04: "power cap",
+    0x08: "hardware slowdown",
+    0x20: "temperature",
+    0x40: "temperature",
+    0x80: "power brake",
+}
+
+
+class CudaDevice(TritonDevice):
+    def __init__(self, index: int | None) -> None:
+        super().__init__("cuda", index)
+        self.reference_device = self.torch_device
+        self.capability = (self.properties.major, self.properties.minor)
+        self.multiprocessors: int = self.properties.multi_processor_count
+        details = {"cuda": str(torch.version.cuda), "target": "sm_{}{}".format(*self.capability)}
+        self._nvml_handle = None
+        with suppress(Exception):
+            import pynvml
+
+            pynvml.nvmlInit()
+            details["driver"] = pynvml.nvmlSystemGetDriverVersion()
+            # By UUID, because NVML's numbering ignores CUDA_VISIBLE_DEVICES.
+            self._nvml_handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{self.properties.uuid}")
+        self.details = {**self.details, **details}
+
+    def clocks(self) -> Clocks | None:
+        if self._nvml_handle is None:
+            return None
+        import pynvml
+
+        try:
+            core, memory = (
+                pynvml.nvmlDeviceGetClockInfo(self._nvml_handle, clock)
+                for clock in (pynvml.NVML_CLOCK_SM, pynvml.NVML_CLOCK_MEM)
+            )
+            reasons = pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(self._nvml_handle)
+        except pynvml.NVMLError:
+            return None
+        return Clocks(
+            core, memory, tuple(name for bit, name in _THROTTLES.items() if reasons & bit)
+        )

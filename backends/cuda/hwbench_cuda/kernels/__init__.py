@@ -1,0 +1,1 @@
+"""CUDA C++ kernels: a .cu file, and a .py file that chooses its build and launches it."""

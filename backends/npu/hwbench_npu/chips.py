@@ -1,0 +1,23 @@
+"""What triton-ascend allows on the 910B family."""
+
+from hwbench_portable.chips import Chip, Limits
+
+VECTOR_CORES = {"Ascend910B3": 40, "Ascend910B1": 48, "Ascend910B2": 48, "Ascend910B4": 40}
+_MOST_PROGRAMS = 65535
+
+
+def limits(vector_cores: int) -> Limits:
+    # One program a core is fastest. The blocks fit the 192 KB unified buffer twice over.
+    return Limits(
+        programs=vector_cores, row_block=4096, lanes=32, matmul_tile=(128, 128, 64), matmul_stages=2
+    )
+
+
+def chip(target: str) -> Chip:
+    return Chip(
+        target,
+        limits(VECTOR_CORES[target]),
+        max_grid=(_MOST_PROGRAMS,) * 3,
+        max_programs=_MOST_PROGRAMS,
+        missing_dtypes=("fp64", "uint32", "fp8"),
+    )

@@ -1,0 +1,50 @@
+"""What backends share: the torch kernels, the Triton kernels and the Triton simulator."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import hwbench
+from hwbench_portable.chips import Chip, require_triton
+
+_OPS = ("sum_lstm", "rms_norm", "softmax", "matmul")
+# The vendors' matrix libraries are faster than our Triton kernel.
+_TORCH_PREFERRED = ("matmul",)
+
+
+@hwbench.hookimpl
+def hwbench_kernels(backend: hwbench.Backend) -> Iterator[hwbench.Kernel]:
+    for op in _OPS:
+        if "torch" in backend.languages:
+            priority = 20 if op in _TORCH_PREFERRED else 0
+            yield hwbench.Kernel(
+                op=op, name="torch", load=partial(_eager, op), baseline=True, priority=priority
+            )
+            yield hwbench.Kernel(
+                op=op, name="torch-compile", load=partial(_compiled, op), by_default=False
+            )
+        if "triton" in backend.languages:
+            yield hwbench.Kernel(
+                op=op, name="triton", load=partial(_triton, op), simulated=True, priority=10
+            )
+
+
+def simulate(chip: Chip) -> hwbench.Device:
+    require_triton()
+    from hwbench_portable.simulator.device import SimulatedDevice
+
+    return SimulatedDevice(chip)
+
+
+def _eager(op: str, device: hwbench.Device) -> Callable[..., Any]:
+    return getattr(import_module(f"{__name__}.torch_kernels"), op)
+
+
+def _compiled(op: str, device: hwbench.Device) -> Callable[..., Any]:
+    return import_module(f"{__name__}.torch_kernels").compiled(op)
+
+
+def _triton(op: str, device: hwbench.Device) -> Callable[..., Any]:
+    require_triton(compiled=device.torch_device != "cpu")
+    return partial(getattr(import_module(f"{__name__}.triton_kernels.{op}"), op), device)

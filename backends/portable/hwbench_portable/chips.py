@@ -1,0 +1,50 @@
+"""A chip as data: what its Triton compiler allows, and how the portable kernels launch on it."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import TypedDict
+
+from hwbench import Unavailable
+
+
+class Limits(TypedDict):
+    programs: int
+    """Kernels launch at most this many programs, each looping over its share of the work."""
+    row_block: int
+    """The most elements of a row that one program holds at a time."""
+    lanes: int
+    """Threads in a warp or wave."""
+    matmul_tile: tuple[int, int, int]
+    """m, n and k, for 16-bit operands."""
+    matmul_stages: int
+
+
+@dataclass(frozen=True)
+class Chip:
+    name: str
+    limits: Limits
+    max_grid: tuple[int, int, int]
+    max_programs: int | None = None
+    """A limit on the product of the grid's sides."""
+    missing_dtypes: tuple[str, ...] = ()
+    """In Triton's spelling. "fp8" stands for all of that kind."""
+    dot_precisions: tuple[str, ...] = ("ieee",)
+    """What `tl.dot` may do with float32 operands, default first."""
+
+
+def require_triton(compiled: bool = False) -> None:
+    if find_spec("triton") is None:
+        raise Unavailable("Triton is not installed: install hwbench-kernels[sim], or triton itself")
+    if compiled and os.environ.get("TRITON_INTERPRET", "0") not in ("", "0"):
+        raise Unavailable("TRITON_INTERPRET is set, so Triton would not use the device: unset it")
+
+
+def triton_version() -> Mapping[str, str]:
+    """Nothing where Triton is absent or does not load: its kernels then say so themselves."""
+    try:
+        import triton
+    except Exception:
+        return {}
+    return {"triton": triton.__version__}

@@ -1,0 +1,50 @@
+"""Checks on a kernel's arguments, shared by the Triton and the native kernels."""
+
+import torch
+from torch import Tensor
+
+from hwbench import Device
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def require(device: Device, *expected: tuple[Tensor | None, tuple[int, ...]]) -> None:
+    """Each tensor must have its shape, since a kernel would read past a smaller one unnoticed."""
+    given = [(tensor, shape) for tensor, shape in expected if tensor is not None]
+    for tensor, shape in given:
+        if tensor.shape != shape or str(tensor.device) != device.torch_device:
+            raise ValueError(
+                f"expected shape {list(shape)} on {device.torch_device}, "
+                f"got {list(tensor.shape)} on {tensor.device}"
+            )
+        if tensor.dtype != given[0][0].dtype or tensor.dtype not in _DTYPES or not tensor.numel():
+            raise NotImplementedError("needs non-empty tensors of one 16- or 32-bit float dtype")
+
+
+def matrix_shape(x: Tensor) -> tuple[int, int]:
+    if x.dim() != 2:
+        raise NotImplementedError("needs two-dimensional tensors")
+    return x.shape[0], x.shape[1]
+
+
+def dense_rows(x: Tensor) -> Tensor:
+    """Row kernels take any row stride, but neighbours in a row must be neighbours in memory."""
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
+def decline_gradients(*tensors: Tensor | None) -> None:
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
+        raise NotImplementedError("it has no backward pass")
+
+
+def sum_lstm_operands(
+    device: Device, states: Tensor, z4: Tensor, prev_cell: Tensor, *weights: Tensor | None
+) -> tuple[list[Tensor], list[Tensor | None]]:
+    """The three tensors with a row for each of the batch, and the four optional vectors."""
+    batch, dim = matrix_shape(prev_cell)
+    gates = (batch, 4 * dim)
+    vectors = ((weight, (dim,)) for weight in weights)
+    require(device, (states, gates), (z4, gates), (prev_cell, (batch, dim)), *vectors)
+    decline_gradients(states, z4, prev_cell, *weights)
+    by_row = [dense_rows(tensor) for tensor in (states, z4, prev_cell)]
+    return by_row, [None if weight is None else dense_rows(weight) for weight in weights]

@@ -1,0 +1,1 @@
+"""Runs Triton kernels on the CPU as a chosen chip would. docs/simulation.md has its limits."""

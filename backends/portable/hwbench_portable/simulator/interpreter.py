@@ -1,0 +1,243 @@
+"""Drives Triton's interpreter, and mends the places where it differs from a device.
+
+All use of Triton's private API is in this file. It is known to work from Triton 3.2 to 3.9, and
+`canary` refuses a release on which the mending has stopped working.
+
+TRITON_INTERPRET is not used. It takes effect only before Triton's first import and cannot be
+undone, whereas these patches let simulated and compiled kernels share a process.
+"""
+
+import dataclasses
+import inspect
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.jit import JITFunction
+
+from hwbench_portable.simulator.monitor import Monitor
+
+Handle = interpreter.TensorHandle
+_BUILDER = interpreter.InterpreterBuilder
+_TF32_BITS = np.uint32(0xFFFFE000)
+
+
+@contextmanager
+def interpreting(monitor: Monitor) -> Iterator[None]:
+    """Within this, every Triton launch is interpreted and reported to `monitor`."""
+    language = [tl, tl.core, tl.math, tl.tensor, tl.dtype]
+    language += [
+        getattr(tl.core, n) for n in ("tensor_descriptor_base", "condition") if hasattr(tl.core, n)
+    ]
+    machinery = [interpreter, interpreter.interpreter_builder, _BUILDER, interpreter.ReduceOps]
+    launchers = [JITFunction, Autotuner, interpreter.InterpretedFunction, interpreter.GridExecutor]
+    with (
+        _restored(*language, *machinery, *launchers),
+        np.errstate(all="ignore"),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "All-NaN", RuntimeWarning)
+        _mend_language(monitor)
+        _mend_arithmetic(monitor)
+        _watch_memory(monitor)
+        _redirect_launches(monitor)
+        yield
+
+
+@contextmanager
+def _restored(*owners: Any) -> Iterator[None]:
+    before = [dict(vars(owner)) for owner in owners]
+    try:
+        yield
+    finally:
+        for owner, attributes in zip(owners, before, strict=True):
+            for name, value in list(vars(owner).items()):
+                if name not in attributes:
+                    delattr(owner, name)
+                elif value is not attributes[name]:
+                    setattr(owner, name, attributes[name])
+
+
+def _wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+    """`replacement` gets the original function before its own arguments."""
+    original = getattr(owner, name)
+    setattr(owner, name, lambda *args, **kwargs: replacement(original, *args, **kwargs))
+
+
+def _mend_language(monitor: Monitor) -> None:
+    # Triton would patch the language again for each helper call, which is most of its run time.
+    interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    interpreter._patch_lang = lambda _: SimpleNamespace(restore=lambda: None)
+    # Older releases call int() on an array, which NumPy 2.4 refuses.
+    tl.tensor.__index__ = lambda self: int(self.handle.data.item())
+
+    def convert(original: Callable[..., Any], argument: Any) -> Any:
+        # A device gets a float32. Left as a Python float, it would take its partner's dtype.
+        if isinstance(argument, float):
+            return tl.tensor(Handle(np.array([argument], np.float32), tl.float32), tl.float32)
+        return original(argument)
+
+    _wrap(interpreter, "_implicit_cvt", convert)
+    builder, precisions = interpreter.interpreter_builder, monitor.chip.dot_precisions
+    builder.options = dataclasses.replace(
+        builder.options,
+        default_dot_input_precision=precisions[0],
+        allowed_dot_input_precisions=precisions,
+        # It only feeds assertions that are compiled in debug builds, and it doubles the run time.
+        sanitize_overflow=False,
+    )
+
+
+def _wide(handle: Any) -> Any:
+    """The interpreter keeps bfloat16 as raw 16-bit patterns, and would compute on those."""
+    if handle.dtype.scalar != tl.bfloat16:
+        return handle
+    return Handle((np.asarray(handle.data).astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+def _bfloat16(values: Any) -> Any:
+    """Rounded to nearest, ties to even."""
+    wide = np.asarray(values, np.float32)
+    pattern = wide.view(np.uint32)
+    rounded = (pattern + 0x7FFF + ((pattern >> 16) & 1)) >> 16
+    return Handle(np.where(np.isnan(wide), 0x7FFF, rounded).astype(np.uint16), tl.bfloat16)
+
+
+def _mend_arithmetic(monitor: Monitor) -> None:
+    def in_float32(original: Callable[..., Any], builder: Any, *arguments: Any) -> Any:
+        if not any(isinstance(a, Handle) and a.dtype is tl.bfloat16 for a in arguments):
+            return original(builder, *arguments)
+        result = original(builder, *(_wide(a) if isinstance(a, Handle) else a for a in arguments))
+        return _bfloat16(result.data) if result.data.dtype.kind == "f" else result
+
+    def cast(original: Callable[..., Any], builder: Any, source: Any, to: Any, *mode: Any) -> Any:
+        monitor.use_dtype(str(to.scalar))
+        if "RTZ" in str(mode):
+            return original(builder, source, to, *mode)
+        source = _wide(source)
+        if to.scalar == tl.bfloat16:
+            return _bfloat16(source.data)
+        return Handle(source.data.astype(interpreter._get_np_dtype(to.scalar)), to.scalar)
+
+    def dot(original: Callable[..., Any], builder: Any, a: Any, b: Any, *rest: Any) -> Any:
+        if a.dtype.scalar == tl.float32 and str(rest[1]).endswith("TF32"):
+            a, b = (
+                Handle((x.data.view(np.uint32) & _TF32_BITS).view(np.float32), x.dtype)
+                for x in (a, b)
+            )
+        return original(builder, _wide(a), _wide(b), *rest)
+
+    def splat(original: Callable[..., Any], builder: Any, *arguments: Any) -> Any:
+        result = original(builder, *arguments)
+        monitor.use_dtype(result.dtype.name)
+        return result
+
+    def total(original: Callable[..., Any], reduction: Any, block: Any) -> Any:
+        if block.dtype not in (tl.float16, tl.bfloat16):
+            return original(reduction, block)
+        # NumPy would add in float32. A device rounds at each level of a tree.
+        data, axis = block.handle.data, reduction.axis
+        shape = np.sum(data, axis=axis, keepdims=reduction.keep_dims).shape
+        data = data.reshape(-1) if axis is None else np.moveaxis(data, axis, 0)
+        while len(data) > 1:
+            halves = (Handle(half, block.dtype) for half in np.split(data, 2))
+            data = interpreter.interpreter_builder.create_fadd(*halves).data
+        return reduction.to_tensor(data.reshape(shape), block.dtype)
+
+    for name in ("binary_op", "ternary_op", "unary_op", "create_fma"):
+        _wrap(_BUILDER, name, in_float32)
+    for name in ("cast_impl", "create_fp_to_fp"):
+        _wrap(_BUILDER, name, cast)
+    _wrap(_BUILDER, "create_dot", dot)
+    _wrap(_BUILDER, "create_splat", splat)
+    _wrap(interpreter.ReduceOps, "sum", total)
+    _BUILDER.get_bf16 = lambda _, value: _bfloat16([value])
+
+
+def _watch_memory(monitor: Monitor) -> None:
+    def watch(name: str, loads: bool, stores: bool, pointers_at: int, mask_at: int | None) -> None:
+        def access(original: Callable[..., Any], builder: Any, *args: Any, **kwargs: Any) -> Any:
+            pointers = args[pointers_at]
+            addresses = np.asarray(pointers.data)
+            if mask_at is not None:
+                addresses = addresses[np.broadcast_to(args[mask_at].data, addresses.shape) != 0]
+            itemsize = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
+            monitor.access(addresses.reshape(-1), itemsize, loads, stores, builder.grid_idx)
+            return original(builder, *args, **kwargs)
+
+        _wrap(_BUILDER, name, access)
+
+    watch("create_masked_load", loads=True, stores=False, pointers_at=0, mask_at=1)
+    watch("create_masked_store", loads=False, stores=True, pointers_at=0, mask_at=2)
+    watch("create_atomic_rmw", loads=True, stores=True, pointers_at=1, mask_at=3)
+    watch("create_atomic_cas", loads=True, stores=True, pointers_at=0, mask_at=None)
+
+
+@cache
+def _rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
+    return interpreter.InterpretedFunction(function).rewrite()
+
+
+def _redirect_launches(monitor: Monitor) -> None:
+    def launch(kernel: Any, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> None:
+        if warmup:
+            raise NotImplementedError(
+                "the simulator compiles nothing, so it cannot warm up a kernel"
+            )
+        signature = inspect.signature(kernel.fn)
+        bound = signature.bind(
+            *args, **{n: v for n, v in kwargs.items() if n in signature.parameters}
+        )
+        bound.apply_defaults()
+        sides = tuple(
+            int(side) for side in (grid(dict(bound.arguments)) if callable(grid) else grid)
+        )
+        monitor.launch(kernel.fn.__name__, sides, dict(_tensors(bound.arguments)))
+        try:
+            executor = interpreter.GridExecutor(_rewritten(kernel.fn), list(bound.arguments), sides)
+            with torch._C._DisableTorchDispatch():
+                executor(**bound.arguments)
+        except triton.runtime.errors.InterpreterError as error:
+            cause: BaseException = error
+            while isinstance(cause, type(error)) and cause.__cause__:
+                cause = cause.__cause__
+            raise cause from None
+
+    def first_config(tuner: Any, *_: Any, **__: Any) -> list[float]:
+        monitor.note("of an autotuned kernel's configurations, only the first was simulated")
+        return [0.0, 0.0, 0.0]
+
+    for kind in (JITFunction, interpreter.InterpretedFunction):
+        kind.run = launch
+        kind.__call__ = lambda kernel, *args, **kwargs: _rewritten(kernel.fn)(*args, **kwargs)
+    # So that `x.sum()` binds, as it does in the compiler.
+    for name, member in list(vars(tl.tensor).items()):
+        if isinstance(member, JITFunction):
+            setattr(
+                tl.tensor, name, lambda *args, _member=member, **kwargs: _member(*args, **kwargs)
+            )
+    Autotuner._bench = first_config
+    Autotuner.check_disk_cache = lambda tuner, key, configs, benchmark: benchmark()
+    # The tensors are on the host already, and bounds are checked at their own addresses.
+    interpreter.GridExecutor._init_args_hst = lambda _, args, kwargs: (args, kwargs)
+    interpreter.GridExecutor._restore_args_dev = lambda *_: None
+
+
+def _tensors(arguments: dict[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, value in arguments.items():
+        if isinstance(value, torch.Tensor):
+            yield name, value
+        elif isinstance(value, tuple):
+            yield from _tensors({f"{name}[{at}]": item for at, item in enumerate(value)})
+        elif hasattr(value, "base"):
+            # A tensor descriptor, or a tensor reinterpreted as another dtype.
+            yield from _tensors({name: value.base})

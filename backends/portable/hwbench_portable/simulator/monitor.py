@@ -1,0 +1,114 @@
+"""Holds a kernel's launches, loads and stores against the chip's rules, and counts them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NoReturn
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from hwbench import KernelFault, Observation
+from hwbench_portable.chips import Chip
+from hwbench_portable.simulator.provenance import Provenance
+
+_TRITON_NAMES = {torch.float64: "fp64", torch.uint32: "uint32"}
+
+
+@dataclass(frozen=True)
+class _Extent:
+    """The addresses from a tensor's first element to just past its last."""
+
+    name: str
+    tensor: Tensor
+    start: int
+    end: int
+
+
+class Monitor:
+    def __init__(self, chip: Chip) -> None:
+        self.chip = chip
+        self.observation = Observation()
+        self.provenance = Provenance()
+        self.fault: KernelFault | None = None
+        """Kept, because the kernel's Python half may catch the exception and carry on."""
+        self._kernel = ""
+        self._extents: list[_Extent] = []
+
+    def note(self, text: str) -> None:
+        if text not in self.observation.notes:
+            self.observation.notes.append(text)
+
+    def launch(self, kernel: str, grid: Sequence[int], tensors: Mapping[str, Tensor]) -> None:
+        self._kernel, chip = kernel, self.chip
+        self.observation.launches += 1
+        if chip.max_programs and math.prod(grid) > chip.max_programs:
+            self._fail(
+                f"launches {math.prod(grid)} programs, "
+                f"and the grid limit of {chip.name} is {chip.max_programs}"
+            )
+        for axis, (side, limit) in enumerate(zip(grid, chip.max_grid, strict=False)):
+            if side > limit:
+                self._fail(
+                    f"has {side} programs along axis {axis}, "
+                    f"and the grid limit of {chip.name} there is {limit}"
+                )
+        self._extents = []
+        for name, tensor in tensors.items():
+            is_fp8 = "float8" in str(tensor.dtype)
+            self.use_dtype("fp8" if is_fp8 else _TRITON_NAMES.get(tensor.dtype, ""))
+            self.provenance.passed(tensor)
+            last = sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+            length = (last + 1) * tensor.element_size() if tensor.numel() else 0
+            self._extents.append(
+                _Extent(name, tensor, tensor.data_ptr(), tensor.data_ptr() + length)
+            )
+
+    def use_dtype(self, name: str) -> None:
+        if name.startswith(self.chip.missing_dtypes):
+            self._fail(f"uses {name.replace('fp', 'float')}, which {self.chip.name} does not have")
+        if name.startswith("fp8"):
+            raise NotImplementedError("Triton's interpreter does not convert FP8 correctly")
+
+    def access(
+        self,
+        addresses: NDArray[np.uint64],
+        itemsize: int,
+        loads: bool,
+        stores: bool,
+        program: Sequence[int],
+    ) -> None:
+        if not addresses.size:
+            return
+        low, high = int(addresses.min()), int(addresses.max()) + itemsize
+        touched = [extent for extent in self._extents if extent.start <= low and high <= extent.end]
+        if not touched:
+            # One access may still span several tensors, through a `tl.where` on pointers.
+            inside = [
+                (addresses >= e.start) & (addresses + itemsize <= e.end) for e in self._extents
+            ]
+            outside = addresses[~np.any(inside, axis=0)] if inside else addresses
+            if outside.size:
+                self._out_of_bounds(int(outside[0]), "stores" if stores else "loads", program)
+            touched = [e for e, hit in zip(self._extents, inside, strict=True) if hit.any()]
+        self.observation.bytes_loaded += loads * addresses.size * itemsize
+        self.observation.bytes_stored += stores * addresses.size * itemsize
+        for extent in touched if stores else ():
+            self.provenance.stored(extent.tensor)
+
+    def _out_of_bounds(self, address: int, verb: str, program: Sequence[int]) -> NoReturn:
+        where = f"{verb} out of bounds in program {tuple(program)}"
+        if not self._extents:
+            self._fail(f"{where}: it was given no tensor")
+        near = min(self._extents, key=lambda e: max(e.start - address, address - e.end))
+        size = near.tensor.element_size()
+        self._fail(
+            f"{where}: offset {(address - near.start) // size} from {near.name}, the nearest "
+            f"tensor, whose offsets run from 0 to {(near.end - near.start) // size - 1}"
+        )
+
+    def _fail(self, what: str) -> NoReturn:
+        self.fault = self.fault or KernelFault(f"{self._kernel} {what}")
+        raise self.fault

@@ -1,0 +1,75 @@
+"""Each op as a careful PyTorch user would write it. These are the baseline for speed-ups."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def sum_lstm(
+    states: Tensor,
+    z4: Tensor,
+    prev_cell: Tensor,
+    w_cell: Tensor | None,
+    b_cell: Tensor | None,
+    w_state: Tensor | None,
+    b_state: Tensor | None,
+    alpha: float,
+    eps_cell: float,
+    eps_state: float,
+) -> tuple[Tensor, Tensor]:
+    f, i, o, g = (states.float() + alpha * z4.float()).chunk(4, -1)
+    c = prev_cell * f.sigmoid() + _activated(g, w_cell, b_cell, eps_cell) * i.sigmoid()
+    h = _activated(c, w_state, b_state, eps_state) * o.sigmoid()
+    return h.to(states.dtype), c.to(states.dtype)
+
+
+def _activated(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    x = x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+    if weight is not None:
+        x = x * weight
+    if bias is not None:
+        x = x + bias
+    return x * (1.702 * x).sigmoid()
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return torch.nn.functional.rms_norm(x, x.shape[-1:], weight, eps)
+
+
+def softmax(x: Tensor) -> Tensor:
+    return x.softmax(-1)
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    with _full_precision():
+        return a @ b
+
+
+@contextmanager
+def _full_precision() -> Iterator[None]:
+    """By default torch lets the vendor's library add partial products in half precision."""
+    flags = torch.backends.cuda.matmul
+    names = [f"allow_{dtype}_reduced_precision_reduction" for dtype in ("fp16", "bf16")]
+    before = [getattr(flags, name) for name in names]
+    for name in names:
+        setattr(flags, name, False)
+    try:
+        yield
+    finally:
+        for name, value in zip(names, before, strict=True):
+            setattr(flags, name, value)
+
+
+def compiled(op: str) -> Callable[..., Any]:
+    import torch._dynamo
+
+    # Past its limit of shapes, torch.compile would quietly run eagerly under the compiled name.
+    torch._dynamo.config.cache_size_limit = 1 << 20
+    torch._dynamo.config.accumulated_cache_size_limit = 1 << 20
+    if op == "matmul":
+        product = torch.compile(lambda a, b: a @ b, fullgraph=True, dynamic=False)
+        return _full_precision()(lambda a, b: product(a, b))
+    return torch.compile(globals()[op], fullgraph=True, dynamic=False)

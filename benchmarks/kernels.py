@@ -1,0 +1,58 @@
+"""The CUDA C++ kernels beside their peers: `python benchmarks/kernels.py` on an NVIDIA GPU.
+
+Every side is first judged as `hwbench run` would. They are then timed in turns, from a cold cache.
+"""
+
+from functools import partial
+from statistics import median
+
+from hwbench.bench import Bench
+from hwbench.case import parse_case
+from hwbench.plugins import registry
+from hwbench.settings import Settings
+from hwbench.timing.sampler import Sampler
+from hwbench.timing.timers import Subject
+from hwbench.verdict.problem import Problem
+from hwbench.verdict.trial import Trial
+
+KERNELS = ("torch", "torch-compile", "triton", "cuda")
+REPEATS = 5
+# The case, the peer, and the least ratio of the peer's time to ours.
+TARGETS = [
+    ("sum_lstm[batch=32,dim=4096,dtype=float16]", "torch-compile", 1.4),
+    ("sum_lstm[batch=4096,dim=4096,dtype=float16]", "torch-compile", 1.2),
+    ("rms_norm[rows=8192,cols=4096,dtype=bfloat16]", "copy", 1 / 1.05),
+]
+
+
+def measure(bench: Bench, case_id: str, with_copy: bool) -> dict[str, float]:
+    case = parse_case(case_id, registry().ops)
+    problem = Problem(registry().op(case.op), case, 0, bench.device)
+    subjects = {}
+    for name in KERNELS:
+        trial = Trial(problem, bench.function(case.op, name))
+        trial.verify()
+        subjects[name] = Subject(trial.call, prepare=partial(trial.load, 1))
+    if with_copy:
+        subjects["copy"] = Subject(problem.values(1)["x"].clone)
+    sampler = Sampler(bench.device)
+    runs = [sampler.measure(list(subjects.values())) for _ in range(REPEATS)]
+    assert all(timing.timer == "profiler" for run in runs for timing in run)
+    return {name: median(run[at].median_us for run in runs) for at, name in enumerate(subjects)}
+
+
+def main() -> None:
+    bench = Bench(Settings("cuda"))
+    print(bench.device.name, bench.environment().versions, "\n")
+    print(f"| Case | {' | '.join(KERNELS)} | copy | Peer / cuda | Target |")
+    print("|---" * (len(KERNELS) + 4) + "|")
+    for case_id, peer, target in TARGETS:
+        times = measure(bench, case_id, with_copy=peer == "copy")
+        cells = [f"{times[name]:.2f}" if name in times else "" for name in (*KERNELS, "copy")]
+        ratio = times[peer] / times["cuda"]
+        verdict = f"{target:.2f}×, {'met' if ratio >= target else 'MISSED'}"
+        print(f"| `{case_id}` | {' | '.join(cells)} | {peer}: {ratio:.2f}× | {verdict} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,2 @@
+# The device markers come from hwbench's own pytest plugin.
+pytest_plugins = ["pytester"]

@@ -1,0 +1,103 @@
+"""The Python interface. Imports are late, so that `import hwbench` does not load torch."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hwbench.errors import UsageError
+from hwbench.settings import DEFAULT_TIMEOUT_S, Settings, Tolerance
+
+if TYPE_CHECKING:
+    from hwbench.interface import OpenBackend
+    from hwbench.results import Report
+
+
+def run(
+    *,
+    backend: str | None = None,
+    mode: str = "device",
+    target: str | None = None,
+    device: int | None = None,
+    op: str | Sequence[str] = (),
+    case: str | Sequence[str] = (),
+    suite: str | Sequence[str] = (),
+    kernel: str | Sequence[str] = (),
+    test: str = "all",
+    cache: str = "cold",
+    bitwise: bool = False,
+    rtol: float | None = None,
+    atol: float | None = None,
+    seed: int = 0,
+    timeout: float = DEFAULT_TIMEOUT_S,
+    json: str | os.PathLike[str] | None = None,
+) -> Report:
+    """Do what `hwbench run` does with the same options. Raises `UsageError` for bad ones."""
+    from hwbench.runner import execute
+
+    tolerance = Tolerance.given(rtol, atol)
+    settings = Settings(
+        backend, mode, target, device, test, cache, seed, timeout, tolerance, bitwise
+    )
+    path = None if json is None else Path(json)
+    return execute(settings, op=op, case=case, suite=suite, kernel=kernel, json=path)
+
+
+def check(
+    op: str,
+    function: Callable[..., Any],
+    *,
+    backend: str | None = None,
+    mode: str = "device",
+    target: str | None = None,
+    device: int | None = None,
+    case: str | Sequence[str] = (),
+    suite: str | Sequence[str] = (),
+    rtol: float | None = None,
+    atol: float | None = None,
+    seed: int = 0,
+) -> Report:
+    """Raise `AssertionError`, with the diagnosis, unless `function` implements `op`.
+
+    It tries `smoke` and `edge` by default, and times nothing. The function runs in this process, so
+    it may be any callable and a debugger can stop in it; a hard crash or a hang is not contained.
+    """
+    __tracebackhide__ = True
+    from hwbench.checking import check_function
+    from hwbench.plan import Selection
+
+    tolerance = Tolerance.given(rtol, atol)
+    settings = Settings(backend, mode, target, device, "precision", seed=seed, tolerance=tolerance)
+    return check_function(function, Selection(op, case, suite), settings)
+
+
+def reference(op: str, /, **arguments: Any) -> Any:
+    """The op's output in float64, or a tuple of its outputs if it has several."""
+    from hwbench.plugins import registry
+
+    definition = registry().op(op)
+    if set(arguments) != set(definition.argument_names):
+        raise UsageError(
+            f"{op} takes {', '.join(definition.argument_names)}, not {', '.join(arguments)}"
+        )
+    from torch import Tensor
+
+    for name, value in arguments.items():
+        if isinstance(value, Tensor) and value.is_floating_point():
+            arguments[name] = value.double()
+    return definition.reference(**arguments)
+
+
+def open_backend(
+    name: str | None = None,
+    *,
+    mode: str = "device",
+    target: str | None = None,
+    device: int | None = None,
+) -> OpenBackend:
+    """Open a device in this process. `.ops.NAME(...)` then calls its preferred kernel."""
+    from hwbench.interface import OpenBackend
+
+    return OpenBackend(Settings(name, mode, target, device))

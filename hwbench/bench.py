@@ -1,0 +1,218 @@
+"""An open device on which kernels are judged and timed. It lives in the worker process."""
+
+import platform
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hwbench.case import Case
+from hwbench.errors import KernelFault, Unavailable, describe
+from hwbench.kernels import is_user_kernel, load_user_kernel, ops_implemented
+from hwbench.opening import open_device
+from hwbench.plugins import DISTRIBUTION, registry
+from hwbench.results import Diagnosis, Environment, Result, Traffic, blank_result
+from hwbench.settings import Settings
+from hwbench.timing.trials import TrialTimer, least_traffic
+from hwbench.verdict.allocations import warm_up_dispatch
+from hwbench.verdict.compare import Mismatch, first_difference
+from hwbench.verdict.problem import Problem
+from hwbench.verdict.shrink import shrink
+from hwbench.verdict.trial import Trial
+
+_HOST_FOLDER = str(Path(__file__).parent)
+
+
+class Bench:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.backend, self.device = open_device(settings)
+        self.functions: dict[tuple[str, str], Callable[..., Any]] = {}
+        """The kernels loaded so far, by op and name."""
+        self._timer = TrialTimer(self.device, settings.cache)
+        self._last_problem: Problem | None = None
+
+    def environment(self) -> Environment:
+        registry().kernels(self.backend)
+        return Environment(
+            backend=self.backend.name,
+            mode=self.settings.mode,
+            device=self.device.name,
+            device_index=self.device.index,
+            seed=self.settings.seed,
+            started=datetime.now(UTC).isoformat(timespec="seconds"),
+            versions={
+                "hwbench": version(DISTRIBUTION),
+                "python": platform.python_version(),
+                "torch": str(torch.__version__),
+                **self.device.details,
+            },
+            problems=registry().problems,
+        )
+
+    def ops_implemented(self, kernel: str, candidates: Sequence[str], chosen: bool) -> list[str]:
+        return ops_implemented(kernel, [registry().op(name) for name in candidates], chosen)
+
+    def healthy(self) -> bool:
+        """False after an error that sticks to the device, such as an illegal address."""
+        try:
+            torch.zeros(1, device=self.device.torch_device).item()
+            self.device.synchronize()
+        except Exception:
+            return False
+        return True
+
+    def prepare(self, case: Case, kernels: Sequence[str], timed: bool) -> None:
+        """One-off work, done ahead so that it does not count against a kernel's timeout."""
+        # Whatever goes wrong here goes wrong again in `evaluate`, which reports it.
+        with suppress(Exception):
+            for kernel in kernels:
+                self.function(case.op, kernel)
+            warm_up_dispatch()
+            if timed:
+                self._timer.measure_ceilings(self._problem(case))
+
+    def evaluate(self, case: Case, kernel: str, timed: bool) -> Result:
+        result = self._result(case, kernel)
+        with _recorded(result):
+            trial = self._verified(case, kernel, result)
+            if timed:
+                self._time([trial], [result])
+        return result
+
+    def evaluate_pair(self, case: Case, first: str, second: str, timed: bool) -> list[Result]:
+        """Two kernels that have each passed must give the same bytes. They are timed in turns."""
+        kernels = (first, second)
+        results = [self._result(case, kernel) for kernel in kernels]
+        with _recorded(*results):
+            trials = [self._verified(case, result.kernel, result) for result in results]
+            _require_same_bits(trials, kernels)
+            if timed:
+                self._time(trials, results)
+                _require_same_bits(trials, kernels)
+            for result, other in zip(results, reversed(kernels), strict=True):
+                result.notes.append(f"bitwise equal to {other}")
+        return results
+
+    def shrink(self, case: Case, kernel: str, seconds: float) -> tuple[str | None, list[str]]:
+        deadline = time.monotonic() + seconds
+
+        def fails(candidate: Case) -> bool | None:
+            if time.monotonic() > deadline:
+                return None
+            status = self.evaluate(candidate, kernel, timed=False).status
+            return {"failed": True, "passed": False}.get(status)
+
+        # A fault that shows only while timing, or beside another kernel, cannot be shrunk here.
+        if not fails(case):
+            return None, []
+        smallest, conditions = shrink(registry().op(case.op), case, fails)
+        return smallest.id, conditions
+
+    def _result(self, case: Case, kernel: str) -> Result:
+        return blank_result(case, kernel, self.backend.name, self.settings, "passed")
+
+    def _verified(self, case: Case, kernel: str, result: Result) -> Trial:
+        trial = Trial(self._problem(case), self.function(case.op, kernel), self.settings.tolerance)
+        try:
+            trial.verify()
+        finally:
+            result.deterministic = trial.deterministic
+        result.error_ratio = trial.error_ratio
+        if seen := trial.observation:
+            result.notes += seen.notes
+            result.traffic = Traffic(
+                launches=seen.launches,
+                bytes_loaded=seen.bytes_loaded,
+                bytes_stored=seen.bytes_stored,
+                least_bytes=sum(least_traffic(trial.problem)),
+            )
+        return trial
+
+    def _time(self, trials: Sequence[Trial], results: Sequence[Result]) -> None:
+        for trial, result, timing in zip(trials, results, self._timer.time(trials), strict=True):
+            result.error_ratio, result.deterministic = trial.error_ratio, trial.deterministic
+            result.timing = timing
+            if timing is None:
+                result.notes.append("not timed: it started no work on the device")
+
+    def _problem(self, case: Case) -> Problem:
+        if self._last_problem is None or self._last_problem.case != case:
+            self._last_problem = None
+            problem = Problem(registry().op(case.op), case, self.settings.seed, self.device)
+            needed, free = problem.bytes_needed(), self.device.free_bytes()
+            if needed > free:
+                raise Unavailable(
+                    f"needs {needed / 2**30:,.1f} GiB of memory, and {free / 2**30:,.1f} GiB is free"
+                )
+            self._last_problem = problem
+        return self._last_problem
+
+    def function(self, op: str, name: str) -> Callable[..., Any]:
+        if (op, name) not in self.functions:
+            self.functions[op, name] = self._load(op, name)
+        return self.functions[op, name]
+
+    def _load(self, op: str, name: str) -> Callable[..., Any]:
+        if is_user_kernel(name):
+            return load_user_kernel(name)
+        kernel = next(k for k in registry().kernels(self.backend) if (k.op, k.name) == (op, name))
+        if self.settings.simulated and not kernel.simulated:
+            raise NotImplementedError(f"the simulator cannot execute the {name} kernel")
+        return kernel.load(self.device)
+
+
+def _require_same_bits(trials: Sequence[Trial], kernels: Sequence[str]) -> None:
+    for trial, kernel in zip(trials, kernels, strict=True):
+        if trial.deterministic is False:
+            raise KernelFault(f"not bitwise equal: {kernel} differs from itself from call to call")
+    first, second = (trial.accepted for trial in trials)
+    for draw in first.keys() & second.keys():
+        for name, tensor in first[draw].items():
+            if difference := first_difference(tensor, second[draw][name]):
+                pair = " and ".join(kernels)
+                raise KernelFault(f"not bitwise equal: {pair} differ in {name}, in {difference}")
+
+
+@contextmanager
+def _recorded(*results: Result) -> Iterator[None]:
+    """Turns whatever goes wrong into the results' status."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        for result in results:
+            _record(result, error)
+
+
+def _record(result: Result, error: BaseException) -> None:
+    result.timing = result.error_ratio = None
+    result.reason = " ".join(str(error).split())
+    if isinstance(error, Mismatch):
+        result.status, result.error_ratio = "failed", error.ratio
+        result.diagnosis = Diagnosis(worst=error.worst, where=list(error.where))
+    elif isinstance(error, KernelFault):
+        result.status, result.diagnosis = "failed", Diagnosis()
+    elif isinstance(error, NotImplementedError):
+        result.status, result.reason = "unsupported", result.reason or "the kernel declined"
+    elif isinstance(error, Unavailable):
+        result.status = "skipped"
+    else:
+        result.status, result.reason = "crashed", describe(error)
+        result.diagnosis = Diagnosis(traceback=_frames_outside_host(error))
+
+
+def _frames_outside_host(error: BaseException) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    outside = [
+        frame
+        for frame in frames
+        if not frame.filename.startswith(_HOST_FOLDER + "/") and "contextlib" not in frame.filename
+    ]
+    shown = outside or frames
+    return "".join(traceback.format_list(shown if len(shown) <= 6 else shown[:3] + shown[-3:]))

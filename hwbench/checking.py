@@ -1,0 +1,51 @@
+"""`hwbench.check`: one function, judged in the caller's own process."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from hwbench.command import command_line
+from hwbench.errors import UsageError
+from hwbench.kernels import misfit
+from hwbench.plan import Selection
+from hwbench.plugins import registry
+from hwbench.results import BAD_STATUSES, Diagnosis, Report
+from hwbench.runner import SHRINK_S
+from hwbench.settings import Settings
+
+
+def check_function(
+    function: Callable[..., Any], selection: Selection, settings: Settings
+) -> Report:
+    __tracebackhide__ = True
+    # Late, because the selection has by now imported torch in the way that survives a bad extension.
+    from hwbench.bench import Bench
+
+    (op,) = selection.ops
+    name = getattr(function, "__name__", type(function).__name__)
+    if reason := misfit(function, registry().op(op)):
+        raise UsageError(f"{name} has the wrong parameters: {reason}")
+    bench = Bench(settings)
+    bench.functions[op, name] = function
+    report = Report(environment=bench.environment())
+    for case in selection.cases_of(op, ["smoke", "edge"]):
+        result = bench.evaluate(case, name, timed=False)
+        report.results.append(result)
+        if result.status not in BAD_STATUSES:
+            continue
+        diagnosis = result.diagnosis = result.diagnosis or Diagnosis()
+        if result.status == "failed":
+            diagnosis.smallest_case, conditions = bench.shrink(case, name, SHRINK_S)
+            diagnosis.where += conditions
+        if inspect.isfunction(function) and function.__globals__.get(name) is function:
+            kernel = f"{inspect.getfile(inspect.unwrap(function))}:{name}"
+            diagnosis.rerun = command_line(settings, kernel=[kernel], case=[case.id])
+        else:
+            diagnosis.rerun = f"the same call with case={case.id!r}"
+        raise AssertionError(
+            "\n  ".join([f"{name} {result.status} on {case.id}", *result.explain()])
+        )
+    if report.exit_status:
+        reasons = "; ".join(dict.fromkeys(result.reason for result in report.results))
+        raise AssertionError(f"nothing was checked: {reasons or 'no case was selected'}")
+    return report

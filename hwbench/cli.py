@@ -1,0 +1,136 @@
+"""The command line. Imports are late, so that `--help` is quick and does not load torch."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from hwbench.errors import UsageError
+from hwbench.settings import DEFAULT_TIMEOUT_S, Settings, Tolerance
+
+INTERRUPTED = 130
+
+app = typer.Typer(
+    help="Is a kernel right, and how fast is it?",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Ops = Annotated[list[str] | None, Option("--op", metavar="OP", help="Only this op. Repeatable.")]
+Suites = Annotated[
+    list[str] | None, Option("--suite", metavar="SUITE", help="smoke, edge or models. Repeatable.")
+]
+
+
+@app.command()
+def run(
+    backend: Annotated[
+        str | None, Option(metavar="NAME", help="Default: the accelerator present, else cpu.")
+    ] = None,
+    mode: Annotated[str, Option(metavar="device|sim", help="sim needs no hardware.")] = "device",
+    target: Annotated[str | None, Option(metavar="CHIP", help="The chip to simulate.")] = None,
+    device: Annotated[int | None, Option(metavar="N", help="The device's index.")] = None,
+    op: Ops = None,
+    case: Annotated[
+        list[str] | None, Option(metavar="ID", help="Such as 'softmax[cols=17]'. Repeatable.")
+    ] = None,
+    suite: Suites = None,
+    kernel: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="A name, FILE.py:FUNCTION or MODULE:FUNCTION. Repeatable."),
+    ] = None,
+    test: Annotated[
+        str, Option(metavar="precision|performance|all", help="What is timed is always checked.")
+    ] = "all",
+    cache: Annotated[str, Option(metavar="cold|warm", help="The cache before a call.")] = "cold",
+    bitwise: Annotated[
+        bool, Option("--bitwise", help="Require identical bytes from two kernels.")
+    ] = False,
+    rtol: Annotated[float | None, Option(help="Replace the derived bound: relative part.")] = None,
+    atol: Annotated[float | None, Option(help="Replace the derived bound: absolute part.")] = None,
+    seed: Annotated[int, Option(metavar="N", help="Chooses the input values.")] = 0,
+    timeout: Annotated[
+        float, Option(metavar="SECONDS", help="For one kernel on one case.")
+    ] = DEFAULT_TIMEOUT_S,
+    json: Annotated[Path | None, Option(metavar="FILE", help="Write the results here.")] = None,
+) -> None:
+    """Check kernels against float64 references, and time those that pass."""
+    from hwbench.runner import Interrupted, execute
+    from hwbench.terminal.progress import progress_display
+    from hwbench.terminal.report import show
+
+    tolerance = Tolerance.given(rtol, atol)
+    settings = Settings(
+        backend, mode, target, device, test, cache, seed, timeout, tolerance, bitwise
+    )
+    # A job scheduler's SIGTERM deserves the finished results as much as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with progress_display() as progress:
+            report = execute(
+                settings,
+                op=op or (),
+                case=case or (),
+                suite=suite or (),
+                kernel=kernel or (),
+                json=json,
+                progress=progress,
+            )
+    except Interrupted as interruption:
+        show(interruption.report)
+        print("interrupted", file=sys.stderr)
+        raise typer.Exit(INTERRUPTED) from None
+    show(report)
+    if report.exit_status == 2:
+        raise UsageError("nothing was checked: every result is unsupported or skipped")
+    raise typer.Exit(report.exit_status)
+
+
+@app.command("list")
+def list_(
+    kind: Annotated[str, Argument(metavar="ops|backends|kernels|cases")],
+    backend: Annotated[str | None, Option(metavar="NAME", help="Only this backend.")] = None,
+    op: Ops = None,
+    suite: Suites = None,
+) -> None:
+    """List what the installed plugins offer."""
+    from hwbench.terminal.listing import show_list
+
+    show_list(kind, backend, op or (), suite or ())
+
+
+@app.command()
+def doctor() -> None:
+    """Say what each backend finds here, or why not and what to install."""
+    from hwbench.terminal.listing import show_doctor
+
+    show_doctor()
+
+
+@app.command()
+def selftest(
+    op: Ops = None,
+    seeds: Annotated[int, Option(metavar="N", min=1, help="How many seeds to try.")] = 1,
+    backend: Annotated[str, Option(metavar="NAME", help="Where they run.")] = "cpu",
+) -> None:
+    """Show that each op's wrong kernels fail and its honest variants pass."""
+    from hwbench.terminal.listing import show_selftest
+
+    raise typer.Exit(
+        0 if show_selftest(Settings(backend, test="precision"), op or (), seeds) else 1
+    )
+
+
+def main() -> None:
+    try:
+        app()
+    except UsageError as error:
+        from hwbench.terminal.output import line
+
+        line(f"error: {error}", stderr=True)
+        sys.exit(2)

@@ -1,0 +1,149 @@
+"""What the runner needs from a device, and the version that suits any accelerator torch knows."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from hwbench.errors import Unavailable
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from hwbench.timing.timers import Timer
+
+
+def _profile(**options: Any) -> Any:
+    # Some releases of torch's profiler log each start and stop to standard error.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    from torch.autograd.profiler import profile
+
+    return profile(**options)
+
+
+@dataclass(frozen=True)
+class Clocks:
+    core_mhz: int
+    memory_mhz: int
+    throttled: tuple[str, ...] = ()
+
+
+@dataclass
+class Observation:
+    """What a simulator saw during one call of a kernel."""
+
+    outputs: Mapping[str, Tensor] = field(default_factory=dict)
+    """Set by the runner once the call returns, so that the simulator can tell who wrote them."""
+    launches: int = 0
+    bytes_loaded: int = 0
+    bytes_stored: int = 0
+    notes: list[str] = field(default_factory=list)
+
+
+class Device:
+    """A device whose tensors live in host memory and whose calls finish before they return."""
+
+    name: str
+    index: int = 0
+    torch_device: str = "cpu"
+    reference_device: str = "cpu"
+    """Where inputs are generated and float64 references computed."""
+    cache_bytes: int = 0
+    """The last-level cache: four times this is read to flush it."""
+    stays_warm_s: float = 0.0
+    """How long it may idle before its clocks have to be brought up again."""
+    limits: Mapping[str, Any] = {}
+    """Launch limits, as data for the kernels."""
+    details: Mapping[str, str] = {}
+    """Versions and the like, for `doctor` and the result file."""
+
+    def synchronize(self) -> None:
+        """Wait for the work on every stream, and raise any error that it met."""
+
+    def free_bytes(self) -> int:
+        import psutil
+
+        return psutil.virtual_memory().available
+
+    def timers(self) -> list[Timer]:
+        """Ways to time a call, best first."""
+        from hwbench.timing.timers import WallTimer
+
+        return [WallTimer()]
+
+    def clocks(self) -> Clocks | None:
+        return None
+
+    def readers(self) -> list[Callable[[Tensor], object]]:
+        """Functions that read every byte of a float32 vector. The fastest sets the ceiling."""
+        return [lambda vector: vector.sum()]
+
+    def peak_bytes(self, call: Callable[[], object]) -> int:
+        """The most memory that `call` held at once, of what torch allocated for it."""
+        with _profile(profile_memory=True) as profiler:
+            call()
+        held = peak = 0
+        for event in sorted(profiler.kineto_results.events(), key=lambda e: e.start_ns()):
+            if event.name() == "[memory]":
+                held += event.nbytes()
+                peak = max(peak, held)
+        return peak
+
+    @contextmanager
+    def observe(self) -> Iterator[Observation | None]:
+        """Wraps each untimed call. A simulator raises `KernelFault` here for what it caught."""
+        yield None
+
+
+class TorchDevice(Device):
+    """An accelerator with a torch device module, such as `torch.xpu` for the kind "xpu"."""
+
+    stays_warm_s = 2.0
+
+    def __init__(self, kind: str, index: int | None) -> None:
+        import torch
+
+        self.module = torch.get_device_module(kind)
+        self.index = index or 0
+        count = self.module.device_count()
+        if not 0 <= self.index < count:
+            raise Unavailable(f"there is no device {self.index}: found {count}, numbered from 0")
+        self.module.set_device(self.index)
+        self.kind = kind
+        self.properties = self.module.get_device_properties(self.index)
+        self.name = self.properties.name
+        self.torch_device = f"{kind}:{self.index}"
+        self.cache_bytes = self.properties.L2_cache_size
+
+    def synchronize(self) -> None:
+        self.module.synchronize(self.index)
+
+    def free_bytes(self) -> int:
+        cached = self.module.memory_reserved(self.index) - self.module.memory_allocated(self.index)
+        return self.module.mem_get_info(self.index)[0] + cached
+
+    def timers(self) -> list[Timer]:
+        from hwbench.timing.timers import EventTimer, ProfilerTimer
+
+        return [ProfilerTimer(self), EventTimer(self)]
+
+    def trace(self, work: Callable[[], None]) -> Iterable[tuple[str, int, int]]:
+        """Do `work`, and give the name, start and end (ns) of all that ran, on any stream."""
+        from torch.autograd import DeviceType
+
+        with _profile(use_cpu=False, use_device=self.kind, use_kineto=True) as profiler:
+            work()
+        return [
+            (event.name(), event.start_ns(), event.start_ns() + event.duration_ns())
+            for event in profiler.kineto_results.events()
+            if event.device_type() != DeviceType.CPU and not event.is_user_annotation()
+        ]
+
+    def peak_bytes(self, call: Callable[[], object]) -> int:
+        self.module.reset_peak_memory_stats(self.index)
+        before = self.module.memory_allocated(self.index)
+        call()
+        return self.module.max_memory_allocated(self.index) - before

@@ -1,0 +1,105 @@
+"""Loads a user's kernel, and works out from its signature how it is to be called."""
+
+import hashlib
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from functools import cache
+from importlib.machinery import SourceFileLoader
+from importlib.util import module_from_spec, spec_from_loader
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from hwbench.errors import UsageError, describe, unknown
+from hwbench.op import Op
+
+
+def is_user_kernel(name: str) -> bool:
+    return ":" in name or name.endswith(".py")
+
+
+@cache
+def load_user_kernel(name: str) -> Callable[..., Any]:
+    """The function named by FILE.py:FUNCTION or MODULE:FUNCTION."""
+    source, _, attribute = name.rpartition(":")
+    if not source or not attribute:
+        raise UsageError(f"name the kernel as FILE.py:FUNCTION or MODULE:FUNCTION, not {name!r}")
+    is_file = source.endswith(".py") or "/" in source
+    path = Path(source).expanduser()
+    if is_file and not path.is_file():
+        raise unknown("kernel file", source, sorted(map(str, path.parent.glob("*.py")))[:20])
+    try:
+        module = _import_file(path.resolve()) if is_file else _import_module(source)
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"{source} does not import: {describe(error)}") from None
+    function = getattr(module, attribute, None)
+    if not callable(function):
+        defined = [
+            name
+            for name, value in vars(module).items()
+            if inspect.isfunction(value) and value.__module__ == module.__name__
+        ]
+        raise unknown(f"function in {source}", attribute, defined)
+    return function
+
+
+@cache
+def _import_file(path: Path) -> ModuleType:
+    # The file may be called anything, even torch.py, so its module gets a name of its own.
+    name = f"hwbench_user_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    loader = SourceFileLoader(name, str(path))
+    spec = spec_from_loader(name, loader)
+    assert spec is not None
+    sys.modules[name] = module = module_from_spec(spec)
+    sys.path.append(str(path.parent))
+    # From source: cached bytecode misses an edit of the same length within the same second.
+    exec(loader.source_to_code(path.read_bytes(), str(path)), vars(module))
+    return module
+
+
+def _import_module(name: str) -> ModuleType:
+    sys.path.append(str(Path.cwd()))
+    return importlib.import_module(name)
+
+
+def fills_outputs(function: Callable[..., Any], op: Op) -> bool:
+    """Whether the function names outputs as parameters, and so receives them allocated."""
+    parameters = _signature(function).parameters
+    return any(name in parameters for name in op.output_names if name not in op.argument_names)
+
+
+def misfit(function: Callable[..., Any], op: Op) -> str | None:
+    """Why the function cannot be called as this op, if it cannot."""
+    names = op.argument_names + (op.output_names if fills_outputs(function, op) else [])
+    try:
+        _signature(function).bind(**dict.fromkeys(names))
+    except TypeError as error:
+        return f"{op.name} calls it with the keywords {', '.join(dict.fromkeys(names))} ({error})"
+    return None
+
+
+def ops_implemented(name: str, candidates: Sequence[Op], chosen: bool) -> list[str]:
+    """Which of the candidates a user's kernel is for. `chosen` says that the user named them."""
+    function = load_user_kernel(name)
+    fitting = [op.name for op in candidates if not misfit(function, op)]
+    if not fitting and len(candidates) == 1:
+        raise UsageError(f"{name} has the wrong parameters: {misfit(function, candidates[0])}")
+    if not fitting:
+        calls = "; ".join(f"{op.name}({', '.join(op.argument_names)})" for op in candidates)
+        raise UsageError(f"the parameters of {name} fit none of these ops: {calls}")
+    if len(fitting) > 1 and not chosen:
+        named = [op for op in fitting if op in name.rpartition(":")[2]]
+        if len(named) != 1:
+            raise UsageError(f"{name} could be any of {', '.join(fitting)}: choose with --op")
+        return named
+    return fitting
+
+
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(function)
+    except ValueError:
+        # A compiled extension's function has none, so the call itself has to tell.
+        return inspect.signature(lambda **_: None)

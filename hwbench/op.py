@@ -1,0 +1,91 @@
+"""What a plugin states about an op. The host derives inputs, bounds and edge cases from it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from hwbench.case import Case, make_case
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# A tuple lists the choices, default first. Anything else is the default, and sets the type.
+Option = bool | int | float | tuple[str, ...]
+
+DTYPES = ("float16", "bfloat16", "float32")
+LAYOUTS = ("contiguous", "transposed", "sliced", "strided", "misaligned", "far")
+VALUES = ("normal", "large", "tiny", "offset", "constant", "tied", "nan")
+
+
+@dataclass(frozen=True)
+class Output:
+    """A tensor that the op produces. One that is named like an input is changed in place."""
+
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Input(Output):
+    """A tensor that the op reads."""
+
+    values: str | Callable[[Tensor, Tensor], Tensor] = "normal"
+    """A choice of the `values` parameter, or a function of normal draws and their flat indices."""
+    slack: float = 0.0
+    """The relative error with which a kernel may read it, as when a case allows TF32."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Op:
+    """A named function, with everything needed to judge an implementation of it."""
+
+    name: str
+    summary: str
+    sizes: Mapping[str, int]
+    """The parameters that set shapes, with their defaults."""
+    options: Mapping[str, Option] = field(default_factory=dict)
+    """Other parameters. The host adds `dtype`, `values` and `layout` unless they are given."""
+    extra_values: Sequence[str] = ()
+    """Further choices of `values`, which `arguments` must turn into functions."""
+    arguments: Callable[[Case], Mapping[str, Any]]
+    """The kernel's keyword arguments, with an `Input` for each tensor."""
+    outputs: Callable[[Case], Mapping[str, Output]]
+    reference: Callable[..., Any]
+    """The definition, in torch operations that change nothing in place. It is given float64."""
+    differentiable: bool = False
+    """Whether the op has a `grad` parameter."""
+    row_inputs: Sequence[str] = ()
+    """Inputs whose row i alone decides row i of each output, so that rows are judged in chunks."""
+    flops: Callable[[Case], int]
+    matrix_dtype: Callable[[Case], str] | None = None
+    """For a matrix product: the dtype (or "tf32") whose matrix rate limits it."""
+    suites: Mapping[str, Sequence[Mapping[str, Any]]]
+    """The parameters of the cases in `smoke` and `models`, and of the op's own `edge` cases."""
+    edge_sizes: Mapping[str, Sequence[int]]
+    """Awkward values of each size. The first ones also carry the host's layouts and values."""
+    mutants: Sequence[Callable[..., Any]]
+    """Plausible wrong kernels, which the cases and the bound must reject."""
+    variants: Sequence[Callable[..., Any]]
+    """Right kernels that round in different ways, which they must accept."""
+
+    @property
+    def all_options(self) -> dict[str, Option]:
+        values = (*VALUES, *self.extra_values)
+        common: dict[str, Option] = {"dtype": DTYPES, "values": values, "layout": LAYOUTS}
+        return {**common, **self.options, **({"grad": False} if self.differentiable else {})}
+
+    @cached_property
+    def argument_names(self) -> list[str]:
+        return list(self.arguments(make_case(self, {})))
+
+    @cached_property
+    def output_names(self) -> list[str]:
+        return list(self.outputs(make_case(self, {})))

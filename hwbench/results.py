@@ -1,0 +1,147 @@
+"""Results, and the JSON file that holds them. docs/results.md describes the fields."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from hwbench.case import Case
+from hwbench.settings import Settings
+
+Status = Literal["passed", "failed", "unsupported", "skipped", "crashed", "timeout"]
+BAD_STATUSES = ("failed", "crashed", "timeout")
+
+
+class Record(BaseModel):
+    # JSON has no NaN or infinity, and a wrong kernel's output often does.
+    model_config = ConfigDict(
+        ser_json_inf_nan="strings", validate_by_name=True, serialize_by_alias=True
+    )
+
+
+class Element(Record):
+    output: str
+    index: list[int]
+    got: float
+    expected: float
+    bound: float
+
+
+class Diagnosis(Record):
+    worst: Element | None = None
+    where: list[str] = []
+    traceback: str | None = None
+    smallest_case: str | None = None
+    rerun: str | None = None
+
+
+class Timing(Record):
+    median_us: float
+    interval_us: tuple[float, float]
+    samples_us: list[float]
+    host_us: float
+    timer: str
+    cache: str
+    core_mhz: tuple[int, int] | None = None
+    memory_mhz: tuple[int, int] | None = None
+    throttled: list[str] = []
+    warnings: list[str] = []
+    gb_per_s: float | None = None
+    tflop_per_s: float | None = None
+    floor_us: float | None = None
+    percent_of_floor: float | None = None
+    limited_by: Literal["memory", "matrix"] | None = None
+    peak_extra_bytes: int | None = None
+    baseline_us: float | None = None
+    speedup: float | None = None
+
+
+class Traffic(Record):
+    launches: int
+    bytes_loaded: int
+    bytes_stored: int
+    least_bytes: int
+
+
+class Result(Record):
+    case: str
+    op: str
+    kernel: str
+    backend: str
+    mode: str
+    status: Status
+    reason: str = ""
+    error_ratio: float | None = None
+    bound: str = "derived"
+    deterministic: bool | None = None
+    notes: list[str] = []
+    diagnosis: Diagnosis | None = None
+    traffic: Traffic | None = None
+    timing: Timing | None = None
+
+    def explain(self) -> list[str]:
+        """The lines that tell a kernel's author what went wrong."""
+        lines = [self.reason]
+        if found := self.diagnosis:
+            lines += found.traceback.splitlines() if found.traceback else []
+            lines += [f"where: {'; '.join(found.where)}"] if found.where else []
+            lines += (
+                [f"smallest failing case: {found.smallest_case}"] if found.smallest_case else []
+            )
+            lines += [f"rerun: {found.rerun}"] if found.rerun else []
+        return lines
+
+
+def blank_result(
+    case: Case, kernel: str, backend: str, settings: Settings, status: Status, reason: str = ""
+) -> Result:
+    return Result(
+        case=case.id,
+        op=case.op,
+        kernel=kernel,
+        backend=backend,
+        mode=settings.mode,
+        status=status,
+        reason=reason,
+        bound=str(settings.tolerance or "derived"),
+    )
+
+
+class Environment(Record):
+    backend: str
+    mode: str
+    device: str
+    device_index: int
+    seed: int
+    command: str = ""
+    started: str
+    versions: dict[str, str]
+    problems: dict[str, str] = {}
+
+
+class Report(Record):
+    format_version: Literal[1] = Field(default=1, alias="schema")
+    environment: Environment
+    interrupted: bool = False
+    results: list[Result] = []
+
+    @property
+    def exit_status(self) -> int:
+        statuses = {result.status for result in self.results}
+        if statuses.intersection(BAD_STATUSES):
+            return 1
+        return 0 if "passed" in statuses else 2
+
+
+def replace_file(path: Path, text: str) -> None:
+    """Write `path` so that a reader sees either the old contents or all of the new."""
+    path = path.resolve()
+    temporary = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        temporary.write_text(text, encoding="utf-8")
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)

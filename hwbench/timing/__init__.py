@@ -1,0 +1,1 @@
+"""Measures how long a kernel takes. docs/timing.md explains the method."""

@@ -1,0 +1,116 @@
+"""The best that a device was seen to do, measured once and kept on disk."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+import torch
+from pydantic import Field, ValidationError
+
+from hwbench.op import Input
+from hwbench.results import Record, replace_file
+from hwbench.timing.sampler import Sampler
+from hwbench.timing.timers import Subject
+from hwbench.verdict.inputs import generate
+
+_BUDGET_S = 0.05
+# A probe that takes this long has shown its rate, and a larger one would only cost time.
+_LONG_ENOUGH_US = 10_000
+
+
+class _Measured(Record):
+    read_us: dict[int, float] = Field(default_factory=dict)
+    flop_per_us: dict[str, float] = Field(default_factory=dict)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hwbench"
+
+
+class Ceilings:
+    def __init__(self, sampler: Sampler) -> None:
+        self._sampler, self._device = sampler, sampler.device
+        identity = f"{self._device.name} {dict(self._device.details)} {torch.__version__}"
+        key = hashlib.sha256(identity.encode()).hexdigest()[:16]
+        self._path = cache_folder() / f"ceilings-{key}.json"
+        try:
+            self._measured = _Measured.model_validate_json(self._path.read_bytes())
+        except (OSError, ValidationError):
+            self._measured = _Measured()
+
+    def read_us(self, size: int) -> float:
+        """The least time in which this many bytes were read from a cold cache."""
+        curve = self._read_curve()
+        if size > max(curve):
+            return size / self.bytes_per_us()
+        return float(np.interp(size, list(curve), list(curve.values())))
+
+    def bytes_per_us(self) -> float:
+        return max(size / time for size, time in self._read_curve().items())
+
+    def flop_per_us(self, dtype: str) -> float:
+        if dtype not in self._measured.flop_per_us:
+            self._measured.flop_per_us[dtype] = self._measure_matrix_rate(dtype)
+            self._save()
+        return self._measured.flop_per_us[dtype]
+
+    def _read_curve(self) -> dict[int, float]:
+        if not self._measured.read_us:
+            self._measured.read_us = self._measure_reads()
+            self._save()
+        return self._measured.read_us
+
+    def _measure_reads(self) -> dict[int, float]:
+        times: dict[int, float] = Field(default_factory=dict)
+        for size in (1 << power for power in (12, 16, 18, *range(20, 31))):
+            if 2 * size > self._device.free_bytes():
+                break
+            vector = torch.ones(size // 4, dtype=torch.float32, device=self._device.torch_device)
+            times[size] = self._fastest([partial(read, vector) for read in self._device.readers()])
+            if times[size] > _LONG_ENOUGH_US:
+                break
+        # Reading less never has to take longer.
+        least = list(accumulate(reversed(times.values()), min))
+        return dict(zip(times, reversed(least), strict=True))
+
+    def _measure_matrix_rate(self, dtype: str) -> float:
+        best, device = 0.0, self._device
+        for side in (128, 256, 512, 1024, 2048, 4096, 8192):
+            if 64 * side * side > device.free_bytes():
+                break
+            # Random values, because zeros draw less power and run faster than real data.
+            spec = Input((side, side), "float32" if dtype == "tf32" else dtype)
+            matrix = generate(spec, "ceiling", device.reference_device).to(device.torch_device)
+            with _matmul_precision("high" if dtype == "tf32" else "highest"):
+                products = [partial(torch.mm, matrix, other) for other in (matrix, matrix.T)]
+                time = self._fastest(products)
+            best = max(best, 2 * side**3 / time)
+            if time > _LONG_ENOUGH_US:
+                break
+        return best
+
+    def _fastest(self, probes: Sequence[Callable[[], object]]) -> float:
+        subjects = [Subject(probe) for probe in probes]
+        timings = self._sampler.measure(subjects, "cold", _BUDGET_S, settle=False)
+        return min(timing.median_us for timing in timings)
+
+    def _save(self) -> None:
+        # Without a writable cache they are simply measured again next time.
+        with suppress(OSError):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            replace_file(self._path, self._measured.model_dump_json())
+
+
+@contextmanager
+def _matmul_precision(precision: str) -> Iterator[None]:
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision(precision)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)

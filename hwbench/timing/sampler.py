@@ -1,0 +1,169 @@
+"""Warms a device up, controls its cache, and samples until the median is known."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from statistics import median
+
+import torch
+
+from hwbench.device import Clocks, Device
+from hwbench.results import Timing
+from hwbench.timing.stopping import LEAST_SAMPLES, drift, is_tight, median_interval
+from hwbench.timing.timers import Subject, Timer, TimerUnavailable
+
+BUDGET_S = 0.5
+SETTLE_S = 0.25
+FLUSH_FACTOR = 4
+_WARM_UP_ROUNDS = 5
+_FIRST_BATCH = 20
+_MOST_SAMPLES = 500
+_TIMER_TRIES = 3
+
+
+class Sampler:
+    def __init__(self, device: Device, clock: Callable[[], float] = time.perf_counter) -> None:
+        self.device, self.clock = device, clock
+        self._last_busy = -math.inf
+
+    @cached_property
+    def timers(self) -> list[Timer]:
+        return self.device.timers()
+
+    @cached_property
+    def _flush_buffer(self) -> torch.Tensor:
+        elements = FLUSH_FACTOR * self.device.cache_bytes // 4
+        return torch.ones(elements, dtype=torch.float32, device=self.device.torch_device)
+
+    def flush(self) -> None:
+        # By reading: after a write, the kernel would pay to evict our dirty lines.
+        self._flush_buffer.sum()
+
+    def measure(
+        self,
+        subjects: Sequence[Subject],
+        cache: str = "cold",
+        budget_s: float = BUDGET_S,
+        settle: bool = True,
+    ) -> list[Timing]:
+        """One timing for each subject. They take turns, so that drift touches all alike."""
+        calls = [self._with_cache(subject, cache) for subject in subjects]
+        host_us, round_s = self._warm_up(calls, settle)
+        warnings = []
+        for timer in self.timers:
+            try:
+                samples, clocks = self._sample(timer, calls, budget_s * len(calls), round_s)
+                break
+            except TimerUnavailable as error:
+                warnings.append(f"the {timer.name} did not work ({error}): this time is coarser")
+        else:
+            raise TimerUnavailable("; ".join(warnings))
+        self._last_busy = self.clock()
+        return [
+            _summary(own, median(host), timer.name, cache, clocks, warnings)
+            for own, host in zip(samples, host_us, strict=True)
+        ]
+
+    def _with_cache(self, subject: Subject, cache: str) -> Subject:
+        def cold() -> None:
+            subject.prepare()
+            self.flush()
+
+        def warm() -> None:
+            subject.prepare()
+            subject.finish(self._completed(subject.run()))
+            subject.prepare()
+
+        return replace(subject, prepare=cold if cache == "cold" else warm)
+
+    def _completed(self, returned: object) -> object:
+        self.device.synchronize()
+        return returned
+
+    def _warm_up(self, calls: Sequence[Subject], settle: bool) -> tuple[list[list[float]], float]:
+        """Also gives host times, which a profiler would inflate, and the length of a round."""
+        started = self.clock()
+        idle = started - self._last_busy >= self.device.stays_warm_s
+        host_us: list[list[float]] = [[] for _ in calls]
+        rounds: list[float] = []
+        while True:
+            round_started = self.clock()
+            for call, times in zip(calls, host_us, strict=True):
+                call.prepare()
+                self.device.synchronize()
+                before = self.clock()
+                returned = call.run()
+                times.append((self.clock() - before) * 1e6)
+                call.finish(self._completed(returned))
+                del returned
+            rounds.append(self.clock() - round_started)
+            # The first rounds judge new outputs and may compile, which warms nothing up.
+            settled = sum(rounds[2:]) >= SETTLE_S
+            if settled or (len(rounds) >= _WARM_UP_ROUNDS and not (idle and settle)):
+                recent = -max(1, len(rounds) // 2)
+                return [times[recent:] for times in host_us], median(rounds[recent:])
+
+    def _sample(
+        self, timer: Timer, calls: Sequence[Subject], budget_s: float, round_s: float
+    ) -> tuple[list[list[float]], list[Clocks]]:
+        deadline = self.clock() + budget_s
+        samples: list[list[float]] = [[] for _ in calls]
+        clocks = []
+        while True:
+            affordable = int((deadline - self.clock()) / max(round_s, 1e-6))
+            rounds = max(5, min(max(_FIRST_BATCH, len(samples[0])), affordable))
+            times = _patiently(timer, [*calls] * rounds)
+            for turn, own in enumerate(samples):
+                own += times[turn :: len(calls)]
+            if reading := self.device.clocks():
+                clocks.append(reading)
+            count = len(samples[0])
+            if self.clock() >= deadline:
+                return samples, clocks
+            if any(map(drift, samples)):
+                samples = [own[count // 2 :] for own in samples]
+            elif count >= _MOST_SAMPLES or (count >= LEAST_SAMPLES and all(map(is_tight, samples))):
+                return samples, clocks
+
+
+def _patiently(timer: Timer, calls: Sequence[Subject]) -> list[float]:
+    """A profiler now and then drops a record, which is no reason to give it up."""
+    for _ in range(_TIMER_TRIES - 1):
+        try:
+            return timer.measure(calls)
+        except TimerUnavailable:
+            continue
+    return timer.measure(calls)
+
+
+def _summary(
+    samples: list[float],
+    host_us: float,
+    timer: str,
+    cache: str,
+    clocks: Sequence[Clocks],
+    warnings: Sequence[str],
+) -> Timing:
+    timing = Timing(
+        median_us=median(samples),
+        interval_us=median_interval(samples),
+        samples_us=[round(sample, 3) for sample in samples],
+        host_us=host_us,
+        timer=timer,
+        cache=cache,
+        warnings=list(warnings),
+    )
+    low, high = timing.interval_us
+    if change := drift(samples):
+        timing.warnings.append(f"not steady: the time moved by {change:+.0%} while it was sampled")
+    elif high - low > 0.1 * timing.median_us and not is_tight(samples):
+        timing.warnings.append(f"noisy: the median is between {low:.3g} and {high:.3g} µs")
+    if clocks:
+        core, memory = [c.core_mhz for c in clocks], [c.memory_mhz for c in clocks]
+        timing.core_mhz, timing.memory_mhz = (min(core), max(core)), (min(memory), max(memory))
+        timing.throttled = sorted({reason for reading in clocks for reason in reading.throttled})
+    if timing.throttled:
+        timing.warnings.append(f"the device was throttled: {', '.join(timing.throttled)}")
+    return timing

@@ -1,0 +1,153 @@
+"""The clocks that a call can be timed with."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+import torch
+
+if TYPE_CHECKING:
+    from hwbench.device import TorchDevice
+
+_SYNCHRONIZE_US = 50.0
+
+
+@dataclass(frozen=True)
+class Subject:
+    """Something to time. Only `run` is measured, and `finish` gets what it returned."""
+
+    run: Callable[[], Any]
+    prepare: Callable[[], object] = lambda: None
+    finish: Callable[[Any], object] = lambda _: None
+
+
+class TimerUnavailable(Exception):
+    """This timer does not work here, so the next one is tried."""
+
+
+class Timer(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def measure(self, calls: Sequence[Subject]) -> list[float]:
+        """Make the calls in order, and give the microseconds that each took."""
+
+
+class WallTimer:
+    name = "wall clock"
+
+    def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
+        self.clock = clock
+
+    def measure(self, calls: Sequence[Subject]) -> list[float]:
+        times = []
+        for call in calls:
+            call.prepare()
+            start = self.clock()
+            returned = call.run()
+            times.append((self.clock() - start) * 1e6)
+            call.finish(returned)
+            del returned
+        return times
+
+
+class ProfilerTimer:
+    """The time for which any stream was busy, from the device's own timestamps.
+
+    A marker kernel before and after each call cuts the trace into the call's work and our own, so
+    the host's clock never has to be matched to the device's.
+    """
+
+    name = "profiler"
+
+    def __init__(self, device: TorchDevice) -> None:
+        self.device = device
+        self._marker = torch.zeros(1, dtype=torch.int16, device=device.torch_device)
+
+    def measure(self, calls: Sequence[Subject]) -> list[float]:
+        raised: list[BaseException] = []
+
+        def work() -> None:
+            try:
+                self._marked_calls(calls)
+            except BaseException as error:
+                raised.append(error)
+
+        self.device.synchronize()
+        try:
+            events = sorted(self.device.trace(work), key=lambda event: event[1])
+        except Exception as error:
+            if not raised:
+                raise TimerUnavailable(str(error)) from error
+        if raised:
+            raise raised[0]
+
+        # The trace opens with a marker, which is how its name is learnt on any vendor's device.
+        marks = [at for at, event in enumerate(events) if event[0] == events[0][0]][1:]
+        if len(marks) != 2 * len(calls):
+            raise TimerUnavailable(f"the trace holds {len(marks)} of {2 * len(calls)} markers")
+        return [
+            busy_ns(event[1:] for event in events[opening + 1 : closing]) / 1000
+            for opening, closing in zip(marks[::2], marks[1::2], strict=True)
+        ]
+
+    def _marked_calls(self, calls: Sequence[Subject]) -> None:
+        mark, synchronize = self._marker.bitwise_not_, self.device.synchronize
+        mark()
+        for call in calls:
+            call.prepare()
+            mark()
+            synchronize()
+            returned = call.run()
+            synchronize()
+            mark()
+            call.finish(returned)
+            del returned
+        synchronize()
+
+
+def busy_ns(intervals: Iterable[tuple[int, int]]) -> int:
+    """The length of the union of intervals that are in order of their starts."""
+    total, covered = 0, -math.inf
+    for start, end in intervals:
+        if end > covered:
+            total += end - int(max(start, covered))
+            covered = end
+    return total
+
+
+class EventTimer:
+    """The fallback. It counts launch latency and the host's delays as device time."""
+
+    name = "events"
+
+    def __init__(self, device: TorchDevice) -> None:
+        self.device = device
+
+    def measure(self, calls: Sequence[Subject]) -> list[float]:
+        start, stream_done, all_done = (
+            self.device.module.Event(enable_timing=True) for _ in range(3)
+        )
+        times = []
+        for call in calls:
+            call.prepare()
+            self.device.synchronize()
+            start.record()
+            returned = call.run()
+            stream_done.record()
+            self.device.synchronize()
+            all_done.record()
+            self.device.synchronize()
+            this_stream, every_stream = (
+                start.elapsed_time(end) * 1000 for end in (stream_done, all_done)
+            )
+            # A gap longer than a synchronisation takes means that another stream was still busy.
+            escaped = every_stream - this_stream > _SYNCHRONIZE_US
+            times.append(every_stream if escaped else this_stream)
+            call.finish(returned)
+            del returned
+        return times

@@ -1,0 +1,89 @@
+"""Times kernels that have passed, checks every timed call, and sets the time against its floor."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import cycle
+
+from hwbench.device import Device
+from hwbench.errors import KernelFault
+from hwbench.results import Timing
+from hwbench.timing.ceilings import Ceilings
+from hwbench.timing.sampler import Sampler
+from hwbench.timing.timers import Subject
+from hwbench.verdict.problem import Problem, size_in_bytes
+from hwbench.verdict.trial import Trial, in_context
+
+# Ceilings are measured, not proved, so a good kernel may pass one by a little.
+_IMPOSSIBLE = 0.75
+
+
+def least_traffic(problem: Problem) -> tuple[int, int]:
+    """The bytes that any kernel must read, and must write."""
+    return size_in_bytes(problem.inputs.values()), size_in_bytes(problem.judged.values())
+
+
+class TrialTimer:
+    def __init__(self, device: Device, cache: str) -> None:
+        self.device, self.cache = device, cache
+        self._sampler = Sampler(device)
+
+    @cached_property
+    def _ceilings(self) -> Ceilings:
+        return Ceilings(self._sampler)
+
+    def measure_ceilings(self, problem: Problem) -> None:
+        self._ceilings.bytes_per_us()
+        self._matrix_us(problem)
+
+    def time(self, trials: Sequence[Trial]) -> list[Timing | None]:
+        """None stands for a kernel that gave the device no work."""
+        self.measure_ceilings(trials[0].problem)
+        try:
+            timings = self._sampler.measure([self._subject(trial) for trial in trials], self.cache)
+            for trial in trials:
+                trial.check_memory()
+        except KernelFault as fault:
+            raise in_context(fault, "right when checked, wrong on a timed call") from None
+        return [
+            self._rated(trial, timing) if timing.median_us > 0 else None
+            for trial, timing in zip(trials, timings, strict=True)
+        ]
+
+    def _subject(self, trial: Trial) -> Subject:
+        # Each call has other values than the last, so an answer left from that one is wrong.
+        draws = cycle((2, 1))
+        return Subject(
+            prepare=lambda: trial.load(next(draws)),
+            run=trial.call,
+            finish=lambda returned: trial.accept(trial.outputs_of(returned)),
+        )
+
+    def _rated(self, trial: Trial, timing: Timing) -> Timing:
+        problem, time_us = trial.problem, timing.median_us
+        read, written = least_traffic(problem)
+        timing.gb_per_s = (read + written) / time_us / 1e3
+        timing.tflop_per_s = problem.op.flops(problem.case) / time_us / 1e6
+
+        # Writes that fit the cache may still be there when the kernel ends; so may warm reads.
+        cached = min(self.device.cache_bytes, written + (read if self.cache == "warm" else 0))
+        through_memory = read + written - cached
+        memory_us, matrix_us = self._ceilings.read_us(through_memory), self._matrix_us(problem)
+        timing.floor_us = max(memory_us, matrix_us)
+        timing.percent_of_floor = 100 * timing.floor_us / time_us
+        timing.limited_by = "matrix" if matrix_us > memory_us else "memory"
+        possible_us = max(through_memory / self._ceilings.bytes_per_us(), matrix_us)
+        if time_us < _IMPOSSIBLE * possible_us:
+            timing.warnings.append(
+                f"faster than this device's ceilings allow: they need {possible_us:.3g} µs"
+            )
+
+        trial.load(1)
+        peak = self.device.peak_bytes(trial.call)
+        timing.peak_extra_bytes = max(0, peak - trial.returned_bytes())
+        return timing
+
+    def _matrix_us(self, problem: Problem) -> float:
+        op, case = problem.op, problem.case
+        if op.matrix_dtype is None:
+            return 0.0
+        return op.flops(case) / self._ceilings.flop_per_us(op.matrix_dtype(case))

@@ -1,0 +1,1 @@
+"""Decides whether a kernel is right. docs/verdicts.md explains the rule."""

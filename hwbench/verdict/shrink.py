@@ -1,0 +1,43 @@
+"""Looks for the smallest case that a kernel still fails."""
+
+from collections.abc import Callable
+
+from hwbench.case import Case, make_case
+from hwbench.op import Op
+
+# Whether the kernel fails the case; None if it did not say, or if time has run out.
+Fails = Callable[[Case], bool | None]
+
+
+def shrink(op: Op, case: Case, fails: Fails) -> tuple[Case, list[str]]:
+    """The smallest failing case found, and the conditions that the failure turned out to need."""
+    conditions: list[str] = []
+
+    def changed(**changes: object) -> Case:
+        return make_case(op, {**case.parameters, **changes})
+
+    for name, default in make_case(op, {}).parameters.items():
+        if name in op.sizes or name == "dtype" or case[name] == default:
+            continue
+        outcome = fails(changed(**{name: default}))
+        if outcome:
+            case = changed(**{name: default})
+        elif outcome is False:
+            conditions.append(f"needs {name}={str(case[name]).lower()}")
+
+    dtypes = op.all_options["dtype"]
+    assert isinstance(dtypes, tuple)
+    by_dtype = {name: name == case["dtype"] or fails(changed(dtype=name)) for name in dtypes}
+    if False in by_dtype.values() and None not in by_dtype.values():
+        conditions.append(f"only in {' and '.join(name for name in dtypes if by_dtype[name])}")
+
+    for name in op.sizes:
+        passing, size = 0, 1
+        while passing + 1 < case[name]:
+            if fails(changed(**{name: size})):
+                case = changed(**{name: size})
+            else:
+                passing = size
+            # Doubling first keeps the trials small, and so quick, when the case is huge.
+            size = min(2 * passing + 1, (passing + case[name]) // 2)
+    return case, conditions

@@ -1,0 +1,140 @@
+"""A tensor that carries its rounding error through ordinary torch code, autograd included.
+
+This is how an op's plain reference yields a bound without its author writing one.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from hwbench.verdict import rounding
+from hwbench.verdict.rounding import Estimate
+
+aten = torch.ops.aten
+
+
+def _packets(names: str) -> set[Any]:
+    return {getattr(aten, name) for name in names.split()}
+
+
+_RESHAPES = _packets("view _unsafe_view reshape")
+_MOVES = _packets(
+    "alias detach clone contiguous expand t transpose permute squeeze unsqueeze slice select split "
+    "split_with_sizes unbind cat stack flip roll repeat index index_select gather embedding "
+    "tril triu slice_backward select_backward amax amin"
+)
+_EXACT = _packets("neg abs where masked_fill maximum minimum clamp relu")
+_CREATORS = _packets("ones_like zeros_like full_like empty_like new_zeros new_ones new_full")
+# Kernels build these from one another, which leaves an absolute error where the result is near 0.
+_SATURATING = _packets("sigmoid tanh erf")
+
+
+class Tracked(Tensor):
+    estimate: Estimate
+    stored_as: torch.dtype
+
+    @staticmethod
+    def __new__(cls: type[Tracked], estimate: Estimate, stored_as: torch.dtype) -> Tracked:
+        value = estimate.value
+        tracked = Tensor._make_wrapper_subclass(
+            cls, value.shape, dtype=value.dtype, device=value.device
+        )
+        tracked.estimate, tracked.stored_as = estimate, stored_as
+        return tracked
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        dtype = next(leaf.stored_as for leaf in tree_leaves(args) if isinstance(leaf, Tracked))
+        result = _apply(func, tree_map_only(Tracked, lambda t: t.estimate, args), kwargs, dtype)
+        if result is None:
+            return _taken_apart(func, args, kwargs)
+        return tree_map_only(
+            Estimate, lambda e: cls(e, dtype) if e.value.is_floating_point() else e.value, result
+        )
+
+
+def _taken_apart(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The operation as torch defines it in simpler ones."""
+    result = NotImplemented
+    if func.namespace == "aten" and not func._schema.is_mutable:
+        result = decomposition_table.get(func, func.decompose)(*args, **kwargs)
+    if result is NotImplemented:
+        raise TypeError(f"no error bound can be derived through {func} in a reference")
+    return result
+
+
+def _apply(func: Any, args: Sequence[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
+    """The operation on estimates, or None if it has to be taken apart first."""
+    packet = func.overloadpacket
+    if func._schema.is_mutable:
+        return None
+    if packet in _RESHAPES:
+        return args[0].map(lambda part: part.reshape(args[1]))
+    if packet in _MOVES:
+        return _moved(func, args, kwargs)
+    if packet in _CREATORS or packet in (aten.argmax, aten.argmin):
+        return Estimate(func(args[0].value, *args[1:], **kwargs))
+    if packet is aten._to_copy and kwargs.get("dtype", torch.float64) == torch.float64:
+        return args[0]
+    if packet in (aten.sum, aten.mean):
+        return rounding.stored(_reduced(packet is aten.mean, *args), dtype)
+    if packet in (aten.mm, aten.bmm):
+        a, b = (part if isinstance(part, Estimate) else Estimate(part) for part in args)
+        return rounding.stored(rounding.multiplied(a, b, dtype), dtype)
+    if torch.Tag.pointwise in func.tags:
+        result = rounding.pointwise(lambda *values: func(*values, **kwargs), args)
+        if packet in _EXACT or not result.value.is_floating_point():
+            return result
+        if packet in _SATURATING:
+            result = Estimate(
+                result.value, result.noise, result.errors()[1] + rounding.FLOAT32_STEP
+            )
+        return rounding.stored(result, dtype)
+    return None
+
+
+def _moved(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """An operation that only picks elements does the same to their errors."""
+    values = func(*tree_map_only(Estimate, lambda e: e.value, args), **kwargs)
+    estimates = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Estimate)]
+    if all(e.noise is None and e.drift is None for e in estimates):
+        return tree_map(Estimate, values)
+    # The element that wins a minimum may be the one with the largest error.
+    move = aten.amax.default if func.overloadpacket is aten.amin else func
+
+    def errors(which: int) -> Any:
+        def of(leaf: Any) -> Any:
+            if isinstance(leaf, Tensor) and leaf.is_floating_point():
+                return torch.zeros_like(leaf)
+            return leaf.errors()[which] if isinstance(leaf, Estimate) else leaf
+
+        return move(*tree_map(of, args), **kwargs)
+
+    return tree_map(Estimate, values, errors(0), errors(1))
+
+
+def _reduced(
+    mean: bool, terms: Estimate, axes: Sequence[int] | None = None, keep: bool = False
+) -> Estimate:
+    shape = terms.value.shape
+    summed = sorted(axis % len(shape) for axis in axes or range(len(shape)))
+    kept = [axis for axis in range(len(shape)) if axis not in summed]
+    count = math.prod(shape[axis] for axis in summed)
+    total = rounding.summed(terms.map(lambda part: part.permute(kept + summed).reshape(-1, count)))
+    if mean:
+        noise, drift = total.errors()
+        total = Estimate(total.value / count, noise / count**2, drift / count)
+    sizes = [size if axis in kept else 1 for axis, size in enumerate(shape) if keep or axis in kept]
+    return total.map(lambda part: part.reshape(sizes))

@@ -1,0 +1,211 @@
+"""One kernel on one problem: the calls that are made, and what is checked after each."""
+
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hwbench.device import Observation
+from hwbench.errors import KernelFault, describe
+from hwbench.kernels import fills_outputs
+from hwbench.settings import Tolerance
+from hwbench.verdict.allocations import GuardedAllocations
+from hwbench.verdict.buffers import HUGE_GUARD, NAN_GUARD, UNWRITTEN, Buffer, bits
+from hwbench.verdict.compare import first_difference, judge
+from hwbench.verdict.inputs import torch_dtype
+from hwbench.verdict.problem import Problem, as_tuple, gradient_of, size_in_bytes
+
+_REPEATS = 2
+
+
+class Trial:
+    """Raises `KernelFault` for a wrong kernel and `NotImplementedError` for one that declines."""
+
+    def __init__(
+        self, problem: Problem, function: Callable[..., Any], tolerance: Tolerance | None = None
+    ) -> None:
+        self.problem, self.function, self.tolerance = problem, function, tolerance
+        self.device = problem.device
+        self.error_ratio = 0.0
+        self.deterministic: bool | None = None
+        self.observation: Observation | None = None
+        self.accepted: dict[int, dict[str, Tensor]] = {}
+        """For each draw of input values, the first outputs that passed."""
+
+        in_place = [name for name in problem.outputs if name in problem.inputs]
+        self._fills = fills_outputs(function, problem.op)
+        self._given = list(problem.outputs) if self._fills else in_place
+        specs = {**{name: problem.outputs[name] for name in self._given}, **problem.inputs}
+        self._buffers = {
+            name: Buffer(problem.placement(name), torch_dtype(spec.dtype), self.device.torch_device)
+            for name, spec in specs.items()
+        }
+        self._draw = 0
+        self._tensors: dict[str, Tensor] = {}
+        self._arguments: dict[str, Any] = {}
+
+    def verify(self) -> None:
+        # First with everything poisoned, including what the kernel allocates.
+        self._guard(NAN_GUARD)
+        self._poison_outputs()
+        self.observation = self._checked_call(0, GuardedAllocations(self.device.torch_device))
+        self.accepted.clear()
+
+        # Then as a program would call it: new values at the same addresses, and no poison.
+        self._guard(HUGE_GUARD)
+        try:
+            self._checked_call(1)
+        except KernelFault as fault:
+            raise in_context(fault, "right at first, wrong on a call with fresh values") from None
+        # A simulator runs one program after another, so repeating a call there shows no race.
+        for _ in range(0 if self.observation else _REPEATS):
+            self._poison_outputs()
+            try:
+                self._checked_call(1)
+            except KernelFault as fault:
+                self.deterministic = False
+                raise in_context(fault, "not deterministic, and wrong on a repeat call") from None
+
+    def load(self, draw: int) -> None:
+        """Put a draw of input values in place, which also restores what a call changes in place."""
+        self._draw = draw
+        for name, values in self.problem.values(draw).items():
+            self._buffers[name].tensor.copy_(values)
+        self._tensors = {name: buffer.tensor.detach() for name, buffer in self._buffers.items()}
+        for name in self.problem.differentiated:
+            self._tensors[name].requires_grad_()
+        self._arguments = {
+            name: self._tensors[name] if name in self._tensors else self.problem.arguments[name]
+            for name in [*self.problem.arguments, *self._given]
+        }
+
+    def call(self) -> Any:
+        """Run the kernel, and with `grad=true` its backward pass. This much is timed."""
+        if not self.problem.differentiated:
+            return self.function(**self._arguments)
+        with torch.enable_grad():
+            outputs = self._forward_outputs(self._call_with_gradients())
+            if not all(output.requires_grad for output in outputs.values()):
+                raise NotImplementedError("its outputs carry no gradient")
+            gradients = torch.autograd.grad(
+                list(outputs.values()),
+                [self._tensors[name] for name in self.problem.differentiated],
+                [self._tensors[gradient_of(name)] for name in outputs],
+                allow_unused=True,
+            )
+        return dict(zip(self.problem.judged, [*outputs.values(), *gradients], strict=True))
+
+    def outputs_of(self, returned: Any) -> dict[str, Tensor]:
+        if not self.problem.differentiated:
+            return self._forward_outputs(returned)
+        return {name: self._well_formed(name, tensor) for name, tensor in returned.items()}
+
+    def accept(self, outputs: Mapping[str, Tensor]) -> None:
+        """Judge the outputs of the last call, unless the same bytes have already passed."""
+        known = self.accepted.get(self._draw)
+        if known is not None:
+            same = all(torch.equal(bits(outputs[name]), bits(known[name])) for name in known)
+            self.deterministic = same and self.deterministic is not False
+            if same:
+                return
+        ratio = judge(outputs, self.problem.expected(self._draw), self.tolerance)
+        self.error_ratio = max(self.error_ratio, ratio)
+        if known is None:
+            self.accepted[self._draw] = {
+                n: tensor.detach().clone() for n, tensor in outputs.items()
+            }
+
+    def returned_bytes(self) -> int:
+        """The size of the outputs that the kernel has to allocate itself."""
+        judged = self.problem.judged
+        return size_in_bytes(spec for name, spec in judged.items() if name not in self._given)
+
+    def check_memory(self) -> None:
+        """Nothing but the outputs may have changed."""
+        for name, buffer in self._buffers.items():
+            if stray := buffer.stray_write():
+                raise KernelFault(f"wrote outside {name}, {stray}")
+        for name, values in self.problem.values(self._draw).items():
+            if name in self.problem.outputs:
+                continue
+            if difference := first_difference(self._buffers[name].tensor, values):
+                raise KernelFault(f"changed its input {name}: {difference}")
+
+    def _checked_call(
+        self, draw: int, allocations: GuardedAllocations | None = None
+    ) -> Observation | None:
+        self.load(draw)
+        self.device.synchronize()
+        with allocations or nullcontext(), self.device.observe() as observation:
+            returned = self.call()
+            self.device.synchronize()
+            outputs = self.outputs_of(returned)
+            if observation:
+                observation.outputs = outputs
+        if observation:
+            observation.outputs = {}
+        for buffer in allocations.buffers if allocations else ():
+            if stray := buffer.stray_write():
+                names = [n for n, t in outputs.items() if t.data_ptr() == buffer.tensor.data_ptr()]
+                what = names[0] if names else f"a {list(buffer.tensor.shape)} tensor of its own"
+                raise KernelFault(f"wrote outside {what}, {stray}")
+        self.check_memory()
+        self.accept(outputs)
+        return observation
+
+    def _call_with_gradients(self) -> Any:
+        try:
+            return self.function(**self._arguments)
+        except NotImplementedError:
+            raise
+        except RuntimeError as error:
+            # `out=` and `.numpy()` refuse tensors that need a gradient: that is no crash.
+            with torch.no_grad():
+                self.function(
+                    **{
+                        n: v.detach() if n in self._tensors else v
+                        for n, v in self._arguments.items()
+                    }
+                )
+            raise NotImplementedError(f"it runs only without autograd: {describe(error)}") from None
+
+    def _forward_outputs(self, returned: Any) -> dict[str, Tensor]:
+        outputs = {name: self._tensors[name] for name in self._given}
+        wanted = [name for name in self.problem.outputs if name not in outputs]
+        if wanted:
+            tensors = as_tuple(returned)
+            if returned is None or len(tensors) != len(wanted):
+                what = "None" if returned is None else f"{len(tensors)} values"
+                raise KernelFault(f"returned {what}, expected {', '.join(wanted)}")
+            outputs.update(zip(wanted, tensors, strict=True))
+        return {name: self._well_formed(name, outputs[name]) for name in self.problem.outputs}
+
+    def _well_formed(self, name: str, tensor: Any) -> Tensor:
+        if not isinstance(tensor, Tensor):
+            what = "None" if tensor is None else f"a {type(tensor).__name__}"
+            raise KernelFault(f"{name} is {what}, expected a tensor")
+        spec = self.problem.judged[name]
+        for what, got, expected in (
+            ("shape", list(tensor.shape), list(spec.shape)),
+            ("dtype", tensor.dtype, torch_dtype(spec.dtype)),
+            ("device", tensor.device, torch.device(self.device.torch_device)),
+            ("layout", tensor.layout, torch.strided),
+        ):
+            if got != expected:
+                raise KernelFault(f"{name} has {what} {got}, expected {expected}")
+        return tensor
+
+    def _guard(self, word: int) -> None:
+        for buffer in self._buffers.values():
+            buffer.guard(word)
+
+    def _poison_outputs(self) -> None:
+        for name in self._given:
+            self._buffers[name].fill(UNWRITTEN)
+
+
+def in_context(fault: KernelFault, context: str) -> KernelFault:
+    fault.args = (f"{context}: {fault}",)
+    return fault

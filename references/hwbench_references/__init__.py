@@ -1,0 +1,12 @@
+"""The built-in ops. Each file holds one: arguments, cases, reference, cost and mutants."""
+
+from importlib import import_module
+
+import hwbench
+
+_OPS = ("sum_lstm", "rms_norm", "softmax", "matmul")
+
+
+@hwbench.hookimpl
+def hwbench_ops() -> list[hwbench.Op]:
+    return [import_module(f"{__name__}.{name}").OP for name in _OPS]

@@ -1,0 +1,34 @@
+"""Ways of summing and rounding that the mutants and the honest variants share."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+LOG2_E = 1.4426950408889634
+
+
+def running_sum(terms: Tensor) -> Tensor:
+    """One float32 total along the last axis, term after term: the least accurate honest order."""
+    totals = np.cumsum(terms.detach().cpu().numpy(), axis=-1, dtype=np.float32)[..., -1:]
+    # NumPy gives the value, and torch the gradient.
+    ordinary = terms.sum(-1, keepdim=True)
+    return torch.from_numpy(totals).to(terms.device) + (ordinary - ordinary.detach()).nan_to_num()
+
+
+def narrow_sum(terms: Tensor, dtype: torch.dtype, block: int = 64) -> Tensor:
+    """A sum along the last axis whose running total is kept in `dtype`."""
+    total = terms.new_zeros((*terms.shape[:-1], 1), dtype=dtype)
+    for part in terms.split(block, -1):
+        total = (total + part.sum(-1, keepdim=True)).to(dtype)
+    return total.float()
+
+
+def cut_mantissa(values: Tensor, kept_bits: int) -> Tensor:
+    """float32 values rounded towards zero, as a shift or a TF32 matrix unit leaves them."""
+    cut = values.detach().contiguous().view(torch.int32) & -(1 << (23 - kept_bits))
+    return cut.view(torch.float32)
+
+
+def padded(values: Tensor, multiple: int) -> Tensor:
+    """With zeros up to a whole tile, as a masked load gives them."""
+    return torch.nn.functional.pad(values, (0, -values.shape[-1] % multiple))

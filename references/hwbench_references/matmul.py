@@ -1,0 +1,142 @@
+"""matmul(a, b) -> c"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hwbench import Case, Input, Op, Output
+from hwbench_references._arithmetic import cut_mantissa
+
+_TF32_ERROR = 2.0**-10
+
+
+def reference(a: Tensor, b: Tensor) -> Tensor:
+    return a @ b
+
+
+def _allows_tf32(case: Case) -> bool:
+    return case["tf32"] and case["dtype"] == "float32"
+
+
+def arguments(case: Case) -> dict[str, Any]:
+    def one_infinity(normal: Tensor, index: Tensor) -> Tensor:
+        return normal.masked_fill(index == 0, torch.inf)
+
+    values, slack = case["values"], _TF32_ERROR if _allows_tf32(case) else 0.0
+    # Scaling both operands would only push every float16 result out of range.
+    b_values = values if values in ("offset", "constant", "tied") else "normal"
+    a_values = one_infinity if values == "inf" else values
+    return {
+        "a": Input((case["m"], case["k"]), case["dtype"], a_values, slack),
+        "b": Input((case["k"], case["n"]), case["dtype"], b_values, slack),
+    }
+
+
+def _in_slices(a: Tensor, b: Tensor, width: int, accumulator: torch.dtype) -> Tensor:
+    total = a.new_zeros((len(a), b.shape[1]), dtype=accumulator)
+    for left, right in zip(a.float().split(width, 1), b.float().split(width, 0), strict=True):
+        total = (total + left @ right).to(accumulator)
+    return total.to(a.dtype)
+
+
+# Mutants
+
+
+def tf32_for_float32(a: Tensor, b: Tensor) -> Tensor:
+    return (cut_mantissa(a.float(), 10) @ cut_mantissa(b.float(), 10)).to(a.dtype)
+
+
+def half_precision_accumulator(a: Tensor, b: Tensor) -> Tensor:
+    return _in_slices(a, b, 64, a.dtype)
+
+
+def last_partial_slice_of_k_dropped(a: Tensor, b: Tensor) -> Tensor:
+    whole = max(len(b) // 32 * 32, 32)
+    return (a[:, :whole].float() @ b[:whole].float()).to(a.dtype)
+
+
+def b_assumed_row_major(a: Tensor, b: Tensor) -> Tensor:
+    return (a.float() @ b.as_strided(b.shape, (b.shape[1], 1)).float()).to(a.dtype)
+
+
+def grid_rounded_down(a: Tensor, b: Tensor) -> Tensor:
+    c = torch.empty((len(a), b.shape[1]), dtype=a.dtype, device=a.device)
+    whole = max(len(a) // 64 * 64, 64)
+    c[:whole] = a[:whole].float() @ b.float()
+    return c
+
+
+def bfloat16_by_shifting(a: Tensor, b: Tensor) -> Tensor:
+    c = a.float() @ b.float()
+    return (cut_mantissa(c, 7) if a.dtype == torch.bfloat16 else c).to(a.dtype)
+
+
+def result_clamped_to_finite(a: Tensor, b: Tensor) -> Tensor:
+    largest = torch.finfo(a.dtype).max
+    return (a.float() @ b.float()).clamp(-largest, largest).to(a.dtype)
+
+
+# Honest variants
+
+
+def rounded_once(a: Tensor, b: Tensor) -> Tensor:
+    return (a.double() @ b.double()).to(a.dtype)
+
+
+def short_slices_of_k(a: Tensor, b: Tensor) -> Tensor:
+    return _in_slices(a, b, 8, torch.float32)
+
+
+def k_reversed(a: Tensor, b: Tensor) -> Tensor:
+    return (a.float().flip(1) @ b.float().flip(0)).to(a.dtype)
+
+
+OP = Op(
+    name="matmul",
+    summary="a [m, k] @ b [k, n]; float32 means float32, unless the case says tf32=true",
+    sizes={"m": 128, "n": 128, "k": 256},
+    options={"tf32": False},
+    extra_values=["inf"],
+    arguments=arguments,
+    outputs=lambda case: {"c": Output((case["m"], case["n"]), case["dtype"])},
+    reference=reference,
+    differentiable=True,
+    row_inputs=["a"],
+    flops=lambda case: (6 if case["grad"] else 2) * case["m"] * case["n"] * case["k"],
+    matrix_dtype=lambda case: "tf32" if _allows_tf32(case) else case["dtype"],
+    suites={
+        "smoke": [
+            {},
+            {"m": 33, "n": 72, "k": 200, "dtype": "bfloat16"},
+            {"m": 65, "n": 47, "k": 129, "dtype": "float32"},
+        ],
+        "models": [
+            {"m": 16, "n": 12288, "k": 4096, "dtype": "bfloat16"},
+            {"m": 4096, "n": 4096, "k": 4096, "dtype": "bfloat16"},
+        ],
+        "edge": [
+            {"m": 5, "n": 19, "k": 8209, "dtype": "float16"},
+            {"m": 5, "n": 19, "k": 8209, "dtype": "bfloat16"},
+            {"m": 5, "n": 19, "k": 8209, "dtype": "float32"},
+            {"m": 3, "n": 5, "k": 4099, "dtype": "float32", "values": "constant"},
+            {"m": 257, "n": 255, "k": 33, "dtype": "bfloat16"},
+            {"m": 64, "n": 64, "k": 64, "dtype": "float32", "tf32": True},
+        ],
+    },
+    edge_sizes={
+        "m": [19, 1, 63, 65, 127, 129],
+        "n": [23, 1, 63, 65, 127, 129],
+        "k": [61, 1, 15, 17, 63, 65, 127, 129],
+    },
+    mutants=[
+        tf32_for_float32,
+        half_precision_accumulator,
+        last_partial_slice_of_k_dropped,
+        b_assumed_row_major,
+        grid_rounded_down,
+        bfloat16_by_shifting,
+        result_clamped_to_finite,
+    ],
+    variants=[rounded_once, short_slices_of_k, k_reversed],
+)

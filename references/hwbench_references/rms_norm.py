@@ -1,0 +1,135 @@
+"""rms_norm(x, weight, eps) -> y"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hwbench import Case, Input, Op, Output
+from hwbench_references._arithmetic import cut_mantissa, narrow_sum, padded, running_sum
+
+
+def rms(x: Tensor, eps: float) -> Tensor:
+    return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+
+
+def reference(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return rms(x, eps) * weight
+
+
+def arguments(case: Case) -> dict[str, Any]:
+    return {
+        "x": Input((case["rows"], case["cols"]), case["dtype"], case["values"]),
+        "weight": Input((case["cols"],), case["dtype"]),
+        "eps": case["eps"],
+    }
+
+
+def _finish(x: Tensor, mean_square: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return (x.float() * (mean_square + eps).rsqrt() * weight).to(x.dtype)
+
+
+# Mutants
+
+
+def eps_outside_the_root(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    root = x.float().square().mean(-1, keepdim=True).sqrt()
+    return (x / (root + eps) * weight).to(x.dtype)
+
+
+def eps_hard_coded(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return reference(x.float(), weight, 1e-6).to(x.dtype)
+
+
+def mean_over_the_padded_width(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return _finish(x, padded(x.float(), 32).square().mean(-1, keepdim=True), weight, eps)
+
+
+def squares_in_the_storage_dtype(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return _finish(x, x.square().float().mean(-1, keepdim=True), weight, eps)
+
+
+def half_precision_accumulator(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return _finish(x, narrow_sum(x.float().square() / x.shape[1], x.dtype), weight, eps)
+
+
+def bfloat16_by_shifting(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    y = reference(x.float(), weight, eps)
+    return (cut_mantissa(y, 7) if x.dtype == torch.bfloat16 else y).to(x.dtype)
+
+
+def row_stride_ignored(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return reference(x.as_strided(x.shape, (x.shape[1], 1)).float(), weight, eps).to(x.dtype)
+
+
+def backward_treats_the_norm_as_constant(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return _finish(x, x.detach().float().square().mean(-1, keepdim=True), weight, eps)
+
+
+# Honest variants
+
+
+def rounded_once(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return reference(x.double(), weight.double(), eps).to(x.dtype)
+
+
+def rounded_before_the_weight(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return rms(x.float(), eps).to(x.dtype) * weight
+
+
+def running_total_and_division(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    wide = x.float()
+    return (wide * weight / (running_sum(wide * wide) / x.shape[1] + eps).sqrt()).to(x.dtype)
+
+
+OP = Op(
+    name="rms_norm",
+    summary="x / sqrt(mean(x²) + eps) · weight, over the last axis of x [rows, cols]",
+    sizes={"rows": 32, "cols": 4096},
+    options={"eps": 1e-6},
+    arguments=arguments,
+    outputs=lambda case: {"y": Output((case["rows"], case["cols"]), case["dtype"])},
+    reference=reference,
+    differentiable=True,
+    row_inputs=["x"],
+    flops=lambda case: (12 if case["grad"] else 4) * case["rows"] * case["cols"],
+    suites={
+        "smoke": [
+            {},
+            {"rows": 8, "cols": 1000, "dtype": "bfloat16"},
+            {"rows": 5, "cols": 257, "dtype": "float32"},
+        ],
+        "models": [
+            {"rows": 1, "cols": 4096, "dtype": "bfloat16"},
+            {"rows": 8192, "cols": 1024, "dtype": "bfloat16"},
+            {"rows": 8192, "cols": 4096, "dtype": "bfloat16"},
+        ],
+        "edge": [
+            {"rows": 2, "cols": 65537, "dtype": "float16"},
+            {"rows": 2, "cols": 65537, "dtype": "bfloat16"},
+            {"rows": 2, "cols": 65537, "dtype": "float32"},
+            {"rows": 2, "cols": 16411, "dtype": "float32", "values": "constant"},
+            {"rows": 521, "cols": 5, "dtype": "bfloat16"},
+            {"rows": 3, "cols": 17, "values": "offset"},
+            {"rows": 3, "cols": 67, "values": "tiny", "dtype": "float32", "eps": 3e-5},
+            {"rows": 3, "cols": 67, "eps": 0.25},
+            {"rows": 131, "cols": 33, "dtype": "bfloat16", "grad": True},
+            {"rows": 2, "cols": 16411, "dtype": "float32", "grad": True},
+        ],
+    },
+    edge_sizes={
+        "rows": [7, 1, 31, 33, 129],
+        "cols": [251, 1, 2, 31, 33, 127, 129, 1023, 1025, 4095, 4097, 8191, 8193],
+    },
+    mutants=[
+        eps_outside_the_root,
+        eps_hard_coded,
+        mean_over_the_padded_width,
+        squares_in_the_storage_dtype,
+        half_precision_accumulator,
+        bfloat16_by_shifting,
+        row_stride_ignored,
+        backward_treats_the_norm_as_constant,
+    ],
+    variants=[rounded_once, rounded_before_the_weight, running_total_and_division],
+)
