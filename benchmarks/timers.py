@@ -121,7 +121,9 @@ def repeatability() -> None:
     for (case, kernel), times in medians.items():
         low, high = min(times), max(times)
         verdict = "met" if high <= 1.02 * low else "MISSED"
-        print(f"| `{case}` | {kernel} | {low:.1f} | {high:.1f} | {high / low - 1:.1%} | {verdict} |")
+        print(
+            f"| `{case}` | {kernel} | {low:.1f} | {high:.1f} | {high / low - 1:.1%} | {verdict} |"
+        )
 
 
 if __name__ == "__main__":

@@ -149,7 +149,7 @@ class Bench:
             needed, free = problem.bytes_needed(), self.device.free_bytes()
             if needed > free:
                 raise Unavailable(
-                    f"needs {needed / 2**30:,.1f} GiB of memory, and {free / 2**30:,.1f} GiB is free"
+                    f"needs {needed / 2**30:,.1f} GiB of memory; {free / 2**30:,.1f} GiB is free"
                 )
             self._last_problem = problem
         return self._last_problem

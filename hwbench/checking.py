@@ -18,7 +18,7 @@ def check_function(
     function: Callable[..., Any], selection: Selection, settings: Settings
 ) -> Report:
     __tracebackhide__ = True
-    # Late, because the selection has by now imported torch in the way that survives a bad extension.
+    # Late, so that the selection has imported torch in the way that survives a bad extension.
     from hwbench.bench import Bench
 
     (op,) = selection.ops

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hwbench.errors import Unavailable
@@ -66,7 +67,12 @@ class Device:
     def free_bytes(self) -> int:
         import psutil
 
-        return psutil.virtual_memory().available
+        free = psutil.virtual_memory().available
+        # A container sees all of its host's memory, but is killed at its own limit.
+        with suppress(OSError, ValueError):
+            limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+            free = min(free, limit - psutil.Process().memory_info().rss)
+        return free
 
     def timers(self) -> list[Timer]:
         """Ways to time a call, best first."""

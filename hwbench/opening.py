@@ -45,7 +45,7 @@ def try_open(backend: Backend, index: int | None) -> Device:
 def _present_device(index: int | None) -> tuple[Backend, Device]:
     for backend in sorted(registry().backends.values(), key=lambda b: not b.accelerator):
         try:
-            device = try_open(backend, None)
+            device = try_open(backend, None if index is None else 0)
         except Unavailable:
             continue
         # Only now the index: a wrong one is an error, not a reason to try the next backend.

@@ -1,4 +1,4 @@
-"""Finds the plugins, and collects their ops, backends and kernels. A broken one costs only itself."""
+"""Collects the plugins' ops, backends and kernels. A broken plugin costs only itself."""
 
 from __future__ import annotations
 

@@ -59,8 +59,6 @@ class Settings:
             )
         if self.target and not self.simulated:
             raise UsageError("--target names a chip to simulate: add --mode sim")
-        if self.simulated and self.device is not None:
-            raise UsageError("--device names a real device: choose a simulated chip with --target")
 
     @property
     def simulated(self) -> bool:

@@ -102,8 +102,8 @@ def _legend(results: Sequence[Result]) -> None:
     if timings:
         timers = " or ".join(dict.fromkeys(timing.timer for timing in timings))
         _wrapped(
-            f"Median times by {timers}, {timings[0].cache} cache. floor: the least time that the "
-            "device's ceilings allow, as a share of the time. extra: peak memory beyond the outputs.",
+            f"Median times by {timers}, {timings[0].cache} cache. floor: the least time that "
+            "the device allows, as a share of the time. extra: peak memory beyond the outputs.",
             "dim",
         )
     if results[0].mode == "sim":

@@ -66,7 +66,7 @@ class Ceilings:
         return self._measured.read_us
 
     def _measure_reads(self) -> dict[int, float]:
-        times: dict[int, float] = Field(default_factory=dict)
+        times: dict[int, float] = {}
         for size in (1 << power for power in (12, 16, 18, *range(20, 31))):
             if 2 * size > self._device.free_bytes():
                 break

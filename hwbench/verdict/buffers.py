@@ -60,7 +60,7 @@ def place(shape: Sequence[int], layout: str, strides: Sequence[int] | None = Non
     elif layout == "misaligned":
         offset += 1
     elif layout == "far" and len(shape) >= 2:
-        # An offset that wraps at 32 bits lands 2^31 elements early: keep that inside the allocation.
+        # An offset that wraps at 32 bits lands 2^31 elements early, which must be ours too.
         stride = max(_FAR_STRIDE, strides[0] + 2 * guard)
         return Placement(shape, (stride, *strides[1:]), guard + (1 << 31), guard, far=True)
     return Placement(shape, tuple(strides), offset, guard)

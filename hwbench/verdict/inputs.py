@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hwbench.op import Input
 
-_CHUNK = 1 << 22
+_CHUNK = 1 << 20
 _TABLE_BITS = 14
 _FRACTION_BITS = 24
 # Odd multipliers of the SplitMix64 generator, as signed 64-bit numbers.

@@ -19,8 +19,8 @@ from hwbench.verdict.tracked import Tracked
 # The output's name, the first row of this piece, and what the piece should hold.
 Piece = tuple[str, int, Estimate]
 
-DRAWS = 3
-"""Sets of input values that one kernel sees: two to check it, and a third while it is timed."""
+# A kernel sees three draws of input values: 0 and 1 while it is checked, 1 and 2 while it is timed.
+_COPIES_HELD = 3
 _KEPT_ELEMENTS = 1 << 21
 # Three float64 parts for each of the tensors that a reference holds at once.
 _WORKSPACE_BYTES_PER_ELEMENT = 24 * 12
@@ -75,11 +75,14 @@ class Problem:
             self.placement(name).length * torch_dtype(spec.dtype).itemsize
             for name, spec in {**self.outputs, **self.inputs}.items()
         )
-        copies = DRAWS * size_in_bytes([*self.inputs.values(), *self.judged.values()])
+        copies = _COPIES_HELD * size_in_bytes([*self.inputs.values(), *self.judged.values()])
         _, rows, per_row, shared = self._chunking()
-        return buffers + copies + (rows * per_row + shared // 4) * _WORKSPACE_BYTES_PER_ELEMENT
+        tracked = rows * per_row + (shared if self.differentiated else shared // 8)
+        return buffers + copies + tracked * _WORKSPACE_BYTES_PER_ELEMENT
 
     def values(self, draw: int) -> dict[str, Tensor]:
+        if draw and self._is_large():
+            self._values.pop(0, None)
         if draw not in self._values:
             key, device = f"{self.case.id}/{self.seed}/{draw}", self.device
             self._values[draw] = {
@@ -92,11 +95,14 @@ class Problem:
 
     def expected(self, draw: int) -> Iterable[Piece]:
         """Small answers are kept for the next kernel. Large ones never exist whole."""
-        if sum(spec.numel for spec in self.judged.values()) > _KEPT_ELEMENTS:
+        if self._is_large():
             return self._pieces(draw)
         if draw not in self._expected:
             self._expected[draw] = list(self._pieces(draw))
         return self._expected[draw]
+
+    def _is_large(self) -> bool:
+        return sum(spec.numel for spec in self.judged.values()) > _KEPT_ELEMENTS
 
     def _split_inputs(self) -> list[str]:
         incoming = [gradient_of(name) for name in self.outputs] if self.differentiated else []

@@ -15,7 +15,7 @@ from torch import Tensor
 UNIT = 2.0**-24
 """The relative error of one float32 rounding."""
 FLOAT32_STEP = 2 * UNIT
-"""What a float32 operation may do to each argument and to its result: one unit in the last place."""
+"""What a float32 operation may do to each argument and to its result: a unit in the last place."""
 FLUSHED = 2.0**-126
 """Devices may flush smaller float32 values to zero."""
 DEVIATIONS = 4.0

@@ -67,6 +67,12 @@ class Tracked(Tensor):
 
 def _taken_apart(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The operation as torch defines it in simpler ones."""
+    if func is torch.ops.prims.var.default:
+        terms, axes, correction = (*args, kwargs.get("correction", 1))[:3]
+        count = math.prod(terms.shape[axis] for axis in axes)
+        return (terms - terms.mean(axes, keepdim=True)).square().sum(axes) / (count - correction)
+    if func.namespace == "prims" and hasattr(aten, func.overloadpacket.__name__):
+        return getattr(aten, func.overloadpacket.__name__)(*args)
     result = NotImplemented
     if func.namespace == "aten" and not func._schema.is_mutable:
         result = decomposition_table.get(func, func.decompose)(*args, **kwargs)
@@ -82,6 +88,8 @@ def _apply(func: Any, args: Sequence[Any], kwargs: dict[str, Any], dtype: torch.
         return None
     if packet in _RESHAPES:
         return args[0].map(lambda part: part.reshape(args[1]))
+    if packet is torch.ops.prims.broadcast_in_dim:
+        return args[0].map(lambda part: func(part, *args[1:]))
     if packet in _MOVES:
         return _moved(func, args, kwargs)
     if packet in _CREATORS or packet in (aten.argmax, aten.argmin):

@@ -1,5 +1,6 @@
 """One kernel on one problem: the calls that are made, and what is checked after each."""
 
+import re
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
@@ -51,7 +52,6 @@ class Trial:
         self._guard(NAN_GUARD)
         self._poison_outputs()
         self.observation = self._checked_call(0, GuardedAllocations(self.device.torch_device))
-        self.accepted.clear()
 
         # Then as a program would call it: new values at the same addresses, and no poison.
         self._guard(HUGE_GUARD)
@@ -87,14 +87,7 @@ class Trial:
             return self.function(**self._arguments)
         with torch.enable_grad():
             outputs = self._forward_outputs(self._call_with_gradients())
-            if not all(output.requires_grad for output in outputs.values()):
-                raise NotImplementedError("its outputs carry no gradient")
-            gradients = torch.autograd.grad(
-                list(outputs.values()),
-                [self._tensors[name] for name in self.problem.differentiated],
-                [self._tensors[gradient_of(name)] for name in outputs],
-                allow_unused=True,
-            )
+            gradients = self._gradients(outputs)
         return dict(zip(self.problem.judged, [*outputs.values(), *gradients], strict=True))
 
     def outputs_of(self, returned: Any) -> dict[str, Tensor]:
@@ -112,7 +105,8 @@ class Trial:
                 return
         ratio = judge(outputs, self.problem.expected(self._draw), self.tolerance)
         self.error_ratio = max(self.error_ratio, ratio)
-        if known is None:
+        # Draw 0 is used once, so there is nothing to keep its outputs for.
+        if known is None and self._draw:
             self.accepted[self._draw] = {
                 n: tensor.detach().clone() for n, tensor in outputs.items()
             }
@@ -170,6 +164,22 @@ class Trial:
                     }
                 )
             raise NotImplementedError(f"it runs only without autograd: {describe(error)}") from None
+
+    def _gradients(self, outputs: Mapping[str, Tensor]) -> tuple[Tensor | None, ...]:
+        if not all(output.requires_grad for output in outputs.values()):
+            raise NotImplementedError("its outputs carry no gradient")
+        try:
+            return torch.autograd.grad(
+                list(outputs.values()),
+                [self._tensors[name] for name in self.problem.differentiated],
+                [self._tensors[gradient_of(name)] for name in outputs],
+                allow_unused=True,
+            )
+        except RuntimeError as error:
+            # This is how torch says that an operator was registered with no backward pass.
+            if re.search("derivative for .* is not implemented|no autograd formula", str(error)):
+                raise NotImplementedError(str(error)) from None
+            raise
 
     def _forward_outputs(self, returned: Any) -> dict[str, Tensor]:
         outputs = {name: self._tensors[name] for name in self._given}

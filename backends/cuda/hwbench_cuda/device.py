@@ -20,7 +20,6 @@ _THROTTLES = {
 class CudaDevice(TritonDevice):
     def __init__(self, index: int | None) -> None:
         super().__init__("cuda", index)
-        self.reference_device = self.torch_device
         self.capability = (self.properties.major, self.properties.minor)
         self.multiprocessors: int = self.properties.multi_processor_count
         details = {"cuda": str(torch.version.cuda), "target": "sm_{}{}".format(*self.capability)}

@@ -1,6 +1,7 @@
 """Compiles a .cu file with CuPy, and launches it on torch's memory and stream."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
@@ -86,11 +87,12 @@ def launch(
         np.float32(a) if isinstance(a, float) else a.data_ptr() if isinstance(a, Tensor) else a or 0
         for a in arguments
     )
-    with torch.cuda.device(device.index):
-        stream = _stream(torch.cuda.current_stream())
-        _compiled(build, device.index)(
-            (rows * build.cluster,), (build.threads,), packed, stream=stream
-        )
+    # Entering a device or a stream context costs more Python than the rest of the launch.
+    is_current = torch.cuda.current_device() == device.index
+    with nullcontext() if is_current else torch.cuda.device(device.index):
+        stream = _stream(torch.cuda.current_stream(device.index))
+        kernel = _compiled(build, device.index)
+        kernel((rows * build.cluster,), (build.threads,), packed, stream=stream)
 
 
 @cache

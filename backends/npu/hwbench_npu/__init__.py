@@ -17,32 +17,35 @@ class Npu(hwbench.Backend):
     targets = tuple(VECTOR_CORES)
 
     def open(self, index: int | None) -> hwbench.Device:
-        if find_spec("torch_npu") is None:
-            missing = "torch_npu is not installed: install CANN and hwbench-kernels[npu]"
-            raise hwbench.Unavailable(missing)
-        try:
-            torch_npu = import_module("torch_npu")
-        except Exception as error:
-            cause = " ".join(str(error).split())
-            raise hwbench.Unavailable(
-                f"torch_npu does not load ({cause}): install CANN and source its set_env.sh"
-            ) from error
-        if not torch_npu.npu.is_available():
-            raise hwbench.Unavailable("torch_npu finds no NPU: check the driver with npu-smi info")
+        absent = _why_absent()
+        if index is None:
+            text = os.environ.get(_DEVICE_VARIABLE, "").strip() or "0"
+            if not text.removeprefix("-").isdecimal():
+                # Without an NPU, a stray value must not stop a run that is looking for any device.
+                error = hwbench.Unavailable if absent else hwbench.UsageError
+                raise error(f"{_DEVICE_VARIABLE} must be an integer, not {text!r}")
+            index = int(text)
+        if absent:
+            raise hwbench.Unavailable(absent)
         from hwbench_npu.device import NpuDevice
 
-        return NpuDevice(_index_from_environment() if index is None else index)
+        return NpuDevice(index)
 
     def simulate(self, target: str) -> hwbench.Device:
         return hwbench_portable.simulate(chip(target))
 
 
-def _index_from_environment() -> int:
-    text = os.environ.get(_DEVICE_VARIABLE, "").strip() or "0"
+def _why_absent() -> str | None:
+    if find_spec("torch_npu") is None:
+        return "torch_npu is not installed: install CANN and hwbench-kernels[npu]"
     try:
-        return int(text)
-    except ValueError:
-        raise hwbench.UsageError(f"{_DEVICE_VARIABLE} must be an integer, not {text!r}") from None
+        torch_npu = import_module("torch_npu")
+    except Exception as error:
+        cause = " ".join(str(error).split())
+        return f"torch_npu does not load ({cause}): install CANN and source its set_env.sh"
+    if not torch_npu.npu.is_available():
+        return "torch_npu finds no NPU: check the driver with npu-smi info"
+    return None
 
 
 @hwbench.hookimpl

@@ -15,6 +15,8 @@ from hwbench_portable.accelerator import TritonDevice
 class NpuDevice(TritonDevice):
     def __init__(self, index: int) -> None:
         super().__init__("npu", index)
+        # The chip has no float64.
+        self.reference_device = "cpu"
         self.limits = limits(self.properties.vector_core_num)
         self.details = {**self.details, "torch_npu": torch_npu.__version__}
 

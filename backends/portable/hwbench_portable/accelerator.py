@@ -13,6 +13,7 @@ class TritonDevice(TorchDevice):
 
     def __init__(self, kind: str, index: int | None) -> None:
         super().__init__(kind, index)
+        self.reference_device = self.torch_device
         self.details = triton_version()
 
     def readers(self) -> list[Callable[[Tensor], object]]:

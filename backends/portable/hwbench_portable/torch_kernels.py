@@ -7,6 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_FULL_PRECISION: dict[str, object] = {
+    "allow_fp16_reduced_precision_reduction": False,
+    "allow_bf16_reduced_precision_reduction": False,
+    # torch 2.9 renamed this flag, and may refuse to read the old one.
+    **({"fp32_precision": "ieee"} if torch.__version__ >= "2.9" else {"allow_tf32": False}),
+}
+
 
 def sum_lstm(
     states: Tensor,
@@ -50,16 +57,15 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 @contextmanager
 def _full_precision() -> Iterator[None]:
-    """By default torch lets the vendor's library add partial products in half precision."""
+    """torch's global flags may allow TF32, and by default allow partial sums in half precision."""
     flags = torch.backends.cuda.matmul
-    names = [f"allow_{dtype}_reduced_precision_reduction" for dtype in ("fp16", "bf16")]
-    before = [getattr(flags, name) for name in names]
-    for name in names:
-        setattr(flags, name, False)
+    before = {name: getattr(flags, name) for name in _FULL_PRECISION}
+    for name, value in _FULL_PRECISION.items():
+        setattr(flags, name, value)
     try:
         yield
     finally:
-        for name, value in zip(names, before, strict=True):
+        for name, value in before.items():
             setattr(flags, name, value)
 
 

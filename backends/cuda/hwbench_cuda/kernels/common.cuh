@@ -3,9 +3,6 @@
 // The build defines ELEMENT (Half, BFloat16 or float), VECTOR (elements in one load), THREADS,
 // CLUSTER (blocks that share a row) and PACKS (loads that a thread keeps in registers).
 
-#ifndef MINB
-#define MINB 1
-#endif
 struct Half { unsigned short bits; };
 struct BFloat16 { unsigned short bits; };
 using Element = ELEMENT;
@@ -47,11 +44,7 @@ __device__ inline Pack load(const Element* at) { return {__ldg(reinterpret_cast<
 
 // For data read once. It leaves the cache first, which keeps room there for the outputs.
 __device__ inline Pack load_once(const Element* at) {
-#if HINT == 0
   return {__ldcs(reinterpret_cast<const Word*>(at))};
-#else
-  return {__ldg(reinterpret_cast<const Word*>(at))};
-#endif
 }
 
 __device__ inline void store(Element* at, Pack pack) { *reinterpret_cast<Word*>(at) = pack.word; }
@@ -143,7 +136,7 @@ template <int STAGES> struct RowSums {
 };
 
 #if CLUSTER == 1
-#define ROW_KERNEL extern "C" __global__ __launch_bounds__(THREADS, MINB) void
+#define ROW_KERNEL extern "C" __global__ void
 #else
-#define ROW_KERNEL extern "C" __global__ __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS, MINB) void
+#define ROW_KERNEL extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1)
 #endif

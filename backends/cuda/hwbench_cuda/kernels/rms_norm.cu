@@ -15,8 +15,9 @@ __device__ inline Pack scaled(Pack x, float scale, Pack weight) {
   return y;
 }
 
-ROW_KERNEL rms_norm(const Element* __restrict__ x, const Element* __restrict__ weight,
-                    Element* __restrict__ y, long long x_stride, long long cols, float eps) {
+ROW_KERNEL __launch_bounds__(THREADS)
+rms_norm(const Element* __restrict__ x, const Element* __restrict__ weight,
+         Element* __restrict__ y, long long x_stride, long long cols, float eps) {
   __shared__ RowSums<1> sums;
   x += row_index() * x_stride;
   y += row_index() * cols;

@@ -37,13 +37,18 @@ __device__ inline Affine load_affine(const Element* weight, const Element* bias,
   return affine;
 }
 
-ROW_KERNEL sum_lstm(const Element* __restrict__ states, const Element* __restrict__ z4,
-                    const Element* __restrict__ prev_cell, const Element* __restrict__ w_cell,
-                    const Element* __restrict__ b_cell, const Element* __restrict__ w_state,
-                    const Element* __restrict__ b_state, Element* __restrict__ h,
-                    Element* __restrict__ c, long long states_stride, long long z4_stride,
-                    long long prev_stride, long long dim, float inverse_dim, float alpha,
-                    float eps_cell, float eps_state) {
+// With two blocks on a multiprocessor, one loads while the other waits on a sum. The builds for
+// very long rows would spill if they were held to that.
+constexpr int RESIDENT_BLOCKS = PACKS == 1 && (CLUSTER == 1 || THREADS <= 256) ? 2 : 1;
+
+ROW_KERNEL __launch_bounds__(THREADS, RESIDENT_BLOCKS)
+sum_lstm(const Element* __restrict__ states, const Element* __restrict__ z4,
+         const Element* __restrict__ prev_cell, const Element* __restrict__ w_cell,
+         const Element* __restrict__ b_cell, const Element* __restrict__ w_state,
+         const Element* __restrict__ b_state, Element* __restrict__ h,
+         Element* __restrict__ c, long long states_stride, long long z4_stride,
+         long long prev_stride, long long dim, float inverse_dim, float alpha,
+         float eps_cell, float eps_state) {
   __shared__ RowSums<2> sums;
   states += row_index() * states_stride;
   z4 += row_index() * z4_stride;
@@ -68,13 +73,9 @@ ROW_KERNEL sum_lstm(const Element* __restrict__ states, const Element* __restric
   const Gate g = load_gate(CANDIDATE, at);
   const Gate f = load_gate(FORGET, at), in = load_gate(INPUT, at);
   const Pack prev = load_once(prev_cell + at);
-#if LATE == 0
   const Affine cell_affine = load_affine(w_cell, b_cell, at);
-#endif
   const Gate o = load_gate(OUTPUT, at);
-#if LATE == 0
   const Affine state_affine = load_affine(w_state, b_state, at);
-#endif
   sums.open();
   sums.connect();
 
@@ -85,9 +86,6 @@ ROW_KERNEL sum_lstm(const Element* __restrict__ states, const Element* __restric
     squares += cell[i] * cell[i];
   }
   const float g_scale = norm_scale(0, active ? squares : 0, eps_cell);
-#if LATE == 1
-  const Affine cell_affine = load_affine(w_cell, b_cell, at);
-#endif
 
   Pack out;
   squares = 0;
@@ -99,9 +97,6 @@ ROW_KERNEL sum_lstm(const Element* __restrict__ states, const Element* __restric
     out.set(i, cell[i]);
   }
   if (active) store(c + at, out);
-#if LATE == 1
-  const Affine state_affine = load_affine(w_state, b_state, at);
-#endif
   const float c_scale = norm_scale(1, active ? squares : 0, eps_state);
 
 #pragma unroll

@@ -7,6 +7,8 @@ from hwbench_cuda.device import CudaDevice
 from hwbench_cuda.launch import Build, launch, threads_for, vector_width
 from hwbench_portable.operands import sum_lstm_operands
 
+_LARGEST_CLUSTER = 8
+
 
 def sum_lstm(
     device: CudaDevice,
@@ -26,7 +28,7 @@ def sum_lstm(
     batch, dim = prev_cell.shape
     h, c = prev_cell.new_empty(batch, dim), prev_cell.new_empty(batch, dim)
     vector = vector_width(dim, [*by_row, *weights])
-    spare = device.multiprocessors // batch
+    spare = min(device.multiprocessors // batch, _LARGEST_CLUSTER)
     build = choose_build(h.dtype, dim, vector, spare, has_clusters=device.capability >= (9, 0))
     strides = (tensor.stride(0) for tensor in by_row)
     scalars = map(float, (1 / dim, alpha, eps_cell, eps_state))
@@ -39,11 +41,10 @@ def choose_build(
     dtype: torch.dtype, dim: int, vector: int, multiprocessors_a_row: int, has_clusters: bool
 ) -> Build:
     threads, cluster = threads_for(dim, vector), 1
-    while (
-        has_clusters
-        and cluster < 8
-        and (threads > 512 or (threads > 64 and 2 * cluster <= multiprocessors_a_row))
-    ):
+    # Split a row to keep blocks small, and further while the batch leaves multiprocessors idle.
+    while has_clusters and cluster < _LARGEST_CLUSTER:
+        if threads <= (128 if 2 * cluster <= multiprocessors_a_row else 256):
+            break
         threads, cluster = threads // 2, cluster * 2
     if threads > 512:
         return Build("sum_lstm", dtype, vector, 512, packs=0)

@@ -212,9 +212,15 @@ def _redirect_launches(monitor: Monitor) -> None:
                 cause = cause.__cause__
             raise cause from None
 
-    def first_config(tuner: Any, *_: Any, **__: Any) -> list[float]:
-        monitor.note("of an autotuned kernel's configurations, only the first was simulated")
-        return [0.0, 0.0, 0.0]
+    def tune(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        # Which one a device would pick depends on times, and there are none here.
+        if len(tuner.configs) > 1:
+            monitor.note("of an autotuned kernel's configurations, only the first was simulated")
+        tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+        config = tuner.best_config = tuner.prune_configs(kwargs)[0]
+        if config.pre_hook:
+            config.pre_hook({**tuner.nargs, **kwargs, **config.all_kwargs()})
+        return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
 
     for kind in (JITFunction, interpreter.InterpretedFunction):
         kind.run = launch
@@ -225,8 +231,7 @@ def _redirect_launches(monitor: Monitor) -> None:
             setattr(
                 tl.tensor, name, lambda *args, _member=member, **kwargs: _member(*args, **kwargs)
             )
-    Autotuner._bench = first_config
-    Autotuner.check_disk_cache = lambda tuner, key, configs, benchmark: benchmark()
+    Autotuner.run = tune
     # The tensors are on the host already, and bounds are checked at their own addresses.
     interpreter.GridExecutor._init_args_hst = lambda _, args, kwargs: (args, kwargs)
     interpreter.GridExecutor._restore_args_dev = lambda *_: None

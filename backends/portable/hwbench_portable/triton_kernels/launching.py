@@ -28,7 +28,7 @@ def differentiable(
     *inputs: Tensor,
     keeps_output: bool = False,
 ) -> Tensor:
-    """`backward` gets the output's gradient, then the inputs or, with `keeps_output`, the output."""
+    """`backward` gets the incoming gradient, then the inputs, or the output if that is kept."""
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
         return _Differentiable.apply(device, forward, backward, keeps_output, *inputs)
     return forward(*inputs)

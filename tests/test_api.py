@@ -1,0 +1,73 @@
+import pytest
+import torch
+
+import hwbench
+from support import rms_norm, softmax
+
+
+def test_check_tries_the_hard_inputs_by_default():
+    assert len(hwbench.check("rms_norm", rms_norm, backend="cpu").results) > 50
+    with pytest.raises(AssertionError, match="eps=3e-05"):
+        hwbench.check("rms_norm", lambda x, weight, eps: rms_norm(x, weight, 1e-6), backend="cpu")
+
+
+def forgets_the_last_row(x, y):
+    y[:-1] = softmax(x)[:-1]
+
+
+def test_check_raises_the_whole_diagnosis():
+    with pytest.raises(AssertionError) as raised:
+        hwbench.check("softmax", forgets_the_last_row, backend="cpu", case="softmax[rows=3,cols=5]")
+    message = str(raised.value)
+    assert "y[2, 0] is nan, expected 0." in message
+    assert "where: last row (2); never written" in message
+    assert "smallest failing case: softmax[rows=1,cols=1,dtype=float16]" in message
+    assert f"--kernel {__file__}:forgets_the_last_row --case 'softmax[rows=3,cols=5," in message
+
+
+def test_check_does_not_pass_a_kernel_that_declines_everything():
+    def declines(x):
+        raise NotImplementedError
+
+    with pytest.raises(AssertionError, match="nothing was checked"):
+        hwbench.check("softmax", declines, backend="cpu", suite="smoke")
+
+
+def test_the_op_interface():
+    ops = hwbench.open_backend("cpu").ops
+    y = ops.rms_norm(x=torch.tensor([[3.0, 4.0]]), weight=torch.ones(2), eps=3.5)
+    assert y.tolist() == [[0.75, 1.0]]
+    with pytest.raises(hwbench.UsageError, match="keywords x, weight, eps"):
+        ops.rms_norm(x=y)
+    with pytest.raises(AttributeError, match="Did you mean softmax"):
+        _ = ops.sofmax
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"backend": "cdua"}, "Did you mean cuda"),
+        ({"op": "matmull"}, "Did you mean matmul"),
+        ({"suite": "egde"}, "Did you mean edge"),
+        ({"mode": "simulate"}, "Valid: device, sim"),
+        ({"mode": "sim"}, "needs a --backend with a simulator"),
+        ({"backend": "npu", "mode": "sim", "test": "performance"}, "cannot measure performance"),
+        ({"target": "gfx942"}, "add --mode sim"),
+        ({"op": "softmax", "case": "matmul"}, "is not a case of"),
+        ({"kernel": softmax}, "use hwbench.check"),
+        ({"kernel": "torch", "bitwise": True}, "give --kernel twice"),
+        ({"timeout": 0}, "timeout"),
+        ({"rtol": -1}, "rtol"),
+        ({"json": "no/such/folder/out.json"}, "cannot write"),
+    ],
+)
+def test_run_refuses_bad_options(options, message):
+    with pytest.raises(hwbench.UsageError, match=message):
+        hwbench.run(**options)
+
+
+def test_run_returns_the_report_with_speed_ups():
+    report = hwbench.run(backend="cpu", kernel="support:softmax", case="softmax[cols=64]")
+    (result,) = report.results
+    assert (result.kernel, result.status, report.exit_status) == ("support:softmax", "passed", 0)
+    assert result.timing.speedup == result.timing.baseline_us / result.timing.median_us

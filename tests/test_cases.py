@@ -1,0 +1,71 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hwbench import UsageError
+from hwbench.case import make_case
+from hwbench.op import LAYOUTS, VALUES
+from hwbench.plugins import registry
+from hwbench.suites import suite_cases
+from support import case_of
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "rms_norm",
+        "rms_norm[]",
+        "rms_norm[cols=4096]",
+        " rms_norm [ dtype = FP16 , rows=32, ] ",
+        "rms_norm[dtype=torch.float16,eps=0.000001,grad=False]",
+    ],
+)
+def test_ways_of_typing_one_case(typed):
+    assert case_of(typed).id == "rms_norm[rows=32,cols=4096,dtype=float16]"
+
+
+@pytest.mark.parametrize(
+    ("typed", "message"),
+    [
+        ("rmsnorm[rows=1]", "Did you mean rms_norm"),
+        ("rms_norm[row=1]", "Did you mean rows"),
+        ("rms_norm[dtype=float61]", "Did you mean float16"),
+        ("rms_norm[rows=1", "malformed"),
+        ("rms_norm[rows]", "malformed"),
+        ("rms_norm[rows=1,rows=2]", "twice"),
+        ("rms_norm[rows=0]", "whole number from 1"),
+        ("rms_norm[rows=1.5]", "whole number from 1"),
+        (f"rms_norm[rows={'9' * 5000}]", "whole number from 1"),
+        ("rms_norm[eps=nan]", "finite number"),
+        ("sum_lstm[grad=true]", "unknown sum_lstm parameter"),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_bad_ids_name_their_cause(typed, message):
+    with pytest.raises(UsageError, match=message):
+        case_of(typed)
+
+
+@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@given(
+    rows=st.integers(1, 2**40),
+    eps=st.floats(allow_nan=False, allow_infinity=False),
+    layout=st.sampled_from(LAYOUTS),
+    grad=st.booleans(),
+)
+def test_an_id_can_be_pasted(rows, eps, layout, grad):
+    parameters = {"rows": rows, "eps": eps, "layout": layout, "grad": grad}
+    case = make_case(registry().op("rms_norm"), parameters)
+    assert case_of(case.id).parameters == case.parameters
+
+
+@pytest.mark.parametrize("name", registry().ops)
+def test_edge_suite_varies_every_parameter(name):
+    op = registry().op(name)
+    cases = suite_cases(op, "edge")
+    seen = {key: {case[key] for case in cases} for key in cases[0].parameters}
+    assert seen["layout"] >= set(LAYOUTS)
+    assert seen["values"] >= set(VALUES)
+    assert all(len(values) > 1 for values in seen.values())
+    assert all(1 in seen[size] for size in op.sizes)
+    assert max(max(seen[size]) for size in op.sizes) > 8192

@@ -1,0 +1,64 @@
+"""Every kernel builds for the GPUs that it claims, on a machine with none."""
+
+import ctypes
+import os
+import re
+from importlib.metadata import PackageNotFoundError, files
+from importlib.resources import files as package_files
+
+import pytest
+import torch
+
+from hwbench_cuda.kernels import rms_norm, sum_lstm
+
+DTYPES = [torch.float16, torch.bfloat16, torch.float32]
+
+
+@pytest.fixture(scope="module")
+def nvrtc():
+    try:
+        paths = {path.name: path.locate() for path in files("nvidia-cuda-nvrtc")}
+    except PackageNotFoundError:
+        if os.environ.get("HWBENCH_REQUIRE_NVRTC"):
+            raise
+        pytest.skip("needs the nvidia-cuda-nvrtc package")
+    # NVRTC looks for its built-ins by name, so they have to be loaded first.
+    for pattern in (r"libnvrtc-builtins\.so.*", r"libnvrtc\.so.*"):
+        library = ctypes.CDLL(next(paths[name] for name in paths if re.fullmatch(pattern, name)))
+    return library
+
+
+def builds(architecture):
+    """Each build that some shape selects."""
+    found = set()
+    for dtype in DTYPES:
+        for vector in (1, 16 // dtype.itemsize):
+            for cols in (1 << power for power in range(3, 18)):
+                found.add(rms_norm.choose_build(dtype, cols, vector))
+                for spare in (0, 2, 4, 8):
+                    found.add(sum_lstm.choose_build(dtype, cols, vector, spare, architecture >= 90))
+    return found
+
+
+def test_no_cuda_source_is_left_out():
+    sources = {path.name for path in package_files("hwbench_cuda.kernels").iterdir()}
+    assert {f"{build.op}.cu" for build in builds(90)} == {n for n in sources if n.endswith(".cu")}
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_cuda_kernels_compile_without_spills(nvrtc, architecture):
+    for build in builds(architecture):
+        program, log = ctypes.c_void_p(), ctypes.create_string_buffer(1 << 20)
+        nvrtc.nvrtcCreateProgram(
+            ctypes.byref(program), build.source().encode(), b"k.cu", 0, None, None
+        )
+        flags = [*build.options(), "-ftz=true", f"-arch=sm_{architecture}", "--ptxas-options=-v"]
+        encoded = (ctypes.c_char_p * len(flags))(*(flag.encode() for flag in flags))
+        status = nvrtc.nvrtcCompileProgram(program, len(flags), encoded)
+        nvrtc.nvrtcGetProgramLog(program, log)
+        nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+        assert status == 0, (build, log.value.decode())
+        assert b" 0 bytes stack frame, 0 bytes spill stores" in log.value, (
+            build,
+            log.value.decode(),
+        )

@@ -1,0 +1,181 @@
+import pytest
+import torch
+
+import hwbench
+from hwbench.plugins import registry
+from hwbench.suites import suite_cases
+from support import bench, evaluate, softmax
+
+triton = pytest.importorskip("triton")
+tl = pytest.importorskip("triton.language")
+pytestmark = pytest.mark.sim
+
+
+def sim(backend="npu", target=None):
+    return bench(backend, "sim", target)
+
+
+@triton.jit
+def softmax_kernel(x, y, cols, BLOCK: tl.constexpr, BUG: tl.constexpr):
+    at = tl.arange(0, BLOCK)
+    start = tl.program_id(0) * cols
+    logits = tl.load(x + start + at, mask=(at < cols) | (BUG == 1), other=0.0)
+    logits = tl.where(at < cols, logits.to(tl.float64 if BUG == 3 else tl.float32), float("-inf"))
+    powers = tl.exp(logits - tl.max(logits, 0))
+    tl.store(y + start + at, powers / tl.sum(powers, 0), mask=at < cols + (BUG == 2))
+
+
+def users_softmax(bug=0):
+    def kernel(x):
+        y = torch.empty_like(x)
+        softmax_kernel[(len(x),)](x, y, x.shape[1], triton.next_power_of_2(x.shape[1]), bug)
+        return y
+
+    return kernel
+
+
+@pytest.mark.parametrize("op", registry().ops)
+def test_the_portable_kernels_pass_every_edge_case(op):
+    results = [
+        evaluate(case.id, "triton", sim()) for case in suite_cases(registry().op(op), "edge")
+    ]
+    assert [(r.case, r.reason) for r in results if r.status not in ("passed", "skipped")] == []
+
+
+@pytest.mark.parametrize("where", [("cuda", "sm_80"), ("rocm", "gfx1201"), ("rocm", "gfx942")])
+def test_the_portable_kernels_pass_with_other_chips_limits(where):
+    for op in registry().ops.values():
+        for case in suite_cases(op, "smoke")[1:]:
+            assert evaluate(case.id, "triton", sim(*where)).reason == ""
+
+
+def test_traffic_is_counted_exactly():
+    result = evaluate("softmax[rows=3,cols=17,dtype=bfloat16]", users_softmax(), sim())
+    assert (result.status, result.timing) == ("passed", None)
+    assert vars(result.traffic) == {
+        "launches": 1,
+        "bytes_loaded": 102,
+        "bytes_stored": 102,
+        "least_bytes": 204,
+    }
+
+
+@pytest.mark.parametrize(("bug", "verb"), [(1, "loads"), (2, "stores")])
+def test_one_element_out_of_bounds_fails_even_if_the_answer_is_right(bug, verb):
+    result = evaluate("softmax[rows=3,cols=15]", users_softmax(bug), sim())
+    assert result.status == "failed"
+    assert f"{verb} out of bounds in program (2, 0, 0): offset 45 from" in result.reason
+
+
+def test_a_fault_cannot_be_swallowed():
+    def kernel(x):
+        try:
+            return users_softmax(bug=1)(x)
+        except Exception:
+            return users_softmax()(x)
+
+    assert evaluate("softmax[rows=3,cols=15]", kernel, sim()).status == "failed"
+
+
+def test_the_chips_dtypes_and_grid_limit():
+    case, uses_float64 = "softmax[rows=2,cols=8,dtype=float32]", users_softmax(bug=3)
+    assert evaluate(case, uses_float64, sim("cuda")).status == "passed"
+    assert "float64, which Ascend910B3 does not have" in evaluate(case, uses_float64, sim()).reason
+    too_many = evaluate("softmax[rows=65536,cols=2]", users_softmax(), sim())
+    assert too_many.status == "failed"
+    assert "grid limit of Ascend910B3 is 65535" in too_many.reason
+
+
+def test_torch_is_never_passed_off_as_simulated():
+    def with_a_decoy(x):
+        users_softmax()(x)
+        return softmax(x)
+
+    for kernel in ("torch", softmax, with_a_decoy):
+        assert evaluate("softmax[rows=2,cols=8]", kernel, sim()).status == "unsupported"
+    assert evaluate("rms_norm", "cuda", sim("cuda")).status == "unsupported"
+    mixed = evaluate("softmax[rows=2,cols=8]", lambda x: users_softmax()(x) * 1, sim())
+    assert mixed.notes == ["torch ran these on the CPU, outside the simulator: mul"]
+
+
+@triton.jit
+def dot_kernel(a, b, c):
+    at = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
+    tl.store(c + at, tl.dot(tl.load(a + at), tl.load(b + at)))
+
+
+@pytest.mark.parametrize(("backend", "status"), [("cuda", "failed"), ("npu", "passed")])
+def test_dot_defaults_to_tf32_where_the_chip_does(backend, status):
+    def kernel(a, b, c):
+        dot_kernel[(1,)](a, b, c)
+
+    assert evaluate("matmul[m=16,n=16,k=16,dtype=float32]", kernel, sim(backend)).status == status
+    assert (
+        evaluate("matmul[m=16,n=16,k=16,dtype=bfloat16]", kernel, sim(backend)).status == "passed"
+    )
+
+
+@triton.jit
+def bfloat16_kernel(wide, narrow, out, scale, N: tl.constexpr):
+    at = tl.arange(0, N)
+    a, b = tl.load(wide + at).to(tl.bfloat16), tl.load(narrow + at)
+    tl.store(out + at, a)
+    tl.store(out + N + at, a * b + 0.3)
+    tl.store(out + 2 * N + at, tl.where(a < b, -a, tl.abs(b)))
+    tl.store(out + 3 * N + at, a.to(tl.float16))
+    tl.store(out + 4 * N + at, b * scale)
+    tl.store(out + 5 * N + at, at * 3)
+
+
+def test_bfloat16_is_bit_exact():
+    wide, narrow = torch.randn(2, 1024, generator=torch.Generator().manual_seed(0))
+    wide[:5] = torch.tensor([1 + 2**-8, 1 + 3 * 2**-8, 1.999999, 3.4e38, 1e-40])
+    a, b = wide.bfloat16(), narrow.bfloat16()
+    out = torch.zeros(6, 1024, dtype=torch.bfloat16)
+    with sim().device.observe():
+        bfloat16_kernel[(1,)](wide, b, out, 0.3, 1024)
+    expected = [
+        a,
+        a * b + torch.tensor(0.3).bfloat16(),
+        torch.where(a < b, -a, b.abs()),
+        a.half(),
+        b.float() * 0.3,
+        torch.arange(1024) * 3,
+    ]
+    for got, wanted in zip(out, expected, strict=True):
+        assert torch.equal(got, wanted.bfloat16())
+
+
+def test_an_autotuned_kernel_runs_and_says_how():
+    tuned = triton.autotune([triton.Config({"BLOCK": n}) for n in (8, 16)], ["cols"])(
+        softmax_kernel
+    )
+
+    def kernel(x, y):
+        tuned[lambda meta: (len(x) * 8 // meta["cols"],)](x, y, 8, BUG=0)
+
+    for case in ("softmax[rows=2,cols=8]", "softmax[rows=3,cols=8]"):
+        result = evaluate(case, kernel, sim())
+        assert result.status == "passed", result.reason
+        assert "only the first" in result.notes[0]
+
+
+def test_simulating_leaves_triton_as_it_was():
+    before = [dict(vars(owner)) for owner in (tl, tl.core, tl.tensor, triton.JITFunction)]
+    evaluate("softmax[rows=3,cols=15]", users_softmax(bug=1), sim())
+    assert [dict(vars(owner)) for owner in (tl, tl.core, tl.tensor, triton.JITFunction)] == before
+
+
+def test_the_canary_refuses_a_triton_that_the_patches_no_longer_reach(monkeypatch):
+    from hwbench_portable.simulator import interpreter
+
+    monkeypatch.setattr(interpreter, "_mend_arithmetic", lambda monitor: None)
+    with pytest.raises(hwbench.Unavailable, match="bfloat16 arithmetic is wrong"):
+        hwbench.open_backend("npu", mode="sim")
+
+
+def test_the_op_interface_simulates_forward_and_backward():
+    x = torch.randn(3, 5, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    y = hwbench.open_backend("rocm", mode="sim").ops.softmax(x=x)
+    got, expected = (torch.autograd.grad(out[:, 0].sum(), x) for out in (y, x.softmax(-1)))
+    torch.testing.assert_close(got, expected)
