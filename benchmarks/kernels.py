@@ -34,11 +34,16 @@ def measure(bench: Bench, case_id: str, with_copy: bool) -> dict[str, float]:
         trial.verify()
         subjects[name] = Subject(trial.call, prepare=partial(trial.load, 1))
     if with_copy:
-        subjects["copy"] = Subject(problem.values(1)["x"].clone)
+        x = problem.values(1)["x"]
+        subjects.update(clone=Subject(x.clone), negate=Subject(x.neg))
     sampler = Sampler(bench.device)
     runs = [sampler.measure(list(subjects.values())) for _ in range(REPEATS)]
     assert all(timing.timer == "profiler" for run in runs for timing in run)
-    return {name: median(run[at].median_us for run in runs) for at, name in enumerate(subjects)}
+    times = {name: median(run[at].median_us for run in runs) for at, name in enumerate(subjects)}
+    if with_copy:
+        # The faster of the driver's copy and an element-wise kernel.
+        times["copy"] = min(times["clone"], times["negate"])
+    return times
 
 
 def main() -> None:

@@ -138,7 +138,7 @@ class TorchDevice(Device):
 
     def trace(self, work: Callable[[], None]) -> Iterable[tuple[str, int, int]]:
         """Do `work`, and give the name, start and end (ns) of all that ran, on any stream."""
-        from torch.autograd import DeviceType
+        from torch._C._autograd import DeviceType
 
         with _profile(use_cpu=False, use_device=self.kind, use_kineto=True) as profiler:
             work()
@@ -150,6 +150,6 @@ class TorchDevice(Device):
 
     def peak_bytes(self, call: Callable[[], object]) -> int:
         self.module.reset_peak_memory_stats(self.index)
-        before = self.module.memory_allocated(self.index)
+        before = self.module.memory_stats(self.index)["requested_bytes.all.current"]
         call()
-        return self.module.max_memory_allocated(self.index) - before
+        return self.module.memory_stats(self.index)["requested_bytes.all.peak"] - before

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from hwbench.backend import Backend
 from hwbench.case import Case, parse_case
@@ -99,7 +100,7 @@ def _default_suites(selection: Selection, settings: Settings, backend: Backend) 
 
 
 def _listed(names: Names) -> list[str]:
-    listed = [names] if isinstance(names, str) or callable(names) else list(names)
+    listed: list[Any] = [names] if isinstance(names, str) or callable(names) else list(names)
     if not all(isinstance(name, str) for name in listed):
         raise UsageError("names must be strings: to check a function itself, use hwbench.check")
     return list(dict.fromkeys(listed))

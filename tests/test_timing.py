@@ -176,12 +176,17 @@ def test_the_wall_timer_leaves_out_preparing_and_checking(device):
     assert WallTimer(lambda: device.now_us / 1e6).measure([call]) == [pytest.approx(7)]
 
 
-def test_ceilings_are_measured_once(device):
-    device.free_bytes = lambda: 1 << 23
+def test_ceilings_are_measured_once(device, monkeypatch):
+    def copy(target, source=None, out=None):
+        device.launch(2 + 1.5 * target.nbytes / 1e6)
+
+    monkeypatch.setattr("torch.Tensor.copy_", copy)
+    monkeypatch.setattr("torch.neg", copy)
+    device.free_bytes = lambda: 1 << 24
     device.readers = lambda: [lambda vector: device.launch(2 + vector.nbytes / 1e6)]
-    assert Ceilings(device.sampler()).read_us(3_000_000) == pytest.approx(5, abs=0.01)
+    assert Ceilings(device.sampler()).memory_us(3_000_000, 0) == pytest.approx(5, abs=0.01)
     device.readers = None
-    assert Ceilings(device.sampler()).read_us(3_000_000) == pytest.approx(5, abs=0.01)
+    assert Ceilings(device.sampler()).memory_us(3_000_000, 2_000_000) == pytest.approx(6, abs=0.01)
 
 
 @pytest.mark.parametrize(("time_us", "flagged"), [(1.0, True), (10.0, False)])
@@ -190,7 +195,7 @@ def test_a_result_that_beats_physics_is_flagged(monkeypatch, time_us, flagged):
         return [time_us for _ in WallTimer().measure(calls)]
 
     timer = bench()._timer
-    ceilings = SimpleNamespace(read_us=lambda size: size / 1000, bytes_per_us=lambda: 1000)
+    ceilings = SimpleNamespace(memory_us=lambda read, _: read / 1000, bytes_per_us=lambda: 1000)
     monkeypatch.setitem(vars(timer), "_ceilings", ceilings)
     monkeypatch.setitem(vars(timer._sampler), "timers", [SimpleNamespace(name="", measure=measure)])
     timing = evaluate("softmax[rows=1,cols=2500]", softmax, timed=True).timing

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from rich.text import Text
+
 from hwbench.doctor import findings
 from hwbench.errors import unknown
 from hwbench.plan import Selection
@@ -51,7 +53,7 @@ def show_list(kind: str, backend: str | None, ops: Sequence[str], suites: Sequen
 
 
 def show_doctor() -> None:
-    rows = [
+    rows: list[list[str | Text]] = [
         [name, part, plain("ok", "green") if works else plain("no", "yellow"), detail]
         for name, backend in registry().backends.items()
         for part, works, detail in findings(backend)

@@ -25,6 +25,7 @@ _LONG_ENOUGH_US = 10_000
 
 class _Measured(Record):
     read_us: dict[int, float] = Field(default_factory=dict)
+    copy_us: dict[int, float] = Field(default_factory=dict)
     flop_per_us: dict[str, float] = Field(default_factory=dict)
 
 
@@ -43,15 +44,19 @@ class Ceilings:
         except (OSError, ValidationError):
             self._measured = _Measured()
 
-    def read_us(self, size: int) -> float:
-        """The least time in which this many bytes were read from a cold cache."""
-        curve = self._read_curve()
-        if size > max(curve):
-            return size / self.bytes_per_us()
-        return float(np.interp(size, list(curve), list(curve.values())))
+    def memory_us(self, read: int, written: int) -> float:
+        """The least time that this much traffic was seen to take, from a cold cache.
+
+        Each written byte is paired with a read one and costs what it does in a copy, which allows
+        for the writes that are still in the cache when a kernel ends.
+        """
+        curves, paired = self._curves(), min(read, written)
+        extra_for_writing = _along(curves.copy_us, paired) - _along(curves.read_us, paired)
+        unpaired = max(0, written - paired - self._device.cache_bytes)
+        return _along(curves.read_us, read + unpaired) + max(0.0, extra_for_writing)
 
     def bytes_per_us(self) -> float:
-        return max(size / time for size, time in self._read_curve().items())
+        return max(size / time for size, time in self._curves().read_us.items())
 
     def flop_per_us(self, dtype: str) -> float:
         if dtype not in self._measured.flop_per_us:
@@ -59,24 +64,27 @@ class Ceilings:
             self._save()
         return self._measured.flop_per_us[dtype]
 
-    def _read_curve(self) -> dict[int, float]:
-        if not self._measured.read_us:
-            self._measured.read_us = self._measure_reads()
+    def _curves(self) -> _Measured:
+        if not self._measured.copy_us:
+            self._measure_curves()
             self._save()
-        return self._measured.read_us
+        return self._measured
 
-    def _measure_reads(self) -> dict[int, float]:
-        times: dict[int, float] = {}
+    def _measure_curves(self) -> None:
+        reads: dict[int, float] = {}
+        copies: dict[int, float] = {}
         for size in (1 << power for power in (12, 16, 18, *range(20, 31))):
-            if 2 * size > self._device.free_bytes():
+            if 3 * size > self._device.free_bytes():
                 break
             vector = torch.ones(size // 4, dtype=torch.float32, device=self._device.torch_device)
-            times[size] = self._fastest([partial(read, vector) for read in self._device.readers()])
-            if times[size] > _LONG_ENOUGH_US:
+            other = torch.empty_like(vector)
+            reads[size] = self._fastest([partial(read, vector) for read in self._device.readers()])
+            copies[size] = self._fastest(
+                [partial(other.copy_, vector), partial(torch.neg, vector, out=other)]
+            )
+            if reads[size] > _LONG_ENOUGH_US:
                 break
-        # Reading less never has to take longer.
-        least = list(accumulate(reversed(times.values()), min))
-        return dict(zip(times, reversed(least), strict=True))
+        self._measured.read_us, self._measured.copy_us = _rising(reads), _rising(copies)
 
     def _measure_matrix_rate(self, dtype: str) -> float:
         best, device = 0.0, self._device
@@ -104,6 +112,17 @@ class Ceilings:
         with suppress(OSError):
             self._path.parent.mkdir(parents=True, exist_ok=True)
             replace_file(self._path, self._measured.model_dump_json())
+
+
+def _rising(times: dict[int, float]) -> dict[int, float]:
+    """Moving less never has to take longer."""
+    least = list(accumulate(reversed(times.values()), min))
+    return dict(zip(times, reversed(least), strict=True))
+
+
+def _along(curve: dict[int, float], size: int) -> float:
+    largest = max(curve)
+    return float(np.interp(size, list(curve), list(curve.values()))) * max(1.0, size / largest)
 
 
 @contextmanager

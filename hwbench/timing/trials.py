@@ -67,7 +67,8 @@ class TrialTimer:
         # Writes that fit the cache may still be there when the kernel ends; so may warm reads.
         cached = min(self.device.cache_bytes, written + (read if self.cache == "warm" else 0))
         through_memory = read + written - cached
-        memory_us, matrix_us = self._ceilings.read_us(through_memory), self._matrix_us(problem)
+        traffic = (read, written) if self.cache == "cold" else (through_memory, 0)
+        memory_us, matrix_us = self._ceilings.memory_us(*traffic), self._matrix_us(problem)
         timing.floor_us = max(memory_us, matrix_us)
         timing.percent_of_floor = 100 * timing.floor_us / time_us
         timing.limited_by = "matrix" if matrix_us > memory_us else "memory"

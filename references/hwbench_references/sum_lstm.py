@@ -61,9 +61,8 @@ def arguments(case: Case) -> dict[str, Any]:
 def _in(working: torch.dtype, given: dict[str, Any], **changes: Any) -> Outputs:
     """The cell computed in the `working` dtype, with some arguments or parts changed."""
     merged = {**given, **changes}
-    h, c = reference(
-        **{n: v.to(working) if isinstance(v, Tensor) else v for n, v in merged.items()}
-    )
+    merged.update({n: v.to(working) for n, v in merged.items() if isinstance(v, Tensor)})
+    h, c = reference(**merged)
     return h.to(given["states"].dtype), c.to(given["states"].dtype)
 
 

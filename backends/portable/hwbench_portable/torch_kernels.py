@@ -27,18 +27,19 @@ def sum_lstm(
     eps_cell: float,
     eps_state: float,
 ) -> tuple[Tensor, Tensor]:
-    f, i, o, g = (states.float() + alpha * z4.float()).chunk(4, -1)
-    c = prev_cell * f.sigmoid() + _activated(g, w_cell, b_cell, eps_cell) * i.sigmoid()
+    # In float32, because the squares of float16 values overflow.
+    f, i, o, g = torch.add(states.float(), z4, alpha=alpha).chunk(4, -1)
+    c = torch.addcmul(prev_cell * f.sigmoid(), _activated(g, w_cell, b_cell, eps_cell), i.sigmoid())
     h = _activated(c, w_state, b_state, eps_state) * o.sigmoid()
     return h.to(states.dtype), c.to(states.dtype)
 
 
 def _activated(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    x = x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
-    if weight is not None:
-        x = x * weight
+    x = torch.nn.functional.rms_norm(
+        x, x.shape[-1:], None if weight is None else weight.float(), eps
+    )
     if bias is not None:
-        x = x + bias
+        x = x + bias.float()
     return x * (1.702 * x).sigmoid()
 
 

@@ -39,7 +39,6 @@ union Pack {
   __device__ void set(int i, float value) { narrow(value, elements[i]); }
 };
 
-// For weights, which every row reads again.
 __device__ inline Pack load(const Element* at) { return {__ldg(reinterpret_cast<const Word*>(at))}; }
 
 // For data read once. It leaves the cache first, which keeps room there for the outputs.

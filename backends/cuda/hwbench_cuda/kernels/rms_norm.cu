@@ -24,16 +24,19 @@ rms_norm(const Element* __restrict__ x, const Element* __restrict__ weight,
   float squares = 0;
 
 #if PACKS > 0
-  // The row stays in registers, so it is read once.
-  Pack held[PACKS];
+  // The row stays in registers, so it is read once. The weight is fetched with it, not after the sum.
+  // Plain loads: with the evict-first hint of load_once, this kernel measures slower.
+  Pack held[PACKS], weights[PACKS];
 #pragma unroll
-  for (int p = 0; p < PACKS; ++p) held[p] = column_of(p) < cols ? load_once(x + column_of(p)) : Pack{};
+  for (int p = 0; p < PACKS; ++p) weights[p] = column_of(p) < cols ? load(weight + column_of(p)) : Pack{};
+#pragma unroll
+  for (int p = 0; p < PACKS; ++p) held[p] = column_of(p) < cols ? load(x + column_of(p)) : Pack{};
 #pragma unroll
   for (int p = 0; p < PACKS; ++p) squares += sum_of_squares(held[p]);
   const float scale = rsqrtf(__fdividef(sums.total(0, squares), cols) + eps);
 #pragma unroll
   for (int p = 0; p < PACKS; ++p)
-    if (column_of(p) < cols) store(y + column_of(p), scaled(held[p], scale, load(weight + column_of(p))));
+    if (column_of(p) < cols) store(y + column_of(p), scaled(held[p], scale, weights[p]));
 #else
   for (long long at = column_of(0); at < cols; at += THREADS * VECTOR)
     squares += sum_of_squares(load(x + at));

@@ -20,7 +20,7 @@ def rms_norm(device: CudaDevice, x: Tensor, weight: Tensor, eps: float) -> Tenso
 
 @lru_cache(maxsize=1024)
 def choose_build(dtype: torch.dtype, cols: int, vector: int) -> Build:
-    for packs in (2, 4, 8):
+    for packs in (4, 8):
         threads = threads_for(cols, vector * packs)
         if threads <= 512:
             return Build("rms_norm", dtype, vector, threads, packs)

@@ -1,6 +1,6 @@
 """What the kernels' Python halves share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,10 +11,10 @@ from hwbench import Device
 
 
 def row_launch(
-    device: Device, rows: int, cols: int, tensors_held: int = 1
+    device: Device, shape: Sequence[int], tensors_held: int = 1
 ) -> tuple[tuple[int], dict[str, Any]]:
     """The grid and options for a kernel that holds this many blocks of a row at once."""
-    limits = device.limits
+    limits, (rows, cols) = device.limits, shape
     block = min(triton.next_power_of_2(cols), limits["row_block"] // tensors_held)
     threads = min(max(block * tensors_held // 16, limits["lanes"]), 1024)
     options = {"BLOCK": block, "WHOLE_ROW": cols <= block, "num_warps": threads // limits["lanes"]}

@@ -96,7 +96,7 @@ def rms_norm(device: Device, x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 def _forward(device: Device, eps: float, x: Tensor, weight: Tensor) -> Tensor:
     y = x.new_empty(x.shape)
-    grid, options = row_launch(device, *x.shape)
+    grid, options = row_launch(device, x.shape)
     _forward_kernel[grid](x, weight, y, x.stride(0), *x.shape, eps, **options)
     return y
 
@@ -106,7 +106,7 @@ def _backward(
 ) -> tuple[Tensor, Tensor]:
     rows, cols = x.shape
     dy, dx = dense_rows(dy), x.new_empty(x.shape)
-    grid, options = row_launch(device, min(rows, _BACKWARD_PROGRAMS), cols, tensors_held=4)
+    grid, options = row_launch(device, (min(rows, _BACKWARD_PROGRAMS), cols), tensors_held=4)
     del options["WHOLE_ROW"]
     partial_dw = x.new_zeros((*grid, cols), dtype=torch.float32)
     _backward_kernel[grid](

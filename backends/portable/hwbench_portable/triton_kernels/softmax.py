@@ -84,13 +84,13 @@ def softmax(device: Device, x: Tensor) -> Tensor:
 
 def _forward(device: Device, x: Tensor) -> Tensor:
     y = x.new_empty(x.shape)
-    grid, options = row_launch(device, *x.shape)
+    grid, options = row_launch(device, x.shape)
     _forward_kernel[grid](x, y, x.stride(0), *x.shape, **options)
     return y
 
 
 def _backward(device: Device, dy: Tensor, y: Tensor) -> tuple[Tensor]:
     dy, dx = dense_rows(dy), y.new_empty(y.shape)
-    grid, options = row_launch(device, *y.shape, tensors_held=2)
+    grid, options = row_launch(device, y.shape, tensors_held=2)
     _backward_kernel[grid](dy, y, dx, dy.stride(0), *y.shape, **options)
     return (dx,)

@@ -126,7 +126,7 @@ def sum_lstm(
         device, states, z4, prev_cell, w_cell, b_cell, w_state, b_state
     )
     h, c = prev_cell.new_empty(prev_cell.shape), prev_cell.new_empty(prev_cell.shape)
-    grid, options = row_launch(device, *h.shape, tensors_held=2)
+    grid, options = row_launch(device, h.shape, tensors_held=2)
     strides = (tensor.stride(0) for tensor in by_row)
     scalars = map(float, (alpha, eps_cell, eps_state))
     _kernel[grid](*by_row, *weights, h, c, *strides, *h.shape, *scalars, **options)
