@@ -35,9 +35,13 @@ def sum_lstm(
 
 
 def _activated(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    x = torch.nn.functional.rms_norm(
-        x, x.shape[-1:], None if weight is None else weight.float(), eps
-    )
+    if torch.compiler.is_compiling():
+        # Each gets the form that is faster for it: the compiler fuses this one better.
+        x = x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+        x = x if weight is None else x * weight
+    else:
+        wide = None if weight is None else weight.float()
+        x = torch.nn.functional.rms_norm(x, x.shape[-1:], wide, eps)
     if bias is not None:
         x = x + bias.float()
     return x * (1.702 * x).sigmoid()
