@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hwbench.errors import UsageError
+from hwbench.interface import OpenBackend
+from hwbench.opening import place
+from hwbench.plugins import registry
 from hwbench.settings import DEFAULT_TIMEOUT_S, Settings, Tolerance
 
 if TYPE_CHECKING:
-    from hwbench.interface import OpenBackend
     from hwbench.results import Report
 
 
@@ -35,7 +39,7 @@ def run(
     json: str | os.PathLike[str] | None = None,
 ) -> Report:
     """Do what `hwbench run` does with the same options. Raises `UsageError` for bad ones."""
-    from hwbench.runner import execute
+    from hwbench.running import execute
 
     tolerance = Tolerance.given(rtol, atol)
     settings = Settings(
@@ -49,8 +53,8 @@ def check(
     op: str,
     function: Callable[..., Any],
     *,
-    backend: str | None = None,
-    mode: str = "device",
+    backend: str | OpenBackend | None = None,
+    mode: str | None = None,
     target: str | None = None,
     device: int | None = None,
     case: str | Sequence[str] = (),
@@ -68,15 +72,16 @@ def check(
     from hwbench.checking import check_function
     from hwbench.plan import Selection
 
-    tolerance = Tolerance.given(rtol, atol)
-    settings = Settings(backend, mode, target, device, "precision", seed=seed, tolerance=tolerance)
+    if backend is None or isinstance(backend, str):
+        where = place(backend, mode, target, device)
+    else:
+        where = backend._settings
+    settings = replace(where, test="precision", seed=seed, tolerance=Tolerance.given(rtol, atol))
     return check_function(function, Selection(op, case, suite), settings)
 
 
 def reference(op: str, /, **arguments: Any) -> Any:
     """The op's output in float64, or a tuple of its outputs if it has several."""
-    from hwbench.plugins import registry
-
     definition = registry().op(op)
     if set(arguments) != set(definition.argument_names):
         raise UsageError(
@@ -93,11 +98,32 @@ def reference(op: str, /, **arguments: Any) -> Any:
 def open_backend(
     name: str | None = None,
     *,
-    mode: str = "device",
+    mode: str | None = None,
     target: str | None = None,
     device: int | None = None,
 ) -> OpenBackend:
     """Open a device in this process. `.ops.NAME(...)` then calls its preferred kernel."""
-    from hwbench.interface import OpenBackend
+    return OpenBackend(place(name, mode, target, device))
 
-    return OpenBackend(Settings(name, mode, target, device))
+
+def conformance(
+    *,
+    backend: str | None = None,
+    mode: str | None = None,
+    op: str | Sequence[str] = (),
+    suite: str | Sequence[str] = ("smoke", "edge"),
+    kernel: str | Sequence[str] = (),
+) -> Callable[..., None]:
+    """A pytest test for each kernel on each case: `test_all = hwbench.conformance(backend="x")`."""
+    from hwbench.conforming import Suite, conformance_test
+    from hwbench.plan import Selection
+
+    return conformance_test(Suite(backend, mode, Selection(op, (), suite, kernel)))
+
+
+def record(path: str | os.PathLike[str] = "suite.yaml") -> AbstractContextManager[None]:
+    """Watch the PyTorch code in the `with` block, and write the suite of the shapes it used."""
+    registry().import_torch()
+    from hwbench.recording import recording
+
+    return recording(Path(path))

@@ -5,6 +5,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -31,8 +32,8 @@ _HOST_FOLDER = str(Path(__file__).parent)
 
 class Bench:
     def __init__(self, settings: Settings) -> None:
-        self.settings = settings
         self.backend, self.device = open_device(settings)
+        self.settings = replace(settings, backend=self.backend.name)
         self.functions: dict[tuple[str, str], Callable[..., Any]] = {}
         """The kernels loaded so far, by op and name."""
         self._timer = TrialTimer(self.device, settings.cache)
@@ -57,7 +58,7 @@ class Bench:
         )
 
     def ops_implemented(self, kernel: str, candidates: Sequence[str], chosen: bool) -> list[str]:
-        return ops_implemented(kernel, [registry().op(name) for name in candidates], chosen)
+        return ops_implemented(kernel, candidates, chosen)
 
     def healthy(self) -> bool:
         """False after an error that sticks to the device, such as an illegal address."""
@@ -68,8 +69,9 @@ class Bench:
             return False
         return True
 
-    def prepare(self, case: Case, kernels: Sequence[str], timed: bool) -> None:
+    def prepare(self, settings: Settings, case: Case, kernels: Sequence[str], timed: bool) -> None:
         """One-off work, done ahead so that it does not count against a kernel's timeout."""
+        self.settings = settings
         # Whatever goes wrong here goes wrong again in `evaluate`, which reports it.
         with suppress(Exception):
             for kernel in kernels:
@@ -116,7 +118,7 @@ class Bench:
         return smallest.id, conditions
 
     def _result(self, case: Case, kernel: str) -> Result:
-        return blank_result(case, kernel, self.backend.name, self.settings, "passed")
+        return blank_result(case, kernel, self.settings, "passed")
 
     def _verified(self, case: Case, kernel: str, result: Result) -> Trial:
         trial = Trial(self._problem(case), self.function(case.op, kernel), self.settings.tolerance)

@@ -4,18 +4,25 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from hwbench.errors import UsageError, unknown
 
 if TYPE_CHECKING:
-    from hwbench.op import Op, Option
+    from hwbench.op import Op
 
 MAX_SIZE = 2**40
 _ID = re.compile(r"\s*(\w+)\s*(?:\[([^\[\]]*)\])?\s*")
-_SPELLINGS = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32"}
+_SIZE = re.compile(r"\+?[1-9](_?[0-9])*([eE]\+?[0-9]+)?")
+_SPELLINGS = {
+    **dict.fromkeys(["fp16", "f16", "half"], "float16"),
+    **dict.fromkeys(["fp32", "f32", "float"], "float32"),
+    "bf16": "bfloat16",
+    **dict.fromkeys(["yes", "on"], "true"),
+    **dict.fromkeys(["no", "off"], "false"),
+}
 
 
 @dataclass(frozen=True)
@@ -32,22 +39,21 @@ class Case:
 
 def make_case(op: Op, given: Mapping[str, Any]) -> Case:
     """The case with these parameters, as values or as text, and the defaults for the rest."""
-    options = op.all_options
-    defaults = {**op.sizes, **{name: _default(option) for name, option in options.items()}}
-    parameters = dict(defaults)
-    for name, value in given.items():
-        if name not in defaults:
-            raise unknown(f"{op.name} parameter", name, defaults)
-        text = _spell(value)
-        parameters[name] = (
-            _read_size(name, text) if name in op.sizes else _read_option(name, text, options[name])
-        )
-    shown = [
-        f"{name}={_spell(value)}"
+    parameters = {**op.defaults, **{n: read_parameter(op, n, _spell(v)) for n, v in given.items()}}
+    shown = (f"{name}={text}" for name, text in shown_parameters(op, parameters).items())
+    case = Case(f"{op.name}[{','.join(shown)}]", op.name, parameters)
+    if op.invalid and (reason := op.invalid(case)):
+        raise UsageError(f"{case.id}: {reason}")
+    return case
+
+
+def shown_parameters(op: Op, parameters: Mapping[str, Any]) -> dict[str, str]:
+    """Those that an id spells out: the sizes, the dtype, and any other away from its default."""
+    return {
+        name: _spell(value)
         for name, value in parameters.items()
-        if name in op.sizes or name == "dtype" or value != defaults[name]
-    ]
-    return Case(f"{op.name}[{','.join(shown)}]", op.name, parameters)
+        if name in op.sizes or name == "dtype" or value != op.defaults[name]
+    }
 
 
 def parse_case(text: str, ops: Mapping[str, Op]) -> Case:
@@ -68,34 +74,45 @@ def parse_case(text: str, ops: Mapping[str, Op]) -> Case:
     return make_case(ops[match[1]], given)
 
 
-def _default(option: Option) -> Any:
-    return option[0] if isinstance(option, tuple) else option
-
-
 def _spell(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _read_size(name: str, text: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,13}", text) or not 1 <= int(text) <= MAX_SIZE:
-        raise UsageError(f"{name} must be a whole number from 1 to 2^40, not {text!r}")
-    return int(text)
-
-
-def _read_option(name: str, text: str, option: Option) -> Any:
+def read_parameter(op: Op, name: str, text: str) -> Any:
+    if name not in op.defaults:
+        raise unknown(f"{op.name} parameter", name, op.defaults)
+    if name in op.sizes:
+        return read_size(name, text)
+    option = op.all_options[name]
     if isinstance(option, tuple | bool):
-        choices = (True, False) if isinstance(option, bool) else option
-        by_spelling = {_spell(choice).lower(): choice for choice in choices}
-        spelling = text.lower().removeprefix("torch.")
-        spelling = _SPELLINGS.get(spelling, spelling)
-        if spelling not in by_spelling:
-            raise unknown(name, text, map(_spell, choices))
-        return by_spelling[spelling]
+        return _read_choice(name, text, (True, False) if isinstance(option, bool) else option)
+    number = read_number(name, text)
+    if isinstance(option, int) and not number.is_integer():
+        raise UsageError(f"{name} must be a whole number, not {text!r}")
+    return type(option)(number)
+
+
+def read_size(name: str, text: str) -> int:
+    # No leading zero and no point: "024" is the end of a "1,024", and "4.096" may be 4096.
+    if not _SIZE.fullmatch(text) or float(text) > MAX_SIZE:
+        raise UsageError(f"{name} must be a whole number from 1 to 2^40, not {text!r}")
+    return int(float(text))
+
+
+def read_number(name: str, text: str) -> float:
     try:
-        number = type(option)(text)
+        number = float(text)
     except ValueError:
         number = math.nan
     if not math.isfinite(number):
-        kind = "whole" if isinstance(option, int) else "finite"
-        raise UsageError(f"{name} must be a {kind} number, not {text!r}")
+        raise UsageError(f"{name} must be a finite number, not {text!r}")
     return number
+
+
+def _read_choice(name: str, text: str, choices: Sequence[Any]) -> Any:
+    by_spelling = {_spell(choice).lower(): choice for choice in choices}
+    spelling = text.lower().removeprefix("torch.")
+    for candidate in (spelling, _SPELLINGS.get(spelling)):
+        if candidate in by_spelling:
+            return by_spelling[candidate]
+    raise unknown(name, text, map(_spell, choices))

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from hwbench.command import command_line
@@ -28,7 +29,9 @@ def check_function(
     bench = Bench(settings)
     bench.functions[op, name] = function
     report = Report(environment=bench.environment())
-    for case in selection.cases_of(op, ["smoke", "edge"]):
+    for request in selection.requests(op, ["smoke", "edge"]):
+        case, tolerance = request.case, settings.tolerance or request.tolerance
+        bench.settings = replace(bench.settings, tolerance=tolerance)
         result = bench.evaluate(case, name, timed=False)
         report.results.append(result)
         if result.status not in BAD_STATUSES:
@@ -39,12 +42,10 @@ def check_function(
             diagnosis.where += conditions
         if inspect.isfunction(function) and function.__globals__.get(name) is function:
             kernel = f"{inspect.getfile(inspect.unwrap(function))}:{name}"
-            diagnosis.rerun = command_line(settings, kernel=[kernel], case=[case.id])
+            diagnosis.rerun = command_line(bench.settings, kernel=[kernel], case=[case.id])
         else:
             diagnosis.rerun = f"the same call with case={case.id!r}"
-        raise AssertionError(
-            "\n  ".join([f"{name} {result.status} on {case.id}", *result.explain()])
-        )
+        raise AssertionError(result.failure_text())
     if report.exit_status:
         reasons = "; ".join(dict.fromkeys(result.reason for result in report.results))
         raise AssertionError(f"nothing was checked: {reasons or 'no case was selected'}")

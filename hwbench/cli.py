@@ -1,5 +1,6 @@
 """The command line. Imports are late, so that `--help` is quick and does not load torch."""
 
+import os
 import signal
 import sys
 from pathlib import Path
@@ -9,12 +10,12 @@ import typer
 from typer import Argument, Option
 
 from hwbench.errors import UsageError
+from hwbench.plugins import DISABLED_VARIABLE
 from hwbench.settings import DEFAULT_TIMEOUT_S, Settings, Tolerance
 
 INTERRUPTED = 130
 
 app = typer.Typer(
-    help="Is a kernel right, and how fast is it?",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -23,8 +24,26 @@ app = typer.Typer(
 
 Ops = Annotated[list[str] | None, Option("--op", metavar="OP", help="Only this op. Repeatable.")]
 Suites = Annotated[
-    list[str] | None, Option("--suite", metavar="SUITE", help="smoke, edge or models. Repeatable.")
+    list[str] | None,
+    Option("--suite", metavar="SUITE", help="smoke, edge, models or FILE.yaml. Repeatable."),
 ]
+
+
+def _disable(names: list[str] | None) -> None:
+    # Through the environment, which the worker process inherits.
+    if names:
+        os.environ[DISABLED_VARIABLE] = ",".join([os.environ.get(DISABLED_VARIABLE, ""), *names])
+
+
+Disabled = Annotated[
+    list[str] | None,
+    Option(metavar="NAME", callback=_disable, help="Do not load this plugin. Repeatable."),
+]
+
+
+@app.callback()
+def options(disable_plugin: Disabled = None) -> None:
+    """Is a kernel right, and how fast is it?"""
 
 
 @app.command()
@@ -58,9 +77,10 @@ def run(
         float, Option(metavar="SECONDS", help="For one kernel on one case.")
     ] = DEFAULT_TIMEOUT_S,
     json: Annotated[Path | None, Option(metavar="FILE", help="Write the results here.")] = None,
+    disable_plugin: Disabled = None,
 ) -> None:
     """Check kernels against float64 references, and time those that pass."""
-    from hwbench.runner import Interrupted, execute
+    from hwbench.running import Interrupted, execute
     from hwbench.terminal.progress import progress_display
     from hwbench.terminal.report import show
 
@@ -97,6 +117,7 @@ def list_(
     backend: Annotated[str | None, Option(metavar="NAME", help="Only this backend.")] = None,
     op: Ops = None,
     suite: Suites = None,
+    disable_plugin: Disabled = None,
 ) -> None:
     """List what the installed plugins offer."""
     from hwbench.terminal.listing import show_list
@@ -105,7 +126,7 @@ def list_(
 
 
 @app.command()
-def doctor() -> None:
+def doctor(disable_plugin: Disabled = None) -> None:
     """Say what each backend finds here, or why not and what to install."""
     from hwbench.terminal.listing import show_doctor
 
@@ -117,6 +138,7 @@ def selftest(
     op: Ops = None,
     seeds: Annotated[int, Option(metavar="N", min=1, help="How many seeds to try.")] = 1,
     backend: Annotated[str, Option(metavar="NAME", help="Where they run.")] = "cpu",
+    disable_plugin: Disabled = None,
 ) -> None:
     """Show that each op's wrong kernels fail and its honest variants pass."""
     from hwbench.terminal.listing import show_selftest
@@ -124,6 +146,15 @@ def selftest(
     raise typer.Exit(
         0 if show_selftest(Settings(backend, test="precision"), op or (), seeds) else 1
     )
+
+
+@app.command()
+def new_plugin(name: Annotated[str, Argument(metavar="NAME")]) -> None:
+    """Write a backend package to start from, in a new folder called NAME."""
+    from hwbench.scaffold import new_plugin
+
+    folder = new_plugin(name)
+    print(f"Wrote {folder}/. Next:\n  cd {folder}\n  pip install pytest --editable .\n  pytest")
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,9 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from hwbench.timing.timers import Timer
+
+# Assumed where torch does not say. Flushing too much only costs time.
+_LARGE_CACHE_BYTES = 256 << 20
 
 
 def _profile(**options: Any) -> Any:
@@ -53,7 +57,7 @@ class Device:
     reference_device: str = "cpu"
     """Where inputs are generated and float64 references computed."""
     cache_bytes: int = 0
-    """The last-level cache: four times this is read to flush it."""
+    """The last-level cache: four times this is read to flush it. 0 if it is not flushed."""
     stays_warm_s: float = 0.0
     """How long it may idle before its clocks have to be brought up again."""
     limits: Mapping[str, Any] = {}
@@ -74,11 +78,9 @@ class Device:
             free = min(free, limit - psutil.Process().memory_info().rss)
         return free
 
-    def timers(self) -> list[Timer]:
-        """Ways to time a call, best first."""
-        from hwbench.timing.timers import WallTimer
-
-        return [WallTimer()]
+    def flush_cache(self) -> None:
+        # By reading: after a write, the kernel would pay to evict our dirty lines.
+        self._flush_buffer.sum()
 
     def clocks(self) -> Clocks | None:
         return None
@@ -87,7 +89,7 @@ class Device:
         """Functions that read every byte of a float32 vector. The fastest sets the ceiling."""
         return [lambda vector: vector.sum()]
 
-    def peak_bytes(self, call: Callable[[], object]) -> int:
+    def peak_bytes(self, call: Callable[[], object]) -> int | None:
         """The most memory that `call` held at once, of what torch allocated for it."""
         with _profile(profile_memory=True) as profiler:
             call()
@@ -102,6 +104,27 @@ class Device:
     def observe(self) -> Iterator[Observation | None]:
         """Wraps each untimed call. A simulator raises `KernelFault` here for what it caught."""
         yield None
+
+    @cached_property
+    def _flush_buffer(self) -> Tensor:
+        import torch
+
+        # As many floats as the cache has bytes.
+        return torch.ones(self.cache_bytes, dtype=torch.float32, device=self.torch_device)
+
+    def _timers(self) -> list[Timer]:
+        """Ways to time a call, best first."""
+        from hwbench.timing.timers import WallTimer
+
+        return [WallTimer(self.synchronize)]
+
+    def _send(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The arguments as the device's kernels take them."""
+        return arguments
+
+    def _fetch(self, arguments: Mapping[str, Any], sent: Mapping[str, Any], returned: Any) -> Any:
+        """Bring what a kernel did back into `arguments`, and give what it returned as tensors."""
+        return returned
 
 
 class TorchDevice(Device):
@@ -122,7 +145,7 @@ class TorchDevice(Device):
         self.properties = self.module.get_device_properties(self.index)
         self.name = self.properties.name
         self.torch_device = f"{kind}:{self.index}"
-        self.cache_bytes = self.properties.L2_cache_size
+        self.cache_bytes = getattr(self.properties, "L2_cache_size", _LARGE_CACHE_BYTES)
 
     def synchronize(self) -> None:
         self.module.synchronize(self.index)
@@ -131,7 +154,7 @@ class TorchDevice(Device):
         cached = self.module.memory_reserved(self.index) - self.module.memory_allocated(self.index)
         return self.module.mem_get_info(self.index)[0] + cached
 
-    def timers(self) -> list[Timer]:
+    def _timers(self) -> list[Timer]:
         from hwbench.timing.timers import EventTimer, ProfilerTimer
 
         return [ProfilerTimer(self), EventTimer(self)]

@@ -1,12 +1,16 @@
 """The common op interface: `backend.ops.rms_norm(x=x, weight=w, eps=1e-6)` on any device."""
 
 from collections.abc import Callable
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 from hwbench.backend import Kernel
+from hwbench.case import make_case
 from hwbench.device import Device
 from hwbench.errors import Unavailable, UsageError, unknown
+from hwbench.kernels import fills_outputs
+from hwbench.op import Op
 from hwbench.opening import open_device
 from hwbench.plugins import registry
 from hwbench.settings import Settings
@@ -20,6 +24,7 @@ class OpenBackend:
 
     def __init__(self, settings: Settings) -> None:
         backend, device = open_device(settings)
+        self._settings = replace(settings, backend=backend.name)
         self.name, self.mode, self.device = backend.name, settings.mode, device.torch_device
         kernels = [k for k in registry().kernels(backend) if k.simulated or not settings.simulated]
         self.ops = Ops(device, kernels[::-1])
@@ -39,14 +44,17 @@ class Ops:
         if op.startswith("_") or op not in dir(self):
             raise AttributeError(str(unknown("op", op, dir(self))))
         kernels = [kernel for kernel in self._kernels if kernel.op == op]
-        names = registry().op(op).argument_names
+        definition = registry().op(op)
+        names = definition.argument_names
 
         @cache
         def load(kernel: Kernel) -> Callable[..., Any] | Unavailable:
             try:
-                return kernel.load(self._device)
+                function = kernel.load(self._device)
             except Unavailable as missing:
                 return missing
+            fills = fills_outputs(function, definition)
+            return partial(_called, self._device, definition, function, fills)
 
         def call(*positional: Any, **arguments: Any) -> Any:
             if positional or arguments.keys() != set(names):
@@ -66,3 +74,32 @@ class Ops:
 
         setattr(self, op, call)
         return call
+
+
+def _called(
+    device: Device, op: Op, function: Callable[..., Any], fills: bool, /, **arguments: Any
+) -> Any:
+    """The kernel's outputs, whether it returns them or fills them."""
+    if fills:
+        arguments = {**_empty_outputs(op, arguments), **arguments}
+    sent = device._send(arguments)
+    returned = device._fetch(arguments, sent, function(**sent))
+    if not fills:
+        return returned
+    outputs = tuple(arguments[name] for name in op.output_names)
+    return outputs[0] if len(outputs) == 1 else outputs
+
+
+def _empty_outputs(op: Op, arguments: dict[str, Any]) -> dict[str, Any]:
+    import torch
+
+    from hwbench.verdict.problem import as_tuple
+
+    tensors = {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
+    like = next(tensor for tensor in tensors.values() if tensor.is_floating_point())
+    shapes = op.reference(**{**arguments, **{n: t.to("meta") for n, t in tensors.items()}})
+    specs = op.outputs(make_case(op, {"dtype": like.dtype}))
+    return {
+        name: like.new_empty(shaped.shape, dtype=getattr(torch, spec.dtype))
+        for (name, spec), shaped in zip(specs.items(), as_tuple(shapes), strict=True)
+    }

@@ -14,6 +14,7 @@ from typing import Any
 
 from hwbench.errors import UsageError, describe, unknown
 from hwbench.op import Op
+from hwbench.plugins import registry
 
 
 def is_user_kernel(name: str) -> bool:
@@ -80,8 +81,9 @@ def misfit(function: Callable[..., Any], op: Op) -> str | None:
     return None
 
 
-def ops_implemented(name: str, candidates: Sequence[Op], chosen: bool) -> list[str]:
-    """Which of the candidates a user's kernel is for. `chosen` says that the user named them."""
+def ops_implemented(name: str, op_names: Sequence[str], chosen: bool) -> list[str]:
+    """Which of these ops a user's kernel is for. `chosen` says that the user named them."""
+    candidates = [registry().op(op) for op in op_names]
     function = load_user_kernel(name)
     fitting = [op.name for op in candidates if not misfit(function, op)]
     if not fitting and len(candidates) == 1:

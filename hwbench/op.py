@@ -75,8 +75,18 @@ class Op:
     """Plausible wrong kernels, which the cases and the bound must reject."""
     variants: Sequence[Callable[..., Any]]
     """Right kernels that round in different ways, which they must accept."""
+    invalid: Callable[[Case], str | None] | None = None
+    """Why these parameters make no sense together, if they do not."""
+    recorded_from: Mapping[Any, Callable[..., Mapping[str, Any]]] = field(default_factory=dict)
+    """For `hwbench.record`. Keys are torch functions, or endings of module class names. Values take
+    the call's arguments, and give a case's parameters or raise `NotImplementedError`."""
 
-    @property
+    @cached_property
+    def defaults(self) -> dict[str, Any]:
+        options = self.all_options.items()
+        return {**self.sizes, **{n: o[0] if isinstance(o, tuple) else o for n, o in options}}
+
+    @cached_property
     def all_options(self) -> dict[str, Option]:
         values = (*VALUES, *self.extra_values)
         common: dict[str, Option] = {"dtype": DTYPES, "values": values, "layout": LAYOUTS}

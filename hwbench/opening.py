@@ -1,10 +1,23 @@
 """Opens the device that the settings ask for. Nothing falls back silently."""
 
+from contextvars import ContextVar
+
 from hwbench.backend import Backend
 from hwbench.device import Device
 from hwbench.errors import Unavailable, UsageError, describe, unknown
 from hwbench.plugins import registry
 from hwbench.settings import Settings
+
+DEFAULT_PLACE: ContextVar[Settings | None] = ContextVar("place", default=None)
+"""The backend and mode that pytest has chosen for the running test."""
+
+
+def place(name: str | None, mode: str | None, target: str | None, device: int | None) -> Settings:
+    """Where to run, with pytest's choice for whatever the caller left open."""
+    default = DEFAULT_PLACE.get()
+    if default and name in (None, default.backend):
+        name, mode = default.backend, mode or default.mode
+    return Settings(name, mode or "device", target, device)
 
 
 def open_device(settings: Settings) -> tuple[Backend, Device]:

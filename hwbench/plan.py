@@ -1,7 +1,9 @@
 """Turns a selection into the cases to run, each with its kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 from hwbench.backend import Backend
@@ -9,10 +11,13 @@ from hwbench.case import Case, parse_case
 from hwbench.errors import UsageError, unknown
 from hwbench.kernels import is_user_kernel
 from hwbench.plugins import registry
-from hwbench.settings import Settings
+from hwbench.settings import Settings, Tolerance
+from hwbench.suite_file import Request, read_suite
 from hwbench.suites import SUITES, suite_cases
 
 Names = str | Sequence[str]
+# Which of the candidate ops a user's kernel is for; the flag says that the user chose them.
+OpsImplemented = Callable[[str, Sequence[str], bool], list[str]]
 
 
 class Selection:
@@ -21,76 +26,104 @@ class Selection:
     def __init__(
         self, ops: Names = (), cases: Names = (), suites: Names = (), kernels: Names = ()
     ) -> None:
-        named_ops = [registry().op(name).name for name in _listed(ops)]
+        self.named_ops = [registry().op(name).name for name in _listed(ops)]
         self.cases = [parse_case(text, registry().ops) for text in _listed(cases)]
         self.suites = _listed(suites)
         self.kernels = _listed(kernels)
-        for suite in self.suites:
-            if suite not in SUITES:
-                raise unknown("suite", suite, SUITES)
         for case in self.cases:
-            if named_ops and case.op not in named_ops:
-                raise UsageError(f"{case.id} is not a case of --op {' or '.join(named_ops)}")
-        chosen = list(dict.fromkeys(named_ops or [case.op for case in self.cases]))
-        self.ops_are_chosen = bool(chosen)
-        self.ops = chosen or list(registry().ops)
+            if self.named_ops and case.op not in self.named_ops:
+                raise UsageError(f"{case.id} is not a case of --op {' or '.join(self.named_ops)}")
+        self._from_files: list[Request] = []
+        for suite in self.suites:
+            if suite.lower().endswith((".yaml", ".yml")):
+                self._from_files += read_suite(Path(suite).expanduser())
+            elif suite not in SUITES:
+                raise unknown("suite", suite, [*SUITES, "FILE.yaml"])
 
-    def cases_of(self, op: str, default_suites: Sequence[str]) -> dict[Case, bool]:
-        """The op's selected cases, each with whether it may be timed."""
-        found = {case: True for case in self.cases if case.op == op}
-        for suite in self.suites or (() if found else default_suites):
+        self.chosen_ops = list(dict.fromkeys(self.named_ops or [case.op for case in self.cases]))
+        """The ops that the user asked for by name, and which therefore must be checked."""
+        in_files = [] if self.named_ops else [request.case.op for request in self._from_files]
+        self.ops = list(dict.fromkeys(self.chosen_ops + in_files))
+        if not self.ops or (not self.chosen_ops and set(self.suites) & set(SUITES)):
+            self.ops = list(registry().ops)
+
+    def requests(self, op: str, default_suites: Sequence[str]) -> Iterator[Request]:
+        named = [Request(case) for case in self.cases if case.op == op]
+        yield from named
+        yield from (request for request in self._from_files if request.case.op == op)
+        for suite in self.suites or (() if named else default_suites):
             for case in suite_cases(registry().op(op), suite):
-                found[case] = found.get(case, False) or suite != "edge"
-        return found
+                yield Request(case, may_time=suite != "edge")
+
+    def cases_of(self, op: str, default_suites: Sequence[str]) -> list[Case]:
+        return list(dict.fromkeys(request.case for request in self.requests(op, default_suites)))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Step:
     case: Case
     kernels: list[str]
     timed: bool
-    baseline: str | None
+    baseline: str | None = None
+    tolerance: Tolerance | None = None
 
 
 def plan(
-    selection: Selection,
-    settings: Settings,
-    backend: Backend,
-    ops_implemented: Callable[[str], list[str]],
+    selection: Selection, settings: Settings, backend: Backend, ops_implemented: OpsImplemented
 ) -> list[Step]:
     offered = registry().kernels(backend)
-    kernels: dict[str, list[str]] = {op: [] for op in selection.ops}
-    for name in selection.kernels:
-        if is_user_kernel(name):
-            ops = ops_implemented(name)
-        else:
-            ops = [kernel.op for kernel in offered if kernel.name == name and kernel.op in kernels]
-        if not ops:
-            valid = dict.fromkeys(kernel.name for kernel in offered if kernel.op in kernels)
-            raise unknown(f"{backend.name} kernel", name, [*valid, "FILE.py:FUNCTION"])
-        for op in ops:
-            kernels[op].append(name)
-    for kernel in () if selection.kernels else offered:
-        runnable = kernel.simulated or not settings.simulated
-        if kernel.op in kernels and kernel.by_default and runnable:
-            kernels[kernel.op].append(kernel.name)
+
+    @cache
+    def ops_of(kernel: str, candidates: tuple[str, ...], chosen: bool) -> list[str]:
+        if is_user_kernel(kernel):
+            return ops_implemented(kernel, candidates, chosen)
+        relevant = [found for found in offered if found.op in candidates]
+        if ops := [found.op for found in relevant if found.name == kernel]:
+            return ops
+        valid = [*dict.fromkeys(found.name for found in relevant), "FILE.py:FUNCTION"]
+        raise unknown(f"{backend.name} kernel", kernel, valid)
+
+    def kernels_of(request: Request) -> list[str]:
+        op = request.case.op
+        if selection.kernels:
+            where = (tuple(selection.ops), bool(selection.chosen_ops))
+            return [name for name in selection.kernels if op in ops_of(name, *where)]
+        for name, place in request.kernels:
+            try:
+                ops_of(name, (op,), True)
+            except UsageError as error:
+                raise UsageError(f"{place}: {error}") from None
+        return [name for name, _ in request.kernels] or [
+            kernel.name
+            for kernel in offered
+            if kernel.op == op
+            and kernel.by_default
+            and (kernel.simulated or not settings.simulated)
+        ]
 
     suites = _default_suites(selection, settings, backend)
     baselines = {kernel.op: kernel.name for kernel in offered if kernel.baseline}
-    steps = []
-    for op, names in kernels.items():
-        if len(names) < (2 if settings.bitwise else 1):
-            if selection.ops_are_chosen:
-                which = "both kernels" if settings.bitwise else "a kernel"
-                raise UsageError(f"{op} is selected, but does not have {which} in this run")
-            continue
-        for case, may_time in selection.cases_of(op, suites).items():
-            steps.append(Step(case, names, may_time and settings.timed, baselines.get(op)))
+    steps: dict[tuple[Case, Tolerance | None], Step] = {}
+    for op in selection.ops:
+        for request in selection.requests(op, suites):
+            kernels = kernels_of(request)
+            if len(kernels) < (2 if settings.bitwise else 1):
+                if op in selection.chosen_ops:
+                    which = "both kernels" if settings.bitwise else "a kernel"
+                    raise UsageError(f"{op} is selected, but does not have {which} in this run")
+                continue
+            tolerance = settings.tolerance or request.tolerance
+            step = steps.setdefault(
+                (request.case, tolerance),
+                Step(request.case, [], False, baselines.get(op), tolerance),
+            )
+            step.kernels = list(dict.fromkeys(step.kernels + kernels))
+            step.timed |= request.may_time and settings.timed
     if not steps:
         raise UsageError("nothing was checked: the selection holds no case with a kernel")
-    if settings.test == "performance" and not any(step.timed for step in steps):
+    if settings.test == "performance" and not any(step.timed for step in steps.values()):
         raise UsageError("edge cases are not timed: name one with --case, or use --test precision")
-    return steps
+    return list(steps.values())
 
 
 def _default_suites(selection: Selection, settings: Settings, backend: Backend) -> list[str]:
@@ -100,7 +133,8 @@ def _default_suites(selection: Selection, settings: Settings, backend: Backend) 
 
 
 def _listed(names: Names) -> list[str]:
-    listed: list[Any] = [names] if isinstance(names, str) or callable(names) else list(names)
+    listed: list[Any] = list(names) if isinstance(names, list | tuple) else [names]
+    listed = [str(name) if isinstance(name, Path) else name for name in listed]
     if not all(isinstance(name, str) for name in listed):
         raise UsageError("names must be strings: to check a function itself, use hwbench.check")
     return list(dict.fromkeys(listed))

@@ -7,18 +7,22 @@ import os
 import sys
 from collections.abc import Iterator
 from functools import cache, cached_property
-from importlib.metadata import entry_points
-from typing import Any
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any, TypeVar
 
 import pluggy
 
 from hwbench import hookspecs
 from hwbench.backend import Backend, Kernel
-from hwbench.errors import describe, unknown
+from hwbench.errors import UsageError, describe, unknown
 from hwbench.op import Op
+from hwbench.suites import SUITES, suite_cases
 
 DISTRIBUTION = "hwbench-kernels"
+API_VERSION = 1
+DISABLED_VARIABLE = "HWBENCH_DISABLE_PLUGINS"
 _AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
+_Item = TypeVar("_Item")
 
 
 class Registry:
@@ -32,11 +36,25 @@ class Registry:
             entry_points(group="hwbench"),
             key=lambda entry: (not entry.dist or entry.dist.name != DISTRIBUTION, entry.name),
         )
+        self.names = [entry.name for entry in found]
+        disabled = list(filter(None, os.environ.get(DISABLED_VARIABLE, "").split(",")))
+        for name in disabled:
+            if name not in self.names:
+                raise unknown("plugin", name, self.names)
         for entry in found:
-            try:
-                self.manager.register(entry.load(), entry.name)
-            except Exception as error:
-                self.problems[f"plugin {entry.name}"] = describe(error)
+            if entry.name not in disabled:
+                self._register(entry)
+
+    def _register(self, entry: EntryPoint) -> None:
+        if self.manager.has_plugin(entry.name):
+            self.problems[f"plugin {entry.value}"] = f"the name {entry.name!r} is taken"
+            return
+        try:
+            self.manager.register(entry.load(), entry.name)
+            self.manager.check_pending()
+        except (Exception, SystemExit) as error:
+            self.manager.unregister(name=entry.name)
+            self.problems[f"plugin {entry.name}"] = describe(error)
 
     @cached_property
     def backends(self) -> dict[str, Backend]:
@@ -48,14 +66,17 @@ class Registry:
         return self._by_name("hwbench_ops")
 
     def backend(self, name: str) -> Backend:
-        if name not in self.backends:
-            raise unknown("backend", name, self.backends)
-        return self.backends[name]
+        return self._named("backend", name, self.backends)
 
     def op(self, name: str) -> Op:
-        if name not in self.ops:
-            raise unknown("op", name, self.ops)
-        return self.ops[name]
+        return self._named("op", name, self.ops)
+
+    def _named(self, kind: str, name: str, found: dict[str, _Item]) -> _Item:
+        if name not in found:
+            # What is missing may well be what a broken plugin would have brought.
+            broken = "".join(f"; {what} is broken: {why}" for what, why in self.problems.items())
+            raise UsageError(f"{unknown(kind, name, found)}{broken}")
+        return found[name]
 
     def kernels(self, backend: Backend) -> list[Kernel]:
         """The backend's kernels, lowest priority first."""
@@ -101,10 +122,31 @@ class Registry:
             arguments = [offered[name] for name in implementation.argnames]
             try:
                 items = list(implementation.function(*arguments) or ())
+                for item in items:
+                    _validate(item, hook)
             except Exception as error:
                 self.problems[plugin] = describe(error)
                 continue
             yield from ((plugin, item) for item in items)
+
+
+def _validate(item: Any, hook: str) -> None:
+    """So that a plugin's mistake is laid at its door, and not met later in someone's run."""
+    kind = {"hwbench_ops": Op, "hwbench_backends": Backend, "hwbench_kernels": Kernel}.get(hook)
+    if kind and not (isinstance(item, kind) and isinstance(getattr(item, "name", None), str)):
+        raise TypeError(f"{hook} gave {item!r}, which is not a hwbench.{kind.__name__} with a name")
+    if isinstance(item, Op):
+        for case in (case for suite in SUITES for case in suite_cases(item, suite)):
+            item.arguments(case), item.outputs(case)
+
+
+def require_api(version: int) -> None:
+    """Called by a plugin on import, with the API version that it was written for."""
+    if version > API_VERSION:
+        raise UsageError(
+            f"it needs API version {version}, and this hwbench has {API_VERSION}: "
+            f"upgrade {DISTRIBUTION}"
+        )
 
 
 @cache

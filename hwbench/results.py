@@ -9,6 +9,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from hwbench.case import Case
+from hwbench.errors import UsageError
 from hwbench.settings import Settings
 
 Status = Literal["passed", "failed", "unsupported", "skipped", "crashed", "timeout"]
@@ -94,15 +95,18 @@ class Result(Record):
             lines += [f"rerun: {found.rerun}"] if found.rerun else []
         return lines
 
+    def failure_text(self) -> str:
+        return "\n  ".join([f"{self.kernel} {self.status} on {self.case}", *self.explain()])
+
 
 def blank_result(
-    case: Case, kernel: str, backend: str, settings: Settings, status: Status, reason: str = ""
+    case: Case, kernel: str, settings: Settings, status: Status, reason: str = ""
 ) -> Result:
     return Result(
         case=case.id,
         op=case.op,
         kernel=kernel,
-        backend=backend,
+        backend=str(settings.backend),
         mode=settings.mode,
         status=status,
         reason=reason,
@@ -134,6 +138,15 @@ class Report(Record):
         if statuses.intersection(BAD_STATUSES):
             return 1
         return 0 if "passed" in statuses else 2
+
+
+def require_writable(path: Path) -> None:
+    """Checked before the work whose results it is to hold."""
+    folder = path.resolve().parent
+    if path.exists() and not path.is_file():
+        raise UsageError(f"cannot write {path}: it is not a regular file")
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise UsageError(f"cannot write {path}: its folder is missing or read-only")
 
 
 def replace_file(path: Path, text: str) -> None:

@@ -58,8 +58,11 @@ class Worker:
         if not self._ready:
             try:
                 self._receive(_START_TIMEOUT_S)
-            except WorkerLost as lost:
-                raise UsageError(f"the device did not open: {lost}") from None
+            except (WorkerLost, UsageError) as error:
+                self.stop()
+                if isinstance(error, UsageError):
+                    raise
+                raise UsageError(f"the device did not open: {error}") from None
             self._ready = True
         # If it has died meanwhile, receiving finds out how.
         with suppress(ConnectionError):

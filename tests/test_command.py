@@ -177,21 +177,3 @@ def test_broken_packages_are_named_and_the_rest_run(tmp_path):
 def test_listed_cases_can_be_pasted():
     listed = command("list", "cases", "--op", "rms_norm", "--suite", "smoke").stdout.splitlines()
     assert listed[0] == "rms_norm[rows=32,cols=4096,dtype=float16]"
-
-
-def test_markers_skip_with_the_reason(pytester, monkeypatch):
-    monkeypatch.setenv("TILE_FWK_DEVICE_ID", "99")
-    pytester.makepyfile(
-        """
-        import pytest
-
-        @pytest.mark.npu
-        def test_absent(): assert False
-
-        @pytest.mark.cpu
-        def test_present(): pass
-        """
-    )
-    outcome = pytester.runpytest_subprocess("--strict-markers", "-rs")
-    outcome.assert_outcomes(passed=1, skipped=1)
-    outcome.stdout.fnmatch_lines(["*no npu device*"])

@@ -11,7 +11,7 @@ from support import write
 
 def planned(settings, **selected):
     backend = registry().backend(settings.backend)
-    return plan(Selection(**selected), settings, backend, lambda kernel: ["softmax"])
+    return plan(Selection(**selected), settings, backend, lambda *_: ["softmax"])
 
 
 def cases(*suites):
@@ -71,13 +71,13 @@ def source(tmp_path):
 
 
 def test_the_op_is_told_from_the_parameters_or_the_name(source):
-    ops = list(registry().ops.values())
+    ops = list(registry().ops)
     assert ops_implemented(f"{source}:norm", ops, chosen=False) == ["rms_norm"]
     assert ops_implemented(f"{source}:my_matmul", ops, chosen=False) == ["matmul"]
     with pytest.raises(UsageError, match="choose with --op"):
         ops_implemented(f"{source}:any_op", ops, chosen=False)
     with pytest.raises(UsageError, match="keywords x, weight, eps"):
-        ops_implemented(f"{source}:no_eps", [registry().op("rms_norm")], chosen=True)
+        ops_implemented(f"{source}:no_eps", ["rms_norm"], chosen=True)
 
 
 @pytest.mark.parametrize(

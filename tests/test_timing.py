@@ -18,6 +18,7 @@ class FakeDevice(Device):
 
     name = "fake"
     stays_warm_s = 2.0
+    cache_bytes = 1 << 20
 
     def __init__(self):
         self.now_us, self.stream_ends, self.events = 0.0, {}, []
@@ -41,15 +42,17 @@ class FakeDevice(Device):
         work()
         return self.events
 
-    def timers(self):
+    def flush_cache(self):
+        self.log.append("flush")
+        self.launch(900, name="flush")
+
+    def _timers(self):
         profiler = ProfilerTimer(self)
         profiler._marker = SimpleNamespace(bitwise_not_=lambda: self.launch(1, name="marker"))
         return [profiler, EventTimer(self)]
 
     def sampler(self):
-        sampler = Sampler(self, clock=lambda: self.now_us / 1e6)
-        sampler.flush = lambda: (self.log.append("flush"), self.launch(900, name="flush"))
-        return sampler
+        return Sampler(self, clock=lambda: self.now_us / 1e6)
 
     def time(self, run, **options):
         return self.sampler().measure([Subject(run)], **options)[0]
@@ -102,12 +105,12 @@ def test_a_trace_that_lost_records_is_not_believed(device):
     whole = device.trace
     device.trace = lambda work: whole(work)[:-1]
     with pytest.raises(TimerUnavailable, match="markers"):
-        device.timers()[0].measure([Subject(lambda: device.launch(2))])
+        device._timers()[0].measure([Subject(lambda: device.launch(2))])
 
 
 def test_a_kernels_exception_is_not_taken_for_a_broken_profiler(device):
     with pytest.raises(ZeroDivisionError):
-        device.timers()[0].measure([Subject(lambda: 1 / 0)])
+        device._timers()[0].measure([Subject(lambda: 1 / 0)])
 
 
 def test_cold_and_warm_are_measured_apart(device):
@@ -173,7 +176,9 @@ def test_the_wall_timer_leaves_out_preparing_and_checking(device):
         prepare=lambda: device.host_work(100),
         finish=lambda _: device.host_work(100),
     )
-    assert WallTimer(lambda: device.now_us / 1e6).measure([call]) == [pytest.approx(7)]
+    assert WallTimer(lambda: None, lambda: device.now_us / 1e6).measure([call]) == [
+        pytest.approx(7)
+    ]
 
 
 def test_ceilings_are_measured_once(device, monkeypatch):
@@ -192,7 +197,7 @@ def test_ceilings_are_measured_once(device, monkeypatch):
 @pytest.mark.parametrize(("time_us", "flagged"), [(1.0, True), (10.0, False)])
 def test_a_result_that_beats_physics_is_flagged(monkeypatch, time_us, flagged):
     def measure(calls):
-        return [time_us for _ in WallTimer().measure(calls)]
+        return [time_us for _ in WallTimer(lambda: None).measure(calls)]
 
     timer = bench()._timer
     ceilings = SimpleNamespace(memory_us=lambda read, _: read / 1000, bytes_per_us=lambda: 1000)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from hwbench import runner
+from hwbench import running
 from hwbench.case import Case
 from hwbench.terminal.output import console, line
 
@@ -14,7 +14,7 @@ _LOG_EVERY_S = 10.0
 
 
 @contextmanager
-def progress_display() -> Iterator[runner.Progress]:
+def progress_display() -> Iterator[running.Progress]:
     errors = console(stderr=True)
     columns = (BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn())
     label = TextColumn("{task.description}", markup=False)

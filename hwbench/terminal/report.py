@@ -89,8 +89,8 @@ def _cells(result: Result) -> list[str]:
             _figure(timing.median_us) + ("!" if timing.warnings else ""),
             _figure(timing.host_us),
             f"{_figure(rate or 0)} {unit}",
-            f"{timing.percent_of_floor:.0f}%",
-            _size(timing.peak_extra_bytes or 0),
+            "" if timing.percent_of_floor is None else f"{timing.percent_of_floor:.0f}%",
+            "" if timing.peak_extra_bytes is None else _size(timing.peak_extra_bytes),
             f"{timing.speedup:.2f}×" if timing.speedup else "",
         ]
     return cells

@@ -7,8 +7,6 @@ from dataclasses import replace
 from functools import cached_property
 from statistics import median
 
-import torch
-
 from hwbench.device import Clocks, Device
 from hwbench.results import Timing
 from hwbench.timing.stopping import LEAST_SAMPLES, drift, is_tight, median_interval
@@ -16,7 +14,6 @@ from hwbench.timing.timers import Subject, Timer, TimerUnavailable
 
 BUDGET_S = 0.5
 SETTLE_S = 0.25
-FLUSH_FACTOR = 4
 _WARM_UP_ROUNDS = 5
 _FIRST_BATCH = 20
 _MOST_SAMPLES = 500
@@ -30,16 +27,7 @@ class Sampler:
 
     @cached_property
     def timers(self) -> list[Timer]:
-        return self.device.timers()
-
-    @cached_property
-    def _flush_buffer(self) -> torch.Tensor:
-        elements = FLUSH_FACTOR * self.device.cache_bytes // 4
-        return torch.ones(elements, dtype=torch.float32, device=self.device.torch_device)
-
-    def flush(self) -> None:
-        # By reading: after a write, the kernel would pay to evict our dirty lines.
-        self._flush_buffer.sum()
+        return self.device._timers()
 
     def measure(
         self,
@@ -50,6 +38,8 @@ class Sampler:
     ) -> list[Timing]:
         """One timing for each subject. They take turns, so that drift touches all alike."""
         calls = [self._with_cache(subject, cache) for subject in subjects]
+        if cache == "cold" and not self.device.cache_bytes:
+            cache = "unflushed"
         host_us, round_s = self._warm_up(calls, settle)
         warnings = []
         for timer in self.timers:
@@ -69,7 +59,7 @@ class Sampler:
     def _with_cache(self, subject: Subject, cache: str) -> Subject:
         def cold() -> None:
             subject.prepare()
-            self.flush()
+            self.device.flush_cache()
 
         def warm() -> None:
             subject.prepare()

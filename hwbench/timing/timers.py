@@ -12,6 +12,7 @@ import torch
 
 if TYPE_CHECKING:
     from hwbench.device import TorchDevice
+    from hwbench.external import ExternalDevice
 
 _SYNCHRONIZE_US = 50.0
 
@@ -40,19 +41,43 @@ class Timer(Protocol):
 class WallTimer:
     name = "wall clock"
 
-    def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
-        self.clock = clock
+    def __init__(
+        self, synchronize: Callable[[], None], clock: Callable[[], float] = time.perf_counter
+    ) -> None:
+        self.synchronize, self.clock = synchronize, clock
 
     def measure(self, calls: Sequence[Subject]) -> list[float]:
-        times = []
-        for call in calls:
-            call.prepare()
-            start = self.clock()
-            returned = call.run()
-            times.append((self.clock() - start) * 1e6)
-            call.finish(returned)
-            del returned
-        return times
+        return _by_difference(calls, self.synchronize, lambda: self.clock() * 1e6)
+
+
+class DeviceClockTimer:
+    """The clock that an external device keeps for its own kernels."""
+
+    def __init__(self, device: ExternalDevice) -> None:
+        self.device, self.name, self._total_us = device, str(device.clock_name), 0.0
+
+    def measure(self, calls: Sequence[Subject]) -> list[float]:
+        return _by_difference(calls, self.device.synchronize, self._read)
+
+    def _read(self) -> float:
+        self._total_us += self.device.busy_us()
+        return self._total_us
+
+
+def _by_difference(
+    calls: Sequence[Subject], synchronize: Callable[[], None], now_us: Callable[[], float]
+) -> list[float]:
+    times = []
+    for call in calls:
+        call.prepare()
+        synchronize()
+        start = now_us()
+        returned = call.run()
+        synchronize()
+        times.append(now_us() - start)
+        call.finish(returned)
+        del returned
+    return times
 
 
 class ProfilerTimer:

@@ -6,6 +6,7 @@ from itertools import cycle
 
 from hwbench.device import Device
 from hwbench.errors import KernelFault
+from hwbench.external import ExternalDevice
 from hwbench.results import Timing
 from hwbench.timing.ceilings import Ceilings
 from hwbench.timing.sampler import Sampler
@@ -26,14 +27,17 @@ class TrialTimer:
     def __init__(self, device: Device, cache: str) -> None:
         self.device, self.cache = device, cache
         self._sampler = Sampler(device)
+        # They are measured with torch.
+        self._has_ceilings = not isinstance(device, ExternalDevice)
 
     @cached_property
     def _ceilings(self) -> Ceilings:
         return Ceilings(self._sampler)
 
     def measure_ceilings(self, problem: Problem) -> None:
-        self._ceilings.bytes_per_us()
-        self._matrix_us(problem)
+        if self._has_ceilings:
+            self._ceilings.bytes_per_us()
+            self._matrix_us(problem)
 
     def time(self, trials: Sequence[Trial]) -> list[Timing | None]:
         """None stands for a kernel that gave the device no work."""
@@ -63,7 +67,15 @@ class TrialTimer:
         read, written = least_traffic(problem)
         timing.gb_per_s = (read + written) / time_us / 1e3
         timing.tflop_per_s = problem.op.flops(problem.case) / time_us / 1e6
+        if self._has_ceilings:
+            self._set_floor(problem, timing)
+        trial.load(1)
+        if (peak := self.device.peak_bytes(trial.call)) is not None:
+            timing.peak_extra_bytes = max(0, peak - trial.returned_bytes())
+        return timing
 
+    def _set_floor(self, problem: Problem, timing: Timing) -> None:
+        (read, written), time_us = least_traffic(problem), timing.median_us
         # Writes that fit the cache may still be there when the kernel ends; so may warm reads.
         cached = min(self.device.cache_bytes, written + (read if self.cache == "warm" else 0))
         through_memory = read + written - cached
@@ -77,11 +89,6 @@ class TrialTimer:
             timing.warnings.append(
                 f"faster than this device's ceilings allow: they need {possible_us:.3g} µs"
             )
-
-        trial.load(1)
-        peak = self.device.peak_bytes(trial.call)
-        timing.peak_extra_bytes = max(0, peak - trial.returned_bytes())
-        return timing
 
     def _matrix_us(self, problem: Problem) -> float:
         op, case = problem.op, problem.case

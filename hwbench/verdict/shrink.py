@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from hwbench.case import Case, make_case
+from hwbench.errors import UsageError
 from hwbench.op import Op
 
 # Whether the kernel fails the case; None if it did not say, or if time has run out.
@@ -13,13 +14,19 @@ def shrink(op: Op, case: Case, fails: Fails) -> tuple[Case, list[str]]:
     """The smallest failing case found, and the conditions that the failure turned out to need."""
     conditions: list[str] = []
 
+    def fails_with(**changes: object) -> bool | None:
+        try:
+            return fails(make_case(op, {**case.parameters, **changes}))
+        except UsageError:
+            return None
+
     def changed(**changes: object) -> Case:
         return make_case(op, {**case.parameters, **changes})
 
-    for name, default in make_case(op, {}).parameters.items():
+    for name, default in op.defaults.items():
         if name in op.sizes or name == "dtype" or case[name] == default:
             continue
-        outcome = fails(changed(**{name: default}))
+        outcome = fails_with(**{name: default})
         if outcome:
             case = changed(**{name: default})
         elif outcome is False:
@@ -27,14 +34,14 @@ def shrink(op: Op, case: Case, fails: Fails) -> tuple[Case, list[str]]:
 
     dtypes = op.all_options["dtype"]
     assert isinstance(dtypes, tuple)
-    by_dtype = {name: name == case["dtype"] or fails(changed(dtype=name)) for name in dtypes}
+    by_dtype = {name: name == case["dtype"] or fails_with(dtype=name) for name in dtypes}
     if False in by_dtype.values() and None not in by_dtype.values():
         conditions.append(f"only in {' and '.join(name for name in dtypes if by_dtype[name])}")
 
     for name in op.sizes:
         passing, size = 0, 1
         while passing + 1 < case[name]:
-            if fails(changed(**{name: size})):
+            if fails_with(**{name: size}):
                 case = changed(**{name: size})
             else:
                 passing = size

@@ -46,6 +46,7 @@ class Trial:
         self._draw = 0
         self._tensors: dict[str, Tensor] = {}
         self._arguments: dict[str, Any] = {}
+        self._sent: Mapping[str, Any] = {}
 
     def verify(self) -> None:
         # First with everything poisoned, including what the kernel allocates.
@@ -80,11 +81,12 @@ class Trial:
             name: self._tensors[name] if name in self._tensors else self.problem.arguments[name]
             for name in [*self.problem.arguments, *self._given]
         }
+        self._sent = self.device._send(self._arguments)
 
     def call(self) -> Any:
         """Run the kernel, and with `grad=true` its backward pass. This much is timed."""
         if not self.problem.differentiated:
-            return self.function(**self._arguments)
+            return self.function(**self._sent)
         with torch.enable_grad():
             outputs = self._forward_outputs(self._call_with_gradients())
             gradients = self._gradients(outputs)
@@ -92,7 +94,7 @@ class Trial:
 
     def outputs_of(self, returned: Any) -> dict[str, Tensor]:
         if not self.problem.differentiated:
-            return self._forward_outputs(returned)
+            return self._forward_outputs(self.device._fetch(self._arguments, self._sent, returned))
         return {name: self._well_formed(name, tensor) for name, tensor in returned.items()}
 
     def accept(self, outputs: Mapping[str, Tensor]) -> None:

@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import Any
 
 import hwbench
-from hwbench_portable.chips import Chip, require_triton
+from hwbench_portable.chips import MODEST_LIMITS, Chip, require_triton
 
 _OPS = ("sum_lstm", "rms_norm", "softmax", "matmul")
 # The vendors' matrix libraries are faster than our Triton kernel.
@@ -47,4 +47,5 @@ def _compiled(op: str, device: hwbench.Device) -> Callable[..., Any]:
 
 def _triton(op: str, device: hwbench.Device) -> Callable[..., Any]:
     require_triton(compiled=device.torch_device != "cpu")
+    device.limits = {**MODEST_LIMITS, **device.limits}
     return partial(getattr(import_module(f"{__name__}.triton_kernels.{op}"), op), device)

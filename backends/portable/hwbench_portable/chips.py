@@ -21,6 +21,12 @@ class Limits(TypedDict):
     matmul_stages: int
 
 
+# For a backend that states none: small enough for any chip that Triton supports.
+MODEST_LIMITS = Limits(
+    programs=65535, row_block=4096, lanes=32, matmul_tile=(64, 64, 32), matmul_stages=2
+)
+
+
 @dataclass(frozen=True)
 class Chip:
     name: str

@@ -160,6 +160,8 @@ def _mend_arithmetic(monitor: Monitor) -> None:
     _wrap(_BUILDER, "create_dot", dot)
     _wrap(_BUILDER, "create_splat", splat)
     _wrap(interpreter.ReduceOps, "sum", total)
+    # Older releases lack these two.
+    _BUILDER.get_int1_ty = lambda _: tl.int1
     _BUILDER.get_bf16 = lambda _, value: _bfloat16([value])
 
 

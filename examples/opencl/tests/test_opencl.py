@@ -1,0 +1,3 @@
+import hwbench
+
+test_conformance = hwbench.conformance(backend="opencl")

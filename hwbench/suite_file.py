@@ -1,0 +1,239 @@
+"""Reads a suite from YAML. docs/suites.md describes the format.
+
+It works on the parser's nodes and constructs nothing: every scalar stays text until the op says
+what it is, each error has its line, and an alias is counted without being expanded.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from decimal import Decimal
+from itertools import product
+from pathlib import Path
+
+import yaml
+from yaml import MappingNode, Node, ScalarNode, SequenceNode
+
+from hwbench.case import Case, make_case, parse_case, read_number, read_parameter, read_size
+from hwbench.errors import UsageError, unknown
+from hwbench.kernels import is_user_kernel
+from hwbench.plugins import registry
+from hwbench.settings import Tolerance
+
+VERSION = 1
+MOST_CASES = 100_000
+MOST_BYTES = 1 << 20
+_SHARED_KEYS = ("kernels", "rtol", "atol")
+_ENTRY_KEYS = ("op", "calls", *_SHARED_KEYS)
+_MOST_KERNELS = 100
+
+
+@dataclass(frozen=True)
+class Request:
+    """A case to run, with what its suite file said about it."""
+
+    case: Case
+    may_time: bool = True
+    kernels: tuple[tuple[str, str], ...] = ()
+    """Each name, with the file and line that gave it."""
+    tolerance: Tolerance | None = None
+
+
+def read_suite(path: Path) -> list[Request]:
+    try:
+        if not path.is_file():
+            raise unknown(
+                "suite file", str(path), sorted(map(str, path.parent.glob("*.y*ml")))[:20]
+            )
+        if path.stat().st_size > MOST_BYTES:
+            raise UsageError(f"{path}: a suite file may be at most 1 MiB")
+        root = yaml.compose(path.read_bytes(), yaml.SafeLoader)
+        if root is None:
+            raise UsageError(f"{path}: the file is empty")
+        return _Reader(path).requests(root)
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        cause = ", ".join(filter(None, [error.context, error.problem]))
+        raise UsageError(f"{path}:{mark.line + 1 if mark else 1}: not YAML: {cause}") from None
+    except yaml.YAMLError as error:
+        cause = str(error).splitlines()[0]
+        raise UsageError(f"{path}: not UTF-8 text ({cause})") from None
+    except RecursionError:
+        raise UsageError(f"{path}: it is nested too deeply, or an alias contains itself") from None
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}") from None
+
+
+# A key's node and its value's node, by the key's text.
+_Fields = dict[str, tuple[Node, Node]]
+
+
+class _Reader:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._fields_seen: dict[Node, _Fields] = {}
+        self._sweeps_seen: dict[Node, list[tuple[Node, str]]] = {}
+        self._values_left = 10 * MOST_CASES
+
+    def requests(self, root: Node) -> list[Request]:
+        top = self._fields(root)
+        if "version" in top and self._text(top["version"][1]) != str(VERSION):
+            raise self._error(top["version"][1], f"this hwbench reads suites of version {VERSION}")
+        self._only(top, "key", ["version", "cases", *_SHARED_KEYS])
+        listed = top["cases"][1] if "cases" in top else root
+        if not isinstance(listed, SequenceNode) or not listed.value:
+            raise self._error(listed, "a suite needs `cases:` with a list of at least one entry")
+
+        count = 0
+        for entry in listed.value:
+            fields = {} if isinstance(entry, ScalarNode) else self._fields(entry)
+            swept = (node for name, (_, node) in fields.items() if name not in _ENTRY_KEYS)
+            count += math.prod(len(self._sweep(node)) for node in swept)
+            if count > MOST_CASES:
+                raise self._too_many(entry)
+        shared = {name: top[name] for name in _SHARED_KEYS if name in top}
+        return [request for entry in listed.value for request in self._entry(entry, shared)]
+
+    def _entry(self, entry: Node, shared: _Fields) -> Iterator[Request]:
+        if isinstance(entry, ScalarNode):
+            fields, text = shared, self._text(entry)
+            with self._at(entry):
+                cases = [parse_case(text, registry().ops)]
+        else:
+            fields = {**shared, **self._fields(entry)}
+            cases = self._cases(entry, fields)
+        if "calls" in fields:
+            calls = self._text(fields["calls"][1])
+            with self._at(fields["calls"][1]):
+                read_size("calls", calls)
+        kernels, tolerance = self._kernels(fields), self._tolerance(fields)
+        return (Request(case, True, kernels, tolerance) for case in cases)
+
+    def _cases(self, entry: Node, fields: _Fields) -> list[Case]:
+        if "op" not in fields:
+            raise self._error(entry, f"this entry needs `op:`, one of {', '.join(registry().ops)}")
+        name = self._text(fields["op"][1])
+        with self._at(fields["op"][1]):
+            op = registry().op(name)
+        self._only(fields, f"{op.name} parameter", [*op.sizes, *op.all_options, *_ENTRY_KEYS])
+        sweeps = {n: self._sweep(node) for n, (_, node) in fields.items() if n not in _ENTRY_KEYS}
+        for name, sweep in sweeps.items():
+            for node, text in sweep:
+                with self._at(node):
+                    read_parameter(op, name, text)
+        texts = ([text for _, text in sweep] for sweep in sweeps.values())
+        with self._at(entry):
+            return [make_case(op, dict(zip(sweeps, row, strict=True))) for row in product(*texts)]
+
+    def _kernels(self, fields: _Fields) -> tuple[tuple[str, str], ...]:
+        if "kernels" not in fields:
+            return ()
+        node = fields["kernels"][1]
+        items = node.value if isinstance(node, SequenceNode) else [node]
+        if not 0 < len(items) <= _MOST_KERNELS:
+            raise self._error(node, f"list from 1 to {_MOST_KERNELS} kernels")
+        return tuple((self._beside_file(self._text(item)), self._place(item)) for item in items)
+
+    def _beside_file(self, kernel: str) -> str:
+        if is_user_kernel(kernel) and ".py:" in kernel:
+            return str(self.path.parent / Path(kernel).expanduser())
+        return kernel
+
+    def _tolerance(self, fields: _Fields) -> Tolerance | None:
+        given = {"rtol": 0.0, "atol": 0.0}
+        tolerance = None
+        for name in given.keys() & fields.keys():
+            text = self._text(fields[name][1])
+            with self._at(fields[name][1]):
+                given[name] = read_number(name, text)
+                tolerance = Tolerance(**given)
+        return tolerance
+
+    def _sweep(self, node: Node) -> list[tuple[Node, str]]:
+        """A value, a range, or a list of those."""
+        if node not in self._sweeps_seen:
+            items = node.value if isinstance(node, SequenceNode) else [node]
+            values: list[tuple[Node, str]] = []
+            for item in items:
+                texts = self._range(item) if isinstance(item, MappingNode) else [self._text(item)]
+                for text in texts:
+                    values.append((item, text))
+                    self._values_left -= 1
+                    if len(values) > MOST_CASES or self._values_left < 0:
+                        raise self._too_many(item)
+            if not values:
+                raise self._error(node, "this list is empty")
+            self._sweeps_seen[node] = values
+        return self._sweeps_seen[node]
+
+    def _range(self, node: Node) -> Iterator[str]:
+        fields = self._fields(node)
+        self._only(fields, "range key", ["from", "to", "step", "times"])
+        numbers = {}
+        for name, (_, value) in fields.items():
+            text = self._text(value)
+            with self._at(value):
+                # Decimals, so that steps of 0.1 reach their end.
+                numbers[name] = Decimal(repr(read_number(name, text)))
+        if not {"from", "to"} <= numbers.keys() or {"step", "times"} <= numbers.keys():
+            raise self._error(node, "a range has `from`, `to`, and either `step` or `times`")
+        at, end = numbers["from"], numbers["to"]
+        step, times = numbers.get("step", 0 if "times" in numbers else 1), numbers.get("times", 1)
+        if at > end or at * times + step <= at or times <= 0:
+            raise self._error(node, "this range does not rise from `from` to `to`")
+        while at <= end:
+            yield str(int(at) if at == at.to_integral_value() else at)
+            at = at * times + step
+
+    def _fields(self, node: Node) -> _Fields:
+        if node in self._fields_seen:
+            return self._fields_seen[node]
+        if not isinstance(node, MappingNode):
+            raise self._error(node, "expected `name: value` pairs here")
+        self._require_plain(node)
+        own: _Fields = {}
+        for key, value in node.value:
+            name = self._text(key)
+            if name in own:
+                first = own[name][0].start_mark.line + 1
+                raise self._error(key, f"duplicate key {name!r}: it is also on line {first}")
+            own[name] = key, value
+        merged: _Fields = {}
+        if "<<" in own:
+            bases = own.pop("<<")[1]
+            for base in reversed(bases.value) if isinstance(bases, SequenceNode) else [bases]:
+                merged.update(self._fields(base))
+        self._fields_seen[node] = {**merged, **own}
+        return self._fields_seen[node]
+
+    def _only(self, fields: _Fields, kind: str, valid: Sequence[str]) -> None:
+        for name, (key, _) in fields.items():
+            if name not in valid:
+                raise self._error(key, str(unknown(kind, name, valid)))
+
+    def _text(self, node: Node) -> str:
+        self._require_plain(node)
+        if not isinstance(node, ScalarNode) or not node.value.strip():
+            raise self._error(node, "expected a single value here")
+        return node.value.strip()
+
+    def _require_plain(self, node: Node) -> None:
+        if not node.tag.startswith("tag:yaml.org,2002:") or "python" in node.tag:
+            raise self._error(node, f"the tag {node.tag} is not allowed")
+
+    @contextmanager
+    def _at(self, node: Node) -> Iterator[None]:
+        try:
+            yield
+        except UsageError as error:
+            raise self._error(node, str(error)) from None
+
+    def _too_many(self, node: Node) -> UsageError:
+        return self._error(node, f"the suite expands to more than {MOST_CASES:,} cases")
+
+    def _error(self, node: Node, message: str) -> UsageError:
+        return UsageError(f"{self._place(node)}: {message}")
+
+    def _place(self, node: Node) -> str:
+        return f"{self.path}:{node.start_mark.line + 1}"
