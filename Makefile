@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run test lint selftest
+.PHONY: run test test-slow lint selftest
 
 run: $(INSTALLED)
 	$(BIN)/hwbench run --backend npu --mode sim
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 -m 'not slow'
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -q -m slow
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -22,7 +22,11 @@ def check_function(
     # Late, so that the selection has imported torch in the way that survives a bad extension.
     from hwbench.bench import Bench
 
-    (op,) = selection.ops
+    if not callable(function):
+        raise UsageError(f"check takes a function, not {function!r}: to name a kernel, use run")
+    if len(selection.named_ops) != 1:
+        raise UsageError("check takes the name of one op")
+    (op,) = selection.named_ops
     name = getattr(function, "__name__", type(function).__name__)
     if reason := misfit(function, registry().op(op)):
         raise UsageError(f"{name} has the wrong parameters: {reason}")

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +11,7 @@ import typer
 from typer import Argument, Option
 
 from hwbench.errors import UsageError
-from hwbench.plugins import DISABLED_VARIABLE
+from hwbench.plugins import DISABLED_VARIABLE, DISTRIBUTION
 from hwbench.settings import DEFAULT_TIMEOUT_S, Settings, Tolerance
 
 INTERRUPTED = 130
@@ -155,6 +156,11 @@ def new_plugin(name: Annotated[str, Argument(metavar="NAME")]) -> None:
 
     folder = new_plugin(name)
     print(f"Wrote {folder}/. Next:\n  cd {folder}\n  pip install pytest --editable .\n  pytest")
+
+
+# Commands that name ops live outside the host.
+for _entry in distribution(DISTRIBUTION).entry_points.select(group="hwbench.commands"):
+    app.add_typer(_entry.load())
 
 
 def main() -> None:

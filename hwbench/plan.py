@@ -132,7 +132,9 @@ def _default_suites(selection: Selection, settings: Settings, backend: Backend) 
     return ["smoke", "models"] if backend.accelerator and not settings.simulated else ["smoke"]
 
 
-def _listed(names: Names) -> list[str]:
+def _listed(names: Names | None) -> list[str]:
+    if names is None:
+        return []
     listed: list[Any] = list(names) if isinstance(names, list | tuple) else [names]
     listed = [str(name) if isinstance(name, Path) else name for name in listed]
     if not all(isinstance(name, str) for name in listed):

@@ -50,6 +50,9 @@ class Settings:
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 raise unknown(name, getattr(self, name), choices)
+        for name, number in (("seed", self.seed), ("device", self.device or 0)):
+            if not isinstance(number, int):
+                raise UsageError(f"{name} must be an integer, not {number!r}")
         if not 0 < self.timeout <= 86400:
             raise UsageError(f"the timeout must be above 0 and at most 86400 s, not {self.timeout}")
         if self.simulated and self.test == "performance":

@@ -34,7 +34,7 @@ def test_markers_and_the_fixture_under_xdist(pytester):
         @pytest.mark.cpu
         def test_real(backend):
             assert (backend.name, backend.mode) == ("cpu", "device")
-            hwbench.check("softmax", lambda x: x.softmax(-1), backend=backend, case="softmax[cols=3]")
+            hwbench.check("softmax", lambda x: x.softmax(-1), backend=backend, case="softmax")
 
         @pytest.mark.npu
         @pytest.mark.sim
@@ -85,7 +85,7 @@ def test_conformance_gives_separate_tests_with_diagnoses(pytester):
         import hwbench
 
         test_all = hwbench.conformance(backend="cpu", kernel="mine.py:softmax", suite="smoke")
-        test_absent = hwbench.conformance(backend="npu", op="softmax", kernel="torch", suite="smoke")
+        test_npu = hwbench.conformance(backend="npu", op="softmax", kernel="torch", suite="smoke")
         """,
     )
     outcome = pytester.runpytest_subprocess()

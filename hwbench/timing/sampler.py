@@ -149,7 +149,7 @@ def _summary(
     if change := drift(samples):
         timing.warnings.append(f"not steady: the time moved by {change:+.0%} while it was sampled")
     elif high - low > 0.1 * timing.median_us and not is_tight(samples):
-        timing.warnings.append(f"noisy: the median is between {low:.3g} and {high:.3g} µs")
+        timing.warnings.append(f"noisy: the median is between {low:,.1f} and {high:,.1f} µs")
     if clocks:
         core, memory = [c.core_mhz for c in clocks], [c.memory_mhz for c in clocks]
         timing.core_mhz, timing.memory_mhz = (min(core), max(core)), (min(memory), max(memory))

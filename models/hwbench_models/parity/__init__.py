@@ -1,0 +1,1 @@
+"""Judges another framework's logits, loss and gradients against the model in float64."""
