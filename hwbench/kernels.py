@@ -5,7 +5,7 @@ import importlib
 import inspect
 import sys
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, wraps
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_loader
 from pathlib import Path
@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from hwbench.errors import UsageError, describe, unknown
+from hwbench.neighbours import neighbours_in
 from hwbench.op import Op
 from hwbench.plugins import registry
 
@@ -31,10 +32,13 @@ def load_user_kernel(name: str) -> Callable[..., Any]:
     path = Path(source).expanduser()
     if is_file and not path.is_file():
         raise unknown("kernel file", source, sorted(map(str, path.parent.glob("*.py")))[:20])
+    neighbours = neighbours_in(path.resolve().parent if is_file else Path.cwd())
+    neighbours.activate()
     try:
-        module = _import_file(path.resolve()) if is_file else _import_module(source)
+        module = _import_file(path.resolve()) if is_file else importlib.import_module(source)
     except (Exception, SystemExit) as error:
-        raise UsageError(f"{source} does not import: {describe(error)}") from None
+        hint = ". It asks for a GPU when imported" if "active driver" in str(error) else ""
+        raise UsageError(f"{source} does not import: {describe(error)}{hint}") from None
     function = getattr(module, attribute, None)
     if not callable(function):
         defined = [
@@ -43,7 +47,13 @@ def load_user_kernel(name: str) -> Callable[..., Any]:
             if inspect.isfunction(value) and value.__module__ == module.__name__
         ]
         raise unknown(f"function in {source}", attribute, defined)
-    return function
+
+    @wraps(function, updated=())
+    def among_its_neighbours(**arguments: Any) -> Any:
+        neighbours.activate()
+        return function(**arguments)
+
+    return among_its_neighbours
 
 
 @cache
@@ -54,15 +64,9 @@ def _import_file(path: Path) -> ModuleType:
     spec = spec_from_loader(name, loader)
     assert spec is not None
     sys.modules[name] = module = module_from_spec(spec)
-    sys.path.append(str(path.parent))
     # From source: cached bytecode misses an edit of the same length within the same second.
     exec(loader.source_to_code(path.read_bytes(), str(path)), vars(module))
     return module
-
-
-def _import_module(name: str) -> ModuleType:
-    sys.path.append(str(Path.cwd()))
-    return importlib.import_module(name)
 
 
 def fills_outputs(function: Callable[..., Any], op: Op) -> bool:
@@ -77,7 +81,10 @@ def misfit(function: Callable[..., Any], op: Op) -> str | None:
     try:
         _signature(function).bind(**dict.fromkeys(names))
     except TypeError as error:
-        return f"{op.name} calls it with the keywords {', '.join(dict.fromkeys(names))} ({error})"
+        return (
+            f"{op.name} calls it with the keywords {', '.join(op.argument_names)}, "
+            f"and with {', '.join(op.output_names)} to fill if it names them ({error})"
+        )
     return None
 
 

@@ -41,6 +41,25 @@ class Input(Output):
     """A choice of the `values` parameter, or a function of normal draws and their flat indices."""
     slack: float = 0.0
     """The relative error with which a kernel may read it, as when a case allows TF32."""
+    elements_read: int | None = None
+    """How many of its elements a kernel has to read, if not all. It sets the floor."""
+
+
+def gradient_of(name: str) -> str:
+    return f"grad_{name}"
+
+
+def in_float32(value: Tensor) -> Tensor:
+    """For a reference: kernels must not round this to the storage dtype any further.
+
+    Nor may they round what is computed from such values alone. The value itself is unchanged.
+    """
+    marked = value.clone()
+    if hasattr(marked, "stored_as"):
+        import torch
+
+        marked.stored_as = torch.float32
+    return marked
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -62,15 +81,21 @@ class Op:
     """The definition, in torch operations that change nothing in place. It is given float64."""
     differentiable: bool = False
     """Whether the op has a `grad` parameter."""
-    row_inputs: Sequence[str] = ()
-    """Inputs whose row i alone decides row i of each output, so that rows are judged in chunks."""
+    independent_axes: Sequence[Mapping[str, int]] = ()
+    """Where a large case may be cut into chunks: `[{"x": 0, "y": 0}]` says that row i of y needs
+    only row i of x. An input that is not named goes whole to each chunk; an output is summed."""
+    shared_by_chunks: Callable[..., Mapping[str, Any]] | None = None
+    """Further keywords for the reference, worked out from the whole of the arguments."""
+    largest_intermediate: Callable[[Case], int] | None = None
+    """The elements of the reference's largest tensor, if that is no input or output."""
     flops: Callable[[Case], int]
     matrix_dtype: Callable[[Case], str] | None = None
     """For a matrix product: the dtype (or "tf32") whose matrix rate limits it."""
     suites: Mapping[str, Sequence[Mapping[str, Any]]]
-    """The parameters of the cases in `smoke` and `models`, and of the op's own `edge` cases."""
+    """The parameters of the cases in `smoke` and `models`, and of the op's own `edge` cases.
+    An edge case that gives no size is tried at odd, round and long ones."""
     edge_sizes: Mapping[str, Sequence[int]]
-    """Awkward values of each size. The first ones also carry the host's layouts and values."""
+    """Awkward values of each size. The first ones, and the largest, carry layouts and values."""
     mutants: Sequence[Callable[..., Any]]
     """Plausible wrong kernels, which the cases and the bound must reject."""
     variants: Sequence[Callable[..., Any]]
@@ -81,16 +106,32 @@ class Op:
     """For `hwbench.record`. Keys are torch functions, or endings of module class names. Values take
     the call's arguments, and give a case's parameters or raise `NotImplementedError`."""
 
+    in_float32 = staticmethod(in_float32)
+
     @cached_property
     def defaults(self) -> dict[str, Any]:
-        options = self.all_options.items()
-        return {**self.sizes, **{n: o[0] if isinstance(o, tuple) else o for n, o in options}}
+        return {**self.sizes, **_defaults(self.all_options)}
 
     @cached_property
     def all_options(self) -> dict[str, Option]:
+        return {**self._own_options, "only": ("all", *self.tensor_shapes)}
+
+    @cached_property
+    def _own_options(self) -> dict[str, Option]:
         values = (*VALUES, *self.extra_values)
         common: dict[str, Option] = {"dtype": DTYPES, "values": values, "layout": LAYOUTS}
         return {**common, **self.options, **({"grad": False} if self.differentiable else {})}
+
+    @cached_property
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of what a kernel reads in the default case, incoming gradients included."""
+        case = Case(self.name, self.name, {**self.sizes, **_defaults(self._own_options)})
+        specs = {n: spec for n, spec in self.arguments(case).items() if isinstance(spec, Input)}
+        incoming = self.outputs(case) if self.differentiable else {}
+        return {
+            **{name: spec.shape for name, spec in specs.items()},
+            **{gradient_of(name): spec.shape for name, spec in incoming.items()},
+        }
 
     @cached_property
     def argument_names(self) -> list[str]:
@@ -99,3 +140,9 @@ class Op:
     @cached_property
     def output_names(self) -> list[str]:
         return list(self.outputs(make_case(self, {})))
+
+
+def _defaults(options: Mapping[str, Option]) -> dict[str, Any]:
+    return {
+        name: given[0] if isinstance(given, tuple) else given for name, given in options.items()
+    }

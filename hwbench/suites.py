@@ -1,47 +1,77 @@
 """The built-in suites. Every op's `edge` suite gets the same hard layouts and values."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import cycle, product
 from typing import Any
 
 from hwbench.case import Case, make_case
+from hwbench.errors import UsageError
 from hwbench.op import Op
 
 SUITES = ("smoke", "edge", "models")
+Parameters = dict[str, Any]
 
 
 def suite_cases(op: Op, suite: str) -> list[Case]:
-    given = [*(_common_edges(op) if suite == "edge" else ()), *op.suites.get(suite, ())]
-    return list(dict.fromkeys(make_case(op, parameters) for parameters in given))
+    own = op.suites.get(suite, ())
+    if suite != "edge":
+        return list(dict.fromkeys(make_case(op, parameters) for parameters in own))
+    cases = []
+    for parameters in _common_edges(op):
+        # The op may rule some out, such as a size of 1 where it has to be even.
+        with suppress(UsageError):
+            cases.append(make_case(op, parameters))
+    for given in own:
+        sized = given.keys() & op.sizes.keys()
+        cases += [make_case(op, {**shape, **given}) for shape in ([{}] if sized else _shapes(op))]
+    return list(dict.fromkeys(cases))
 
 
-def _common_edges(op: Op) -> Iterator[dict[str, Any]]:
+def _shapes(op: Op) -> list[Parameters]:
+    """Odd and round, then both again but long. A kernel may have a path for each."""
+    odd = {name: sizes[0] for name, sizes in op.edge_sizes.items()}
+    rounded = {name: 1 << (size - 1).bit_length() for name, size in odd.items()}
+    length, axis = max((max(sizes), name) for name, sizes in op.edge_sizes.items())
+    half = 1 << (length // 2).bit_length() >> 1
+    return [odd, rounded, {**odd, axis: length}, {**rounded, axis: max(half, 1)}]
+
+
+def _common_edges(op: Op) -> Iterator[Parameters]:
     dtypes, values, layouts = (_choices(op, name) for name in ("dtype", "values", "layout"))
-    base = {name: sizes[0] for name, sizes in op.edge_sizes.items()}
+    odd, rounded, long_odd, long_rounded = _shapes(op)
     rotating_dtype = cycle(dtypes)
 
-    yield dict.fromkeys(base, 1)
+    yield dict.fromkeys(odd, 1)
     for name, sizes in op.edge_sizes.items():
         for size in sizes[1:]:
-            yield {**base, name: size, "dtype": next(rotating_dtype)}
-    for pattern, dtype in product(values, dtypes):
-        yield {**base, "dtype": dtype, "values": pattern}
+            yield {**odd, name: size, "dtype": next(rotating_dtype)}
+    for shape, pattern, dtype in product((odd, rounded), values, dtypes):
+        yield {**shape, "dtype": dtype, "values": pattern}
+    for pattern in values:
+        # The first dtype is the one that overflows, and the last shows the smallest errors.
+        yield {**long_odd, "dtype": dtypes[0 if pattern == "large" else -1], "values": pattern}
+        yield from ({**long_rounded, "dtype": dtypes[at], "values": pattern} for at in (0, -1))
     for layout in layouts[1:]:
         if layout == "far":
             # Three rows are the fewest whose last offset passes 2^31.
-            yield {**base, next(iter(op.sizes)): 3, "layout": layout}
+            far = {next(iter(op.sizes)): 3, "layout": layout}
+            yield from ({**shape, **far} for shape in (odd, rounded))
             continue
-        # Round sizes send a kernel down its vectorised path, where strides and alignment matter.
-        rounded = {name: 1 << size.bit_length() for name, size in base.items()}
-        yield {**rounded, "layout": layout}
-        yield {**base, "dtype": dtypes[-1], "layout": layout}
+        yield {**odd, "dtype": dtypes[-1], "layout": layout}
+        yield from ({**shape, "layout": layout} for shape in (rounded, long_rounded))
     if op.differentiable:
-        for dtype in dtypes:
-            yield {**base, "dtype": dtype, "grad": True}
+        for shape, dtype in product((odd, rounded), dtypes):
+            yield {**shape, "dtype": dtype, "grad": True}
         for pattern in (pattern for pattern in values if pattern in ("tiny", "offset")):
-            yield {**base, "dtype": dtypes[-1], "values": pattern, "grad": True}
+            yield {**odd, "dtype": dtypes[-1], "values": pattern, "grad": True}
         for layout in layouts[1:3]:
-            yield {**base, "layout": layout, "grad": True}
+            yield {**odd, "layout": layout, "grad": True}
+    # A kernel may check one tensor's layout, and assume that the others have the same.
+    for name, shape in op.tensor_shapes.items() if len(op.tensor_shapes) > 1 else ():
+        incoming = {} if name in op.argument_names else {"grad": True}
+        for layout in ("misaligned", "strided", "sliced")[: len(shape) + 1] if shape else ():
+            yield {**rounded, "layout": layout, "only": name, **incoming}
 
 
 def _choices(op: Op, name: str) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """Times kernels that have passed, checks every timed call, and sets the time against its floor."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import cycle
 
@@ -20,7 +21,11 @@ _IMPOSSIBLE = 0.75
 
 def least_traffic(problem: Problem) -> tuple[int, int]:
     """The bytes that any kernel must read, and must write."""
-    return size_in_bytes(problem.inputs.values()), size_in_bytes(problem.judged.values())
+    read = (
+        spec if spec.elements_read is None else replace(spec, shape=(spec.elements_read,))
+        for spec in problem.inputs.values()
+    )
+    return size_in_bytes(read), size_in_bytes(problem.judged.values())
 
 
 class TrialTimer:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -9,9 +10,10 @@ from torch import Tensor
 
 from hwbench.case import Case
 from hwbench.device import Device
-from hwbench.op import Input, Op, Output
+from hwbench.op import Input, Op, Output, gradient_of
 from hwbench.verdict import rounding
 from hwbench.verdict.buffers import Placement, place
+from hwbench.verdict.chunks import Chunks
 from hwbench.verdict.inputs import generate, torch_dtype
 from hwbench.verdict.rounding import Estimate
 from hwbench.verdict.tracked import Tracked
@@ -24,10 +26,6 @@ _COPIES_HELD = 3
 _KEPT_ELEMENTS = 1 << 21
 # Three float64 parts for each of the tensors that a reference holds at once.
 _WORKSPACE_BYTES_PER_ELEMENT = 24 * 12
-
-
-def gradient_of(name: str) -> str:
-    return f"grad_{name}"
 
 
 def size_in_bytes(specs: Iterable[Output]) -> int:
@@ -64,10 +62,10 @@ class Problem:
     def placement(self, name: str) -> Placement:
         if name not in self.inputs:
             return place(self.outputs[name].shape, "contiguous")
-        layout = self.case["layout"]
-        if layout == "far" and name != next(iter(self.inputs)):
-            layout = "contiguous"
-        return place(self.inputs[name].shape, layout)
+        layout, only = self.case["layout"], self.case["only"]
+        if layout == "far" and only == "all":
+            only = next(iter(self.inputs))
+        return place(self.inputs[name].shape, layout if only in ("all", name) else "contiguous")
 
     def bytes_needed(self) -> int:
         """An upper estimate for checking and timing one kernel, made without allocating."""
@@ -76,8 +74,12 @@ class Problem:
             for name, spec in {**self.outputs, **self.inputs}.items()
         )
         copies = _COPIES_HELD * size_in_bytes([*self.inputs.values(), *self.judged.values()])
-        _, rows, per_row, shared = self._chunking()
-        tracked = rows * per_row + (shared if self.differentiated else shared // 8)
+        chunks = self._chunks
+        whole = [name for name in self.inputs if not chunks.is_cut(name)]
+        shared = sum(chunks.sizes[name] for name in whole)
+        cut = (size for name, size in chunks.sizes.items() if name not in whole)
+        only_read = len(whole) < len(self.inputs) and not self.differentiated
+        tracked = max(chunks.intermediate, *cut) + (shared // 8 if only_read else shared)
         return buffers + copies + tracked * _WORKSPACE_BYTES_PER_ELEMENT
 
     def values(self, draw: int) -> dict[str, Tensor]:
@@ -104,38 +106,55 @@ class Problem:
     def _is_large(self) -> bool:
         return sum(spec.numel for spec in self.judged.values()) > _KEPT_ELEMENTS
 
-    def _split_inputs(self) -> list[str]:
-        incoming = [gradient_of(name) for name in self.outputs] if self.differentiated else []
-        return [*self.op.row_inputs, *incoming] if self.op.row_inputs else []
-
-    def _chunking(self) -> tuple[int, int, int, int]:
-        """Rows in all, rows in a chunk, elements in the widest row, and elements shared by all."""
-        split = self._split_inputs()
-        if not split:
-            return 1, 1, max(spec.numel for spec in {**self.inputs, **self.judged}.values()), 0
-        total = self.inputs[split[0]].shape[0]
-        by_row = [*(self.inputs[name] for name in split), *self.outputs.values()]
-        per_row = max(spec.numel for spec in by_row) // total
-        shared = sum(spec.numel for name, spec in self.inputs.items() if name not in split)
+    @cached_property
+    def _chunks(self) -> Chunks:
+        op = self.op
+        axes = [{**a, **{gradient_of(name): a[name] for name in a}} for a in op.independent_axes]
+        intermediate = op.largest_intermediate(self.case) if op.largest_intermediate else 0
         # A host wants chunks that fit its cache, and an accelerator chunks that outlast a launch.
-        elements = 1 << (18 if self.device.reference_device == "cpu" else 23)
-        return total, min(total, max(1, max(elements, shared // 8) // per_row)), per_row, shared
+        elements = 1 << (18 if self.device.reference_device == "cpu" else 24)
+        return Chunks({**self.inputs, **self.judged}, axes, intermediate, elements)
 
     def _pieces(self, draw: int) -> Iterator[Piece]:
-        values, split = self.values(draw), self._split_inputs()
-        total, rows, _, _ = self._chunking()
-        shared = {name: self._track(name, values[name]) for name in values if name not in split}
-        across_rows = [gradient_of(name) for name in self.differentiated if name not in split]
-        sums: dict[str, Estimate] = {}
-        for first in range(0, total, rows):
-            chunk = {name: self._track(name, values[name][first : first + rows]) for name in split}
-            for name, estimate in self._evaluate({**shared, **chunk}).items():
-                if name in across_rows and rows < total:
-                    sums[name] = _added(sums[name], estimate) if name in sums else estimate
-                else:
-                    yield name, first, estimate
-        for name, estimate in sums.items():
-            yield name, 0, rounding.stored(estimate, torch_dtype(self.judged[name].dtype))
+        # Outputs are judged in whole rows, so chunks that share rows are joined first.
+        rows: dict[str, Estimate] = {}
+        for name, index, estimate in self._evaluated_chunks(draw):
+            shape = self.judged[name].shape
+            if estimate.value.shape[1:] == shape[1:]:
+                yield name, index[0].start if index else 0, estimate
+                continue
+            if name not in rows:
+                size = (len(estimate.value), *shape[1:])
+                rows[name] = Estimate(*(estimate.value.new_empty(size) for _ in range(3)))
+            joined = (rows[name].value, *rows[name].errors())
+            for whole, part in zip(joined, (estimate.value, *estimate.errors()), strict=True):
+                whole[(slice(None), *index[1:])] = part
+            if all(part.stop == size for part, size in zip(index[1:], shape[1:], strict=True)):
+                del rows[name]
+                step = max(1, estimate.value.numel() // joined[0][0].numel())
+                for first in range(0, len(joined[0]), step):
+                    piece = Estimate(*(whole[first : first + step] for whole in joined))
+                    yield name, index[0].start + first, piece
+
+    def _evaluated_chunks(self, draw: int) -> Iterator[tuple[str, tuple[slice, ...], Estimate]]:
+        values, chunks = self.values(draw), self._chunks
+        given = {name: values.get(name, argument) for name, argument in self.arguments.items()}
+        keywords = self.op.shared_by_chunks(**given) if self.op.shared_by_chunks else {}
+        whole = {n: self._track(n, values[n]) for n in values if not chunks.is_cut(n)}
+        sums: dict[tuple[str, str], tuple[int, Estimate]] = {}
+        for index in chunks:
+            cut = {n: self._track(n, values[n][index[n]]) for n in values if n not in whole}
+            for name, estimate in self._evaluate({**whole, **cut}, keywords).items():
+                key, parts = (name, str(index[name])), 1
+                if key in sums:
+                    parts, so_far = sums.pop(key)
+                    parts, estimate = parts + 1, _added(so_far, estimate)
+                if parts < chunks.parts_in(name):
+                    sums[key] = parts, estimate
+                    continue
+                if parts > 1:
+                    estimate = rounding.stored(estimate, torch_dtype(self.judged[name].dtype))
+                yield name, index[name], estimate
 
     def _track(self, name: str, values: Tensor) -> Tensor:
         values = values.to(self.device.reference_device)
@@ -148,10 +167,12 @@ class Problem:
         tracked = Tracked(estimate, torch_dtype(self.case["dtype"]))
         return tracked.requires_grad_(name in self.differentiated)
 
-    def _evaluate(self, tensors: Mapping[str, Tensor]) -> dict[str, Estimate]:
+    def _evaluate(
+        self, tensors: Mapping[str, Tensor], keywords: Mapping[str, Any]
+    ) -> dict[str, Estimate]:
         arguments = {name: tensors.get(name, given) for name, given in self.arguments.items()}
         with torch.enable_grad():
-            results = as_tuple(self.op.reference(**arguments))
+            results = as_tuple(self.op.reference(**arguments, **keywords))
             if self.differentiated:
                 results += torch.autograd.grad(
                     results,

@@ -157,6 +157,21 @@ def multiplied(a: Estimate, b: Estimate, dtype: torch.dtype) -> Estimate:
     return Estimate(total, noise, drift)
 
 
+def added_by_index(terms: Estimate, index: Tensor, rows: int) -> Estimate:
+    """Row r is the sum, in any order, of the rows of `terms` whose index is r."""
+    index, terms = index.flatten(), terms.map(lambda part: part.flatten(0, -2))
+
+    def total(parts: Tensor) -> Tensor:
+        return parts.new_zeros((rows, parts.shape[1])).index_add_(0, index, parts)
+
+    value = total(terms.value)
+    scale = total(terms.value.square()).sqrt_().add_(value.abs())
+    longest = terms.value[index == index.bincount().argmax()].T
+    drift = scale.mul_(_accumulation_error(longest[_spread_over(len(longest), _REPLAYED_SUMS)]))
+    noise, inherited = (None if e is None else total(e) for e in (terms.noise, terms.drift))
+    return Estimate(value, noise, plus(drift, inherited))
+
+
 def _summed_drift(total: Tensor, sizes: Tensor, drifts: Tensor, squares: Tensor) -> Tensor:
     """The share of drift that the terms have in common scales the total. The rest wanders."""
     common = _finite(total.abs() / sizes) * drifts

@@ -28,7 +28,7 @@ _RESHAPES = _packets("view _unsafe_view reshape")
 _MOVES = _packets(
     "alias detach clone contiguous expand t transpose permute squeeze unsqueeze slice select split "
     "split_with_sizes unbind cat stack flip roll repeat index index_select gather embedding "
-    "tril triu slice_backward select_backward amax amin"
+    "tril triu slice_backward select_backward amax amin scatter_add"
 )
 _EXACT = _packets("neg abs where masked_fill maximum minimum clamp relu")
 _CREATORS = _packets("ones_like zeros_like full_like empty_like new_zeros new_ones new_full")
@@ -56,7 +56,8 @@ class Tracked(Tensor):
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        dtype = next(leaf.stored_as for leaf in tree_leaves(args) if isinstance(leaf, Tracked))
+        dtypes = [leaf.stored_as for leaf in tree_leaves(args) if isinstance(leaf, Tracked)]
+        dtype = min(dtypes, key=lambda stored_as: stored_as.itemsize)
         result = _apply(func, tree_map_only(Tracked, lambda t: t.estimate, args), kwargs, dtype)
         if result is None:
             return _taken_apart(func, args, kwargs)
@@ -101,6 +102,8 @@ def _apply(func: Any, args: Sequence[Any], kwargs: dict[str, Any], dtype: torch.
     if packet in (aten.mm, aten.bmm):
         a, b = (part if isinstance(part, Estimate) else Estimate(part) for part in args)
         return rounding.stored(rounding.multiplied(a, b, dtype), dtype)
+    if packet is aten.embedding_dense_backward and args[3:] == (-1, False):
+        return rounding.stored(rounding.added_by_index(*args[:3]), dtype)
     if torch.Tag.pointwise in func.tags:
         result = rounding.pointwise(lambda *values: func(*values, **kwargs), args)
         if packet in _EXACT or not result.value.is_floating_point():

@@ -11,12 +11,13 @@ from torch import Tensor
 from hwbench.device import Observation
 from hwbench.errors import KernelFault, describe
 from hwbench.kernels import fills_outputs
+from hwbench.op import gradient_of
 from hwbench.settings import Tolerance
 from hwbench.verdict.allocations import GuardedAllocations
 from hwbench.verdict.buffers import HUGE_GUARD, NAN_GUARD, UNWRITTEN, Buffer, bits
 from hwbench.verdict.compare import first_difference, judge
 from hwbench.verdict.inputs import torch_dtype
-from hwbench.verdict.problem import Problem, as_tuple, gradient_of, size_in_bytes
+from hwbench.verdict.problem import Problem, as_tuple, size_in_bytes
 
 _REPEATS = 2
 
@@ -154,17 +155,10 @@ class Trial:
     def _call_with_gradients(self) -> Any:
         try:
             return self.function(**self._arguments)
-        except NotImplementedError:
-            raise
         except RuntimeError as error:
             # `out=` and `.numpy()` refuse tensors that need a gradient: that is no crash.
-            with torch.no_grad():
-                self.function(
-                    **{
-                        n: v.detach() if n in self._tensors else v
-                        for n, v in self._arguments.items()
-                    }
-                )
+            if not re.search(r"out=\.\.\. arguments|(that|which) requires? grad", str(error)):
+                raise
             raise NotImplementedError(f"it runs only without autograd: {describe(error)}") from None
 
     def _gradients(self, outputs: Mapping[str, Tensor]) -> tuple[Tensor | None, ...]:

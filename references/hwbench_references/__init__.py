@@ -4,7 +4,17 @@ from importlib import import_module
 
 import hwbench
 
-_OPS = ("sum_lstm", "rms_norm", "softmax", "matmul")
+_OPS = (
+    "sum_lstm",
+    "rms_norm",
+    "softmax",
+    "matmul",
+    "embedding",
+    "rope",
+    "attention",
+    "swiglu",
+    "cross_entropy",
+)
 
 
 @hwbench.hookimpl

@@ -1,4 +1,4 @@
-"""Ways of summing and rounding that the mutants and the honest variants share."""
+"""Ways of drawing, summing and rounding that the ops share."""
 
 import numpy as np
 import torch
@@ -32,3 +32,13 @@ def cut_mantissa(values: Tensor, kept_bits: int) -> Tensor:
 def padded(values: Tensor, multiple: int) -> Tensor:
     """With zeros up to a whole tile, as a masked load gives them."""
     return torch.nn.functional.pad(values, (0, -values.shape[-1] % multiple))
+
+
+def drawn_below(normal: Tensor, limit: int) -> Tensor:
+    """Evenly spread integers from 0 to `limit` − 1, out of the low bits of normal draws."""
+    return (normal.abs() * 2**52).long() // 4099 % limit
+
+
+def very_low(normal: Tensor, index: Tensor) -> Tensor:
+    """Below the 0 or the −10,000 that a careless maximum starts from, and still within float16."""
+    return normal * 3 - 30000

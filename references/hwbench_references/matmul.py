@@ -7,6 +7,7 @@ from torch import Tensor
 
 from hwbench import Case, Input, Op, Output
 from hwbench_references._arithmetic import cut_mantissa
+from hwbench_references._models import MODELS, STEPS
 
 _TF32_ERROR = 2.0**-10
 
@@ -31,6 +32,18 @@ def arguments(case: Case) -> dict[str, Any]:
         "a": Input((case["m"], case["k"]), case["dtype"], a_values, slack),
         "b": Input((case["k"], case["n"]), case["dtype"], b_values, slack),
     }
+
+
+def recorded(input: Tensor, other: Tensor, **_: Any) -> dict[str, Any]:
+    k, n = other.shape[-2:] if other.dim() > 1 else (len(other), 1)
+    if other.dim() <= 2:
+        return {"m": input.numel() // k, "n": n, "k": k}
+    calls = torch.broadcast_shapes(input.shape[:-2], other.shape[:-2]).numel()
+    return {"m": input.shape[-2:-1].numel(), "n": n, "k": k, "calls": calls}
+
+
+def recorded_linear(input: Tensor, weight: Tensor, bias: Any = None) -> dict[str, Any]:
+    return recorded(input, weight.t())
 
 
 def _in_slices(a: Tensor, b: Tensor, width: int, accumulator: torch.dtype) -> Tensor:
@@ -102,7 +115,7 @@ OP = Op(
     outputs=lambda case: {"c": Output((case["m"], case["n"]), case["dtype"])},
     reference=reference,
     differentiable=True,
-    row_inputs=["a"],
+    independent_axes=[{"a": 0, "c": 0}],
     flops=lambda case: (6 if case["grad"] else 2) * case["m"] * case["n"] * case["k"],
     matrix_dtype=lambda case: "tf32" if _allows_tf32(case) else case["dtype"],
     suites={
@@ -112,7 +125,7 @@ OP = Op(
             {"m": 65, "n": 47, "k": 129, "dtype": "float32"},
         ],
         "models": [
-            {"m": 16, "n": 12288, "k": 4096, "dtype": "bfloat16"},
+            *({"m": rows, "n": m.ffn, "k": m.dim, **step} for m in MODELS for rows, step in STEPS),
             {"m": 4096, "n": 4096, "k": 4096, "dtype": "bfloat16"},
         ],
         "edge": [
@@ -121,13 +134,20 @@ OP = Op(
             {"m": 5, "n": 19, "k": 8209, "dtype": "float32"},
             {"m": 3, "n": 5, "k": 4099, "dtype": "float32", "values": "constant"},
             {"m": 257, "n": 255, "k": 33, "dtype": "bfloat16"},
+            {"m": 2311, "n": 5, "k": 17},
+            {"m": 5, "n": 2311, "k": 17},
+            {"m": 1153, "n": 263, "k": 3, "dtype": "bfloat16"},
+            {"m": 128, "n": 128, "k": 4096, "dtype": "float16"},
+            {"m": 256, "n": 256, "k": 128, "dtype": "float32"},
+            {"m": 256, "n": 256, "k": 128, "dtype": "bfloat16"},
             {"m": 64, "n": 64, "k": 64, "dtype": "float32", "tf32": True},
+            *({"layout": "transposed", "only": name} for name in "ab"),
         ],
     },
     edge_sizes={
-        "m": [19, 1, 63, 65, 127, 129],
-        "n": [23, 1, 63, 65, 127, 129],
-        "k": [61, 1, 15, 17, 63, 65, 127, 129],
+        "m": [37, 1, 63, 65, 127, 129],
+        "n": [41, 1, 63, 65, 127, 129],
+        "k": [61, 1, 15, 17, 63, 65, 127, 129, 521],
     },
     mutants=[
         tf32_for_float32,
@@ -139,4 +159,16 @@ OP = Op(
         result_clamped_to_finite,
     ],
     variants=[rounded_once, short_slices_of_k, k_reversed],
+    recorded_from={
+        **{
+            getattr(owner, name): rule
+            for owner in (torch, Tensor)
+            for names, rule in (
+                (("matmul", "mm", "bmm"), recorded),
+                (("addmm", "baddbmm"), lambda _, a, b, **__: recorded(a, b)),
+            )
+            for name in names
+        },
+        torch.nn.functional.linear: recorded_linear,
+    },
 )

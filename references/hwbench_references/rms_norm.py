@@ -1,5 +1,6 @@
 """rms_norm(x, weight, eps) -> y"""
 
+import math
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from hwbench import Case, Input, Op, Output
 from hwbench_references._arithmetic import cut_mantissa, narrow_sum, padded, running_sum
+from hwbench_references._models import MODELS, QWEN3_8B, STEPS, TRAINING, TRAINING_TOKENS
 
 
 def rms(x: Tensor, eps: float) -> Tensor:
@@ -23,6 +25,18 @@ def arguments(case: Case) -> dict[str, Any]:
         "weight": Input((case["cols"],), case["dtype"]),
         "eps": case["eps"],
     }
+
+
+def recorded(
+    input: Tensor, normalized_shape: Any, weight: Any = None, eps: float | None = None
+) -> dict[str, Any]:
+    cols = math.prod(normalized_shape)
+    return {"rows": input.numel() // cols, "cols": cols, **({} if eps is None else {"eps": eps})}
+
+
+def recorded_module(module: torch.nn.Module, x: Tensor) -> dict[str, Any]:
+    eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    return recorded(x, x.shape[-1:], eps=eps)
 
 
 def _finish(x: Tensor, mean_square: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -66,6 +80,11 @@ def backward_treats_the_norm_as_constant(x: Tensor, weight: Tensor, eps: float) 
     return _finish(x, x.detach().float().square().mean(-1, keepdim=True), weight, eps)
 
 
+def weight_gradient_summed_in_half_precision(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    # Autograd adds up the pieces' gradients in the weight's own dtype.
+    return torch.cat([rounded_once(piece, weight, eps) for piece in x.split(4)])
+
+
 # Honest variants
 
 
@@ -91,7 +110,7 @@ OP = Op(
     outputs=lambda case: {"y": Output((case["rows"], case["cols"]), case["dtype"])},
     reference=reference,
     differentiable=True,
-    row_inputs=["x"],
+    independent_axes=[{"x": 0, "y": 0}],
     flops=lambda case: (12 if case["grad"] else 4) * case["rows"] * case["cols"],
     suites={
         "smoke": [
@@ -100,8 +119,8 @@ OP = Op(
             {"rows": 5, "cols": 257, "dtype": "float32"},
         ],
         "models": [
-            {"rows": 1, "cols": 4096, "dtype": "bfloat16"},
-            {"rows": 8192, "cols": 1024, "dtype": "bfloat16"},
+            *({"rows": rows, "cols": m.dim, **step} for m in MODELS for rows, step in STEPS),
+            {"rows": TRAINING_TOKENS * QWEN3_8B.heads, "cols": QWEN3_8B.head_dim, **TRAINING},
             {"rows": 8192, "cols": 4096, "dtype": "bfloat16"},
         ],
         "edge": [
@@ -111,9 +130,11 @@ OP = Op(
             {"rows": 2, "cols": 16411, "dtype": "float32", "values": "constant"},
             {"rows": 521, "cols": 5, "dtype": "bfloat16"},
             {"rows": 3, "cols": 17, "values": "offset"},
-            {"rows": 3, "cols": 67, "values": "tiny", "dtype": "float32", "eps": 3e-5},
-            {"rows": 3, "cols": 67, "eps": 0.25},
-            {"rows": 131, "cols": 33, "dtype": "bfloat16", "grad": True},
+            {"values": "tiny", "dtype": "float32", "eps": 3e-5},
+            {"eps": 0.25},
+            {"eps": 0.25, "grad": True},
+            {"rows": 1031, "cols": 33, "dtype": "bfloat16", "grad": True},
+            {"rows": 1024, "cols": 128, "dtype": "float16", "grad": True},
             {"rows": 2, "cols": 16411, "dtype": "float32", "grad": True},
         ],
     },
@@ -130,6 +151,12 @@ OP = Op(
         bfloat16_by_shifting,
         row_stride_ignored,
         backward_treats_the_norm_as_constant,
+        weight_gradient_summed_in_half_precision,
     ],
     variants=[rounded_once, rounded_before_the_weight, running_total_and_division],
+    recorded_from={
+        torch.rms_norm: recorded,
+        torch.nn.functional.rms_norm: recorded,
+        "RMSNorm": recorded_module,
+    },
 )

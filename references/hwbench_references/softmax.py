@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from hwbench import Case, Input, Op, Output
-from hwbench_references._arithmetic import LOG2_E, narrow_sum, padded, running_sum
+from hwbench_references._arithmetic import LOG2_E, narrow_sum, padded, running_sum, very_low
+from hwbench_references._models import DECODING_TOKENS, MODELS, TRAINING, TRAINING_TOKENS
 
 
 def reference(x: Tensor) -> Tensor:
@@ -22,8 +23,14 @@ def arguments(case: Case) -> dict[str, Any]:
         hidden = torch.where(row % 2 == 0, column < cols * 3 // 4, column > cols // 2)
         return normal.masked_fill(hidden, -torch.inf)
 
-    values = masked if case["values"] == "masked" else case["values"]
+    values = {"masked": masked, "low": very_low}.get(case["values"], case["values"])
     return {"x": Input((case["rows"], cols), case["dtype"], values)}
+
+
+def recorded(input: Tensor, dim: int = -1, *_: Any, **__: Any) -> dict[str, Any]:
+    if dim not in (-1, input.dim() - 1):
+        raise NotImplementedError("it is not over the last axis")
+    return {"rows": input.shape[:-1].numel(), "cols": input.shape[-1]}
 
 
 def _exponentials(x: Tensor) -> Tensor:
@@ -68,6 +75,10 @@ def first_tile_of_minus_infinity_gives_nan(x: Tensor) -> Tensor:
     return _online(x, -torch.inf)
 
 
+def running_maximum_starts_at_minus_10000(x: Tensor) -> Tensor:
+    return _online(x, -1e4)
+
+
 def half_precision_accumulator(x: Tensor) -> Tensor:
     powers = _exponentials(x)
     return (powers / narrow_sum(powers, x.dtype)).to(x.dtype)
@@ -104,12 +115,12 @@ OP = Op(
     name="softmax",
     summary="exp(x) / Σ exp(x), over the last axis of x [rows, cols]; entries may be -inf",
     sizes={"rows": 32, "cols": 4096},
-    extra_values=["masked"],
+    extra_values=["masked", "low"],
     arguments=arguments,
     outputs=lambda case: {"y": Output((case["rows"], case["cols"]), case["dtype"])},
     reference=reference,
     differentiable=True,
-    row_inputs=["x"],
+    independent_axes=[{"x": 0, "y": 0}],
     flops=lambda case: (9 if case["grad"] else 5) * case["rows"] * case["cols"],
     suites={
         "smoke": [
@@ -119,7 +130,8 @@ OP = Op(
         ],
         "models": [
             {"rows": 4096, "cols": 4096, "dtype": "bfloat16"},
-            {"rows": 64, "cols": 151936, "dtype": "float32"},
+            *({"rows": DECODING_TOKENS, "cols": m.vocab, "dtype": "float32"} for m in MODELS),
+            {"rows": 4 * TRAINING_TOKENS, "cols": TRAINING_TOKENS, **TRAINING},
         ],
         "edge": [
             {"rows": 2, "cols": 65537, "dtype": "float16"},
@@ -143,8 +155,12 @@ OP = Op(
         last_partial_tile_left_out_of_the_sum,
         running_total_not_rescaled,
         first_tile_of_minus_infinity_gives_nan,
+        running_maximum_starts_at_minus_10000,
         half_precision_accumulator,
         backward_leaves_out_the_sum,
     ],
     variants=[rounded_once, online, exp2_and_running_total, exponentials_rounded],
+    recorded_from=dict.fromkeys(
+        [torch.softmax, Tensor.softmax, torch.nn.functional.softmax], recorded
+    ),
 )

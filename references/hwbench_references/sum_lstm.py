@@ -142,7 +142,7 @@ OP = Op(
     arguments=arguments,
     outputs=lambda case: dict.fromkeys("hc", Output((case["batch"], case["dim"]), case["dtype"])),
     reference=reference,
-    row_inputs=["states", "z4", "prev_cell"],
+    independent_axes=[dict.fromkeys(["states", "z4", "prev_cell", "h", "c"], 0)],
     flops=lambda case: 44 * case["batch"] * case["dim"],
     suites={
         "smoke": [
@@ -156,8 +156,9 @@ OP = Op(
             {"batch": 1, "dim": 32771, "dtype": "bfloat16"},
             {"batch": 1, "dim": 32771, "dtype": "float32"},
             {"batch": 3, "dim": 17, "values": "offset"},
-            {"batch": 3, "dim": 72, "alpha": -0.7, "eps_cell": 0.3, "eps_state": 0.02},
-            {"batch": 3, "dim": 72, "dtype": "float32", "values": "tiny", "eps_cell": 3e-5},
+            {"alpha": -0.7, "eps_cell": 0.3, "eps_state": 0.02},
+            {"dtype": "float32", "values": "tiny", "eps_cell": 3e-5},
+            dict.fromkeys(_OPTIONAL, False),
             *(
                 {"batch": 2, "dim": 72, **dict(zip(_OPTIONAL, present, strict=True))}
                 for present in product((True, False), repeat=len(_OPTIONAL))

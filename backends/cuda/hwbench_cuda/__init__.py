@@ -7,22 +7,35 @@ from typing import Any
 
 import hwbench
 import hwbench_portable
-from hwbench_portable.chips import Chip, Limits
+from hwbench_portable.chips import MODEST_LIMITS, AttentionTile, Chip, Limits
 
 _NATIVE_OPS = ("sum_lstm", "rms_norm")
 _TARGETS = {"sm_90": (9, 0), "sm_80": (8, 0)}
 
 
-def limits(capability: tuple[int, int]) -> Limits:
-    # Only the data-centre chips have the shared memory for the large tile.
-    large = capability in ((8, 0), (9, 0))
-    return Limits(
-        programs=2**31 - 1,
-        row_block=16384,
-        lanes=32,
-        matmul_tile=(128, 256, 64) if large else (128, 128, 32),
-        matmul_stages=3,
-    )
+def limits(capability: tuple[int, int], cores: int = MODEST_LIMITS["cores"]) -> Limits:
+    common = MODEST_LIMITS | {
+        "programs": 2**31 - 1,
+        "cores": cores,
+        "row_block": 16384,
+        "matmul_tile": (128, 128, 32),
+        "matmul_stages": 3,
+    }
+    # Only the data-centre chips have the shared memory for large tiles.
+    if capability == (9, 0):
+        return common | {
+            "matmul_tile": (128, 256, 64),
+            "attention_forward": AttentionTile(128, 128, warps=8, stages=3),
+            "attention_dq": AttentionTile(128, 64, warps=8, stages=3),
+            "attention_dkv": AttentionTile(64, 128, warps=8, stages=3),
+            "copy_engine": True,
+        }
+    if capability == (8, 0):
+        return common | {
+            "matmul_tile": (128, 256, 64),
+            "attention_forward": AttentionTile(128, 64, warps=8, stages=3),
+        }
+    return common
 
 
 class Cuda(hwbench.Backend):
@@ -42,7 +55,7 @@ class Cuda(hwbench.Backend):
         from hwbench_cuda.device import CudaDevice
 
         device = CudaDevice(index)
-        device.limits = limits(device.capability)
+        device.limits = limits(device.capability, device.multiprocessors)
         return device
 
     def simulate(self, target: str) -> hwbench.Device:
@@ -63,8 +76,19 @@ def hwbench_backends() -> list[hwbench.Backend]:
 
 @hwbench.hookimpl
 def hwbench_kernels(backend: hwbench.Backend) -> list[hwbench.Kernel]:
-    ops = _NATIVE_OPS if "cuda" in backend.languages else ()
-    return [hwbench.Kernel(op=op, name="cuda", load=partial(_load, op), priority=30) for op in ops]
+    if "cuda" not in backend.languages:
+        return []
+    return [
+        *(
+            hwbench.Kernel(op=op, name="cuda", load=partial(_load, op), priority=30)
+            for op in _NATIVE_OPS
+        ),
+        hwbench.Kernel(op="attention", name="cudnn", load=_load_cudnn, priority=30),
+    ]
+
+
+def _load_cudnn(device: hwbench.Device) -> Callable[..., Any]:
+    return partial(import_module(f"{__name__}.cudnn").attention, device)
 
 
 def _load(op: str, device: hwbench.Device) -> Callable[..., Any]:

@@ -1,6 +1,6 @@
 """What triton-ascend allows on the 910B family."""
 
-from hwbench_portable.chips import Chip, Limits
+from hwbench_portable.chips import MODEST_LIMITS, Chip, Limits
 
 VECTOR_CORES = {"Ascend910B3": 40, "Ascend910B1": 48, "Ascend910B2": 48, "Ascend910B4": 40}
 _MOST_PROGRAMS = 65535
@@ -8,9 +8,11 @@ _MOST_PROGRAMS = 65535
 
 def limits(vector_cores: int) -> Limits:
     # One program a core is fastest. The blocks fit the 192 KB unified buffer twice over.
-    return Limits(
-        programs=vector_cores, row_block=4096, lanes=32, matmul_tile=(128, 128, 64), matmul_stages=2
-    )
+    return MODEST_LIMITS | {
+        "programs": vector_cores,
+        "cores": vector_cores,
+        "matmul_tile": (128, 128, 64),
+    }
 
 
 def chip(target: str) -> Chip:

@@ -8,7 +8,17 @@ from typing import Any
 import hwbench
 from hwbench_portable.chips import MODEST_LIMITS, Chip, require_triton
 
-_OPS = ("sum_lstm", "rms_norm", "softmax", "matmul")
+_OPS = (
+    "sum_lstm",
+    "rms_norm",
+    "softmax",
+    "matmul",
+    "embedding",
+    "rope",
+    "attention",
+    "swiglu",
+    "cross_entropy",
+)
 # The vendors' matrix libraries are faster than our Triton kernel.
 _TORCH_PREFERRED = ("matmul",)
 
@@ -38,7 +48,7 @@ def simulate(chip: Chip) -> hwbench.Device:
 
 
 def _eager(op: str, device: hwbench.Device) -> Callable[..., Any]:
-    return getattr(import_module(f"{__name__}.torch_kernels"), op)
+    return import_module(f"{__name__}.torch_kernels").eager(op, device)
 
 
 def _compiled(op: str, device: hwbench.Device) -> Callable[..., Any]:

@@ -4,14 +4,23 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 from hwbench import Unavailable
+
+
+class AttentionTile(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
 
 
 class Limits(TypedDict):
     programs: int
     """Kernels launch at most this many programs, each looping over its share of the work."""
+    cores: int
+    """Multiprocessors, compute units or vector cores."""
     row_block: int
     """The most elements of a row that one program holds at a time."""
     lanes: int
@@ -19,11 +28,26 @@ class Limits(TypedDict):
     matmul_tile: tuple[int, int, int]
     """m, n and k, for 16-bit operands."""
     matmul_stages: int
+    attention_forward: AttentionTile
+    attention_dq: AttentionTile
+    attention_dkv: AttentionTile
+    """Each for 16-bit operands."""
+    copy_engine: bool
+    """Whether the hardware fetches a tile from its tensor descriptor."""
 
 
 # For a backend that states none: small enough for any chip that Triton supports.
 MODEST_LIMITS = Limits(
-    programs=65535, row_block=4096, lanes=32, matmul_tile=(64, 64, 32), matmul_stages=2
+    programs=65535,
+    cores=64,
+    row_block=4096,
+    lanes=32,
+    matmul_tile=(64, 64, 32),
+    matmul_stages=2,
+    attention_forward=AttentionTile(64, 64, warps=4, stages=1),
+    attention_dq=AttentionTile(64, 32, warps=4, stages=1),
+    attention_dkv=AttentionTile(32, 64, warps=4, stages=1),
+    copy_engine=False,
 )
 
 

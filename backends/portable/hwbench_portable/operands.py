@@ -21,6 +21,16 @@ def require(device: Device, *expected: tuple[Tensor | None, tuple[int, ...]]) ->
             raise NotImplementedError("needs non-empty tensors of one 16- or 32-bit float dtype")
 
 
+def require_indices(device: Device, indices: Tensor, count: int) -> None:
+    if indices.shape != (count,) or str(indices.device) != device.torch_device:
+        raise ValueError(
+            f"expected {count} indices in one dimension on {device.torch_device}, "
+            f"got {list(indices.shape)} on {indices.device}"
+        )
+    if indices.dtype not in (torch.int32, torch.int64) or not count:
+        raise NotImplementedError("needs at least one index, in int32 or int64")
+
+
 def matrix_shape(x: Tensor) -> tuple[int, int]:
     if x.dim() != 2:
         raise NotImplementedError("needs two-dimensional tensors")
@@ -30,6 +40,12 @@ def matrix_shape(x: Tensor) -> tuple[int, int]:
 def dense_rows(x: Tensor) -> Tensor:
     """Row kernels take any row stride, but neighbours in a row must be neighbours in memory."""
     return x if x.stride(-1) == 1 else x.contiguous()
+
+
+def aligned(x: Tensor) -> Tensor:
+    """Contiguous, and starting on the 16 bytes that vendors' libraries assume."""
+    fits = x.is_contiguous() and x.data_ptr() % 16 == 0
+    return x if fits else x.clone(memory_format=torch.contiguous_format)
 
 
 def decline_gradients(*tensors: Tensor | None) -> None:
@@ -48,3 +64,11 @@ def sum_lstm_operands(
     decline_gradients(states, z4, prev_cell, *weights)
     by_row = [dense_rows(tensor) for tensor in (states, z4, prev_cell)]
     return by_row, [None if weight is None else dense_rows(weight) for weight in weights]
+
+
+def attention_operands(device: Device, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+    if q.dim() != 4 or k.dim() != 4 or q.shape[2] % max(k.shape[2], 1):
+        raise ValueError("needs [batch, seq, heads, head_dim], with kv heads that divide the heads")
+    kv_shape = (*q.shape[:2], k.shape[2], q.shape[3])
+    require(device, (q, q.shape), (k, kv_shape), (v, kv_shape))
+    return [aligned(x) for x in (q, k, v)]

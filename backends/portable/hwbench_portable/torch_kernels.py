@@ -2,10 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+
+from hwbench import Device
+from hwbench_portable.autograd import differentiable_product
+from hwbench_portable.operands import aligned
 
 _FULL_PRECISION: dict[str, object] = {
     "allow_fp16_reduced_precision_reduction": False,
@@ -41,14 +47,14 @@ def _activated(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
         x = x if weight is None else x * weight
     else:
         wide = None if weight is None else weight.float()
-        x = torch.nn.functional.rms_norm(x, x.shape[-1:], wide, eps)
+        x = functional.rms_norm(x, x.shape[-1:], wide, eps)
     if bias is not None:
         x = x + bias.float()
     return x * (1.702 * x).sigmoid()
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return torch.nn.functional.rms_norm(x, x.shape[-1:], weight, eps)
+    return functional.rms_norm(x, x.shape[-1:], weight, eps)
 
 
 def softmax(x: Tensor) -> Tensor:
@@ -58,6 +64,43 @@ def softmax(x: Tensor) -> Tensor:
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     with _full_precision():
         return a @ b
+
+
+def embedding(table: Tensor, ids: Tensor) -> Tensor:
+    # On a CPU, torch sums the gradient of a repeated id in the table's own dtype.
+    widened = table.is_cpu and table.requires_grad
+    return functional.embedding(ids, table.float() if widened else table).to(table.dtype)
+
+
+def rope(x: Tensor, theta: float) -> Tensor:
+    _, seq, _, width = x.shape
+    positions, pairs = (torch.arange(n, device=x.device).float() for n in (seq, width // 2))
+    angles = positions[:, None, None] * theta ** (pairs * (-2 / width))
+    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+    u, v = x.chunk(2, -1)
+    return torch.cat([u * cos - v * sin, v * cos + u * sin], -1)
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    compiling = torch.compiler.is_compiling()
+    q, k, v = ((x if compiling else aligned(x)).transpose(1, 2) for x in (q, k, v))
+    o = functional.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
+    if o.requires_grad and not compiling:
+        o.register_hook(lambda do: aligned(do.transpose(1, 2)).transpose(1, 2))
+    return o.transpose(1, 2)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return functional.silu(gate) * up
+
+
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    return functional.cross_entropy(logits.float(), targets)
+
+
+def eager(op: str, device: Device) -> Callable[..., Any]:
+    # Autograd's own backward pass of a product would run under torch's global flags.
+    return partial(differentiable_product, device, matmul) if op == "matmul" else globals()[op]
 
 
 @contextmanager

@@ -2,18 +2,22 @@
 
 import hwbench
 import hwbench_portable
-from hwbench_portable.chips import Chip, Limits
+from hwbench_portable.chips import MODEST_LIMITS, Chip, Limits
 
 _LANES = {"gfx1201": 32, "gfx1100": 32, "gfx942": 64, "gfx950": 64}
 # HIP counts a launch in threads, in 32 bits, and a program has up to 1024 of them.
 _PROGRAMS = 2**32 // 1024 - 1
 
 
-def limits(lanes: int) -> Limits:
-    # Two stages of this tile fit the 64 KB of LDS.
-    return Limits(
-        programs=_PROGRAMS, row_block=8192, lanes=lanes, matmul_tile=(128, 128, 32), matmul_stages=2
-    )
+def limits(lanes: int, cores: int = MODEST_LIMITS["cores"]) -> Limits:
+    return MODEST_LIMITS | {
+        "programs": _PROGRAMS,
+        "cores": cores,
+        "row_block": 8192,
+        "lanes": lanes,
+        # Two stages of this tile fit the 64 KB of LDS.
+        "matmul_tile": (128, 128, 32),
+    }
 
 
 class Rocm(hwbench.Backend):
@@ -36,7 +40,9 @@ class Rocm(hwbench.Backend):
         device = TritonDevice("cuda", index)
         target = device.properties.gcnArchName.partition(":")[0]
         device.details = {**device.details, "hip": torch.version.hip, "target": target}
-        device.limits = limits(64 if target.startswith("gfx9") else 32)
+        device.limits = limits(
+            64 if target.startswith("gfx9") else 32, device.properties.multi_processor_count
+        )
         # torch reports only the L2. Behind it lies a cache of up to 256 MB.
         device.cache_bytes = max(device.cache_bytes, 256 << 20)
         return device

@@ -77,7 +77,7 @@ OP = Op(
     arguments=arguments,
     outputs=lambda case: {"y": Output((case["rows"], case["cols"]), case["dtype"])},
     reference=reference,
-    row_inputs=["x"],
+    independent_axes=[{"x": 0, "y": 0}],
     flops=lambda case: 7 * case["rows"] * case["cols"],
     suites={
         "smoke": [{}, {"rows": 5, "cols": 257, "dtype": "float32"}],

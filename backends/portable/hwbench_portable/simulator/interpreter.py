@@ -12,7 +12,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,28 +20,36 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
+from torch.utils._pytree import tree_map
+from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
 from hwbench_portable.simulator.monitor import Monitor
+from hwbench_portable.simulator.patching import ImportedNames, restored, wrap
 
 Handle = interpreter.TensorHandle
 _BUILDER = interpreter.InterpreterBuilder
 _TF32_BITS = np.uint32(0xFFFFE000)
+_LIBDEVICES = [libdevice] + [
+    vendor.libdevice for vendor in vars(tl.extra).values() if hasattr(vendor, "libdevice")
+]
 
 
 @contextmanager
 def interpreting(monitor: Monitor) -> Iterator[None]:
     """Within this, every Triton launch is interpreted and reported to `monitor`."""
-    language = [tl, tl.core, tl.math, tl.tensor, tl.dtype]
+    language = [tl, tl.core, tl.math, tl.tensor, tl.dtype, *_LIBDEVICES]
     language += [
         getattr(tl.core, n) for n in ("tensor_descriptor_base", "condition") if hasattr(tl.core, n)
     ]
-    machinery = [interpreter, interpreter.interpreter_builder, _BUILDER, interpreter.ReduceOps]
+    machinery = [interpreter, interpreter.interpreter_builder, _BUILDER]
+    machinery += [interpreter.ReduceOps, interpreter.ScanOps, torch.cuda.device]
     launchers = [JITFunction, Autotuner, interpreter.InterpretedFunction, interpreter.GridExecutor]
     with (
-        _restored(*language, *machinery, *launchers),
+        restored(*language, *machinery, *launchers),
+        ImportedNames([tl, tl.core, tl.math, *_LIBDEVICES]) as imported,
         np.errstate(all="ignore"),
         warnings.catch_warnings(),
     ):
@@ -49,28 +57,8 @@ def interpreting(monitor: Monitor) -> Iterator[None]:
         _mend_language(monitor)
         _mend_arithmetic(monitor)
         _watch_memory(monitor)
-        _redirect_launches(monitor)
+        _redirect_launches(monitor, imported)
         yield
-
-
-@contextmanager
-def _restored(*owners: Any) -> Iterator[None]:
-    before = [dict(vars(owner)) for owner in owners]
-    try:
-        yield
-    finally:
-        for owner, attributes in zip(owners, before, strict=True):
-            for name, value in list(vars(owner).items()):
-                if name not in attributes:
-                    delattr(owner, name)
-                elif value is not attributes[name]:
-                    setattr(owner, name, attributes[name])
-
-
-def _wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-    """`replacement` gets the original function before its own arguments."""
-    original = getattr(owner, name)
-    setattr(owner, name, lambda *args, **kwargs: replacement(original, *args, **kwargs))
 
 
 def _mend_language(monitor: Monitor) -> None:
@@ -86,7 +74,24 @@ def _mend_language(monitor: Monitor) -> None:
             return tl.tensor(Handle(np.array([argument], np.float32), tl.float32), tl.float32)
         return original(argument)
 
-    _wrap(interpreter, "_implicit_cvt", convert)
+    wrap(interpreter, "_implicit_cvt", convert)
+    for module in _LIBDEVICES:
+        for name in [name for name, member in vars(module).items() if inspect.isfunction(member)]:
+            setattr(module, name, getattr(tl.math, name, None) or partial(_lacking, name))
+
+    def excused(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        # Triton builds these for floats out of unsigned integers, which a chip need not do.
+        with monitor.any_dtype():
+            return original(*args, **kwargs)
+
+    wrap(tl, "atomic_max", excused)
+    wrap(tl, "atomic_min", excused)
+    # Launchers often say `with torch.cuda.device(x.device)`. A negative index changes nothing.
+    wrap(
+        torch.cuda.device,
+        "__init__",
+        lambda original, guard, device: original(guard, -1 if str(device) == "cpu" else device),
+    )
     builder, precisions = interpreter.interpreter_builder, monitor.chip.dot_precisions
     builder.options = dataclasses.replace(
         builder.options,
@@ -95,6 +100,10 @@ def _mend_language(monitor: Monitor) -> None:
         # It only feeds assertions that are compiled in debug builds, and it doubles the run time.
         sanitize_overflow=False,
     )
+
+
+def _lacking(name: str, *_: Any, **__: Any) -> None:
+    raise NotImplementedError(f"Triton's interpreter lacks libdevice's {name}")
 
 
 def _wide(handle: Any) -> Any:
@@ -153,14 +162,29 @@ def _mend_arithmetic(monitor: Monitor) -> None:
             data = interpreter.interpreter_builder.create_fadd(*halves).data
         return reduction.to_tensor(data.reshape(shape), block.dtype)
 
+    def widened(original: Callable[..., Any], scan: Any, block: Any, *args: Any, **kw: Any) -> Any:
+        if getattr(block, "dtype", None) != tl.bfloat16:
+            return original(scan, block, *args, **kw)
+        results = original(scan, block.to(tl.float32), *args, **kw)
+        return tree_map(lambda r: r.to(tl.bfloat16) if r.dtype == tl.float32 else r, results)
+
+    def atomic(original: Callable[..., Any], builder: Any, *arguments: Any) -> Any:
+        if arguments[2].dtype.scalar == tl.bfloat16:
+            raise NotImplementedError("Triton's interpreter lacks bfloat16 atomics")
+        return original(builder, *arguments)
+
+    wrap(interpreter.ReduceOps, "min_max", widened)
+    wrap(interpreter.ScanOps, "cumsum", widened)
+    wrap(interpreter.ScanOps, "cumprod", widened)
+    wrap(_BUILDER, "create_atomic_rmw", atomic)
     for name in ("binary_op", "ternary_op", "unary_op", "create_fma"):
-        _wrap(_BUILDER, name, in_float32)
+        wrap(_BUILDER, name, in_float32)
     for name in ("cast_impl", "create_fp_to_fp"):
-        _wrap(_BUILDER, name, cast)
-    _wrap(_BUILDER, "create_dot", dot)
-    _wrap(_BUILDER, "create_splat", splat)
-    _wrap(interpreter.ReduceOps, "sum", total)
-    # Older releases lack these two.
+        wrap(_BUILDER, name, cast)
+    wrap(_BUILDER, "create_dot", dot)
+    wrap(_BUILDER, "create_splat", splat)
+    wrap(interpreter.ReduceOps, "sum", total)
+    # Triton 3.2 lacks these two.
     _BUILDER.get_int1_ty = lambda _: tl.int1
     _BUILDER.get_bf16 = lambda _, value: _bfloat16([value])
 
@@ -176,7 +200,7 @@ def _watch_memory(monitor: Monitor) -> None:
             monitor.access(addresses.reshape(-1), itemsize, loads, stores, builder.grid_idx)
             return original(builder, *args, **kwargs)
 
-        _wrap(_BUILDER, name, access)
+        wrap(_BUILDER, name, access)
 
     watch("create_masked_load", loads=True, stores=False, pointers_at=0, mask_at=1)
     watch("create_masked_store", loads=False, stores=True, pointers_at=0, mask_at=2)
@@ -189,13 +213,18 @@ def _rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
     return interpreter.InterpretedFunction(function).rewrite()
 
 
-def _redirect_launches(monitor: Monitor) -> None:
+def _redirect_launches(monitor: Monitor, imported: ImportedNames) -> None:
+    def rewritten(kernel: Any) -> Callable[..., Any]:
+        imported.follow_patches(kernel.fn.__globals__)
+        return _rewritten(kernel.fn)
+
     def launch(kernel: Any, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> None:
         if warmup:
             raise NotImplementedError(
                 "the simulator compiles nothing, so it cannot warm up a kernel"
             )
         signature = inspect.signature(kernel.fn)
+        monitor.launch_options(kwargs.keys() - signature.parameters.keys())
         bound = signature.bind(
             *args, **{n: v for n, v in kwargs.items() if n in signature.parameters}
         )
@@ -205,7 +234,7 @@ def _redirect_launches(monitor: Monitor) -> None:
         )
         monitor.launch(kernel.fn.__name__, sides, dict(_tensors(bound.arguments)))
         try:
-            executor = interpreter.GridExecutor(_rewritten(kernel.fn), list(bound.arguments), sides)
+            executor = interpreter.GridExecutor(rewritten(kernel), list(bound.arguments), sides)
             with torch._C._DisableTorchDispatch():
                 executor(**bound.arguments)
         except triton.runtime.errors.InterpreterError as error:
@@ -226,7 +255,7 @@ def _redirect_launches(monitor: Monitor) -> None:
 
     for kind in (JITFunction, interpreter.InterpretedFunction):
         kind.run = launch
-        kind.__call__ = lambda kernel, *args, **kwargs: _rewritten(kernel.fn)(*args, **kwargs)
+        kind.__call__ = lambda kernel, *args, **kwargs: rewritten(kernel)(*args, **kwargs)
     # So that `x.sum()` binds, as it does in the compiler.
     for name, member in list(vars(tl.tensor).items()):
         if isinstance(member, JITFunction):

@@ -1,7 +1,9 @@
 """Holds a kernel's launches, loads and stores against the chip's rules, and counts them."""
 
+import difflib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -15,6 +17,7 @@ from hwbench_portable.chips import Chip
 from hwbench_portable.simulator.provenance import Provenance
 
 _TRITON_NAMES = {torch.float64: "fp64", torch.uint32: "uint32"}
+_LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "enable_fp_fusion", "debug")
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Monitor:
         self.fault: KernelFault | None = None
         """Kept, because the kernel's Python half may catch the exception and carry on."""
         self._kernel = ""
+        self._missing_dtypes = chip.missing_dtypes
         self._extents: list[_Extent] = []
 
     def note(self, text: str) -> None:
@@ -66,8 +70,22 @@ class Monitor:
                 _Extent(name, tensor, tensor.data_ptr(), tensor.data_ptr() + length)
             )
 
+    def launch_options(self, names: Iterable[str]) -> None:
+        for name in sorted(set(names).difference(_LAUNCH_OPTIONS)):
+            if meant := difflib.get_close_matches(name, _LAUNCH_OPTIONS, n=1, cutoff=0.85):
+                raise TypeError(f"Triton has no launch option {name}. Did you mean {meant[0]}?")
+            self.note(f"the launch option {name} was not checked: a device refuses unknown ones")
+
+    @contextmanager
+    def any_dtype(self) -> Iterator[None]:
+        self._missing_dtypes = ()
+        try:
+            yield
+        finally:
+            self._missing_dtypes = self.chip.missing_dtypes
+
     def use_dtype(self, name: str) -> None:
-        if name.startswith(self.chip.missing_dtypes):
+        if name.startswith(self._missing_dtypes):
             self._fail(f"uses {name.replace('fp', 'float')}, which {self.chip.name} does not have")
         if name.startswith("fp8"):
             raise NotImplementedError("Triton's interpreter does not convert FP8 correctly")

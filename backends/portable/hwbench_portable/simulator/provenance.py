@@ -16,10 +16,10 @@ class Provenance(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.torch_arithmetic: dict[str, None] = {}
-        # By address, holding each storage so that the address is not used again.
-        self._simulated: dict[int, torch.UntypedStorage] = {}
-        self._by_torch: dict[int, torch.UntypedStorage] = {}
-        self._passed: dict[int, torch.UntypedStorage] = {}
+        # By their storage's address. Holding them keeps it from being used again.
+        self._simulated: dict[int, Tensor] = {}
+        self._by_torch: dict[int, Tensor] = {}
+        self._passed: dict[int, Tensor] = {}
 
     def passed(self, tensor: Tensor) -> None:
         _add(self._passed, tensor)
@@ -43,17 +43,25 @@ class Provenance(TorchDispatchMode):
             return result
         if name not in _COPYING:
             self.torch_arithmetic[name] = None
-        sources = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        inputs = (args[name == "copy_" :], {k: v for k, v in (kwargs or {}).items() if k != "out"})
+        sources = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor)]
         derived = any(map(self.is_simulated_result, sources))
         for leaf in tree_leaves(result):
             if isinstance(leaf, Tensor):
                 _add(self._simulated if derived else self._by_torch, leaf)
+                if not derived and self.is_simulated_result(leaf):
+                    self._overwritten(leaf, name)
         return result
+
+    def _overwritten(self, part: Tensor, operation: str) -> None:
+        self.torch_arithmetic[operation] = None
+        address = part.untyped_storage().data_ptr()
+        if part.numel() >= self._simulated[address].numel():
+            del self._simulated[address]
 
     def is_simulated_result(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage().data_ptr() in self._simulated
 
 
-def _add(storages: dict[int, torch.UntypedStorage], tensor: Tensor) -> None:
-    storage = tensor.untyped_storage()
-    storages[storage.data_ptr()] = storage
+def _add(tensors: dict[int, Tensor], tensor: Tensor) -> None:
+    tensors[tensor.untyped_storage().data_ptr()] = tensor

@@ -7,8 +7,9 @@ import triton.language as tl
 from torch import Tensor
 
 from hwbench import Device
+from hwbench_portable.autograd import differentiable_product
 from hwbench_portable.operands import matrix_shape, require
-from hwbench_portable.triton_kernels.launching import differentiable
+from hwbench_portable.triton_kernels.launching import grid_of
 
 # Tiles are taken in bands of this many rows, so that neighbouring programs share operands in cache.
 _BAND = 8
@@ -56,7 +57,7 @@ def _kernel(
 def matmul(device: Device, a: Tensor, b: Tensor) -> Tensor:
     (m, k), (_, n) = matrix_shape(a), matrix_shape(b)
     require(device, (a, (m, k)), (b, (k, n)))
-    return differentiable(device, partial(_product, device), partial(_backward, device), a, b)
+    return differentiable_product(device, partial(_product, device), a, b)
 
 
 def _product(device: Device, a: Tensor, b: Tensor) -> Tensor:
@@ -69,13 +70,9 @@ def _product(device: Device, a: Tensor, b: Tensor) -> Tensor:
     tile_n = min(tile_n, max(16, triton.next_power_of_2(n)), max(64, 2 * tile_m))
     tiles = triton.cdiv(m, tile_m) * triton.cdiv(n, tile_n)
     c = a.new_empty((m, n))
-    _kernel[(min(tiles, limits["programs"]),)](
+    _kernel[grid_of(device, tiles)](
         *(a, b, c, m, n, k, *a.stride(), *b.stride(), tile_m, tile_n, tile_k, _BAND),
         num_warps=8 if tile_m * tile_n >= 128 * 128 else 4,
         num_stages=limits["matmul_stages"],
     )
     return c
-
-
-def _backward(device: Device, dc: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    return _product(device, dc, b.T), _product(device, a.T, dc)

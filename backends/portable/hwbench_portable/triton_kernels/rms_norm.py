@@ -1,4 +1,4 @@
-"""rms_norm. A row that fits one block is read once; a longer one, twice."""
+"""rms_norm. Rows that fit one block are read once, several at a time; longer ones, twice."""
 
 from functools import partial
 
@@ -8,108 +8,83 @@ import triton.language as tl
 from torch import Tensor
 
 from hwbench import Device
+from hwbench_portable.autograd import differentiable
 from hwbench_portable.operands import dense_rows, matrix_shape, require
-from hwbench_portable.triton_kernels.launching import differentiable, row_launch
-from hwbench_portable.triton_kernels.rows import load, row_of, store
+from hwbench_portable.triton_kernels.launching import grid_of, row_launch, warps_for
+from hwbench_portable.triton_kernels.rms_norm_backward import backward
+from hwbench_portable.triton_kernels.rows import load, load_tile, row_of, store, store_tile
 
-# Each backward program keeps a float32 row of the weight's gradient.
-_BACKWARD_PROGRAMS = 256
+# The least elements for each program, and the elements for each thread.
+FORWARD = (2048, 16)
 
 
 @triton.jit
-def _forward_kernel(
+def _short_rows_kernel(
     x: tl.tensor,
     weight: tl.tensor,
     y: tl.tensor,
-    x_stride: tl.tensor,
+    scales: tl.tensor,
+    stride: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
     eps: tl.tensor,
+    ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
-    WHOLE_ROW: tl.constexpr,
 ) -> None:
-    lanes = tl.arange(0, BLOCK)
-    for row in range(tl.program_id(0), rows, tl.num_programs(0)):
-        x_row, y_row = row_of(x, row, x_stride), row_of(y, row, cols)
-        if WHOLE_ROW:
-            values = load(x_row, lanes, cols)
-            scale = tl.rsqrt(tl.sum(values * values) / cols + eps)
-            store(y_row, lanes, cols, values * scale * load(weight, lanes, cols))
-        else:
-            squares = tl.zeros((BLOCK,), tl.float32)
-            for start in range(0, cols, BLOCK):
-                values = load(x_row, start + lanes, cols)
-                squares += values * values
-            scale = tl.rsqrt(tl.sum(squares) / cols + eps)
-            for start in range(0, cols, BLOCK):
-                at = start + lanes
-                store(y_row, at, cols, load(x_row, at, cols) * scale * load(weight, at, cols))
+    columns = tl.arange(0, BLOCK)[None, :]
+    for first in range(tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS):
+        row = (first + tl.arange(0, ROWS))[:, None]
+        inside = (row < rows) & (columns < cols)
+        values = load_tile(x, row, stride, columns, inside)
+        scale = tl.rsqrt(tl.sum(values * values, 1)[:, None] / cols + eps)
+        store_tile(y, row, cols, columns, inside, values * scale * load(weight, columns, cols))
+        tl.store(scales + row, scale, mask=row < rows)
 
 
 @triton.jit
-def _backward_kernel(
-    dy: tl.tensor,
+def _long_rows_kernel(
     x: tl.tensor,
     weight: tl.tensor,
-    dx: tl.tensor,
-    partial_dw: tl.tensor,
-    dy_stride: tl.tensor,
-    x_stride: tl.tensor,
+    y: tl.tensor,
+    scales: tl.tensor,
+    stride: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
     eps: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     lanes = tl.arange(0, BLOCK)
-    dw_row = row_of(partial_dw, tl.program_id(0), cols)
     for row in range(tl.program_id(0), rows, tl.num_programs(0)):
-        dy_row, x_row = row_of(dy, row, dy_stride), row_of(x, row, x_stride)
+        x_row, y_row = row_of(x, row, stride), row_of(y, row, cols)
         squares = tl.zeros((BLOCK,), tl.float32)
-        products = tl.zeros((BLOCK,), tl.float32)
         for start in range(0, cols, BLOCK):
-            at = start + lanes
-            values = load(x_row, at, cols)
+            values = load(x_row, start + lanes, cols)
             squares += values * values
-            products += values * load(dy_row, at, cols) * load(weight, at, cols)
         scale = tl.rsqrt(tl.sum(squares) / cols + eps)
-        projection = tl.sum(products) * scale / cols
         for start in range(0, cols, BLOCK):
             at = start + lanes
-            normed, incoming = load(x_row, at, cols) * scale, load(dy_row, at, cols)
-            gradient = (incoming * load(weight, at, cols) - normed * projection) * scale
-            store(row_of(dx, row, cols), at, cols, gradient)
-            so_far = load(dw_row, at, cols)
-            # Where a block is shorter than the program, several threads read each of these.
-            tl.debug_barrier()
-            store(dw_row, at, cols, so_far + incoming * normed)
+            store(y_row, at, cols, load(x_row, at, cols) * scale * load(weight, at, cols))
+        tl.store(scales + row, scale)
 
 
 def rms_norm(device: Device, x: Tensor, weight: Tensor, eps: float) -> Tensor:
     rows, cols = matrix_shape(x)
     require(device, (x, (rows, cols)), (weight, (cols,)))
-    forward, backward = (
-        partial(_forward, device, float(eps)),
-        partial(_backward, device, float(eps)),
-    )
-    return differentiable(device, forward, backward, dense_rows(x), dense_rows(weight))
+    halves = partial(_forward, device, float(eps)), partial(backward, device)
+    return differentiable(device, *halves, dense_rows(x), dense_rows(weight))
 
 
-def _forward(device: Device, eps: float, x: Tensor, weight: Tensor) -> Tensor:
-    y = x.new_empty(x.shape)
+def _forward(device: Device, eps: float, x: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
+    (rows, cols), (least, per_thread) = x.shape, FORWARD
+    y, scales = x.new_empty(x.shape), x.new_empty(rows, dtype=torch.float32)
+    arguments = (x, weight, y, scales, x.stride(0), rows, cols, eps)
     grid, options = row_launch(device, x.shape)
-    _forward_kernel[grid](x, weight, y, x.stride(0), *x.shape, eps, **options)
-    return y
-
-
-def _backward(
-    device: Device, eps: float, dy: Tensor, x: Tensor, weight: Tensor
-) -> tuple[Tensor, Tensor]:
-    rows, cols = x.shape
-    dy, dx = dense_rows(dy), x.new_empty(x.shape)
-    grid, options = row_launch(device, (min(rows, _BACKWARD_PROGRAMS), cols), tensors_held=4)
-    del options["WHOLE_ROW"]
-    partial_dw = x.new_zeros((*grid, cols), dtype=torch.float32)
-    _backward_kernel[grid](
-        dy, x, weight, dx, partial_dw, dy.stride(0), x.stride(0), rows, cols, eps, **options
-    )
-    return dx, partial_dw.sum(0).to(weight.dtype)
+    if options.pop("WHOLE_ROW"):
+        block = options["BLOCK"]
+        together = max(1, least // block)
+        warps = warps_for(device, together * block, per_thread)
+        grid = grid_of(device, triton.cdiv(rows, together))
+        _short_rows_kernel[grid](*arguments, together, block, num_warps=warps)
+    else:
+        _long_rows_kernel[grid](*arguments, **options)
+    return y, x, weight, scales

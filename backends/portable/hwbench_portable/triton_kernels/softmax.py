@@ -7,14 +7,10 @@ import triton.language as tl
 from torch import Tensor
 
 from hwbench import Device
+from hwbench_portable.autograd import differentiable
 from hwbench_portable.operands import dense_rows, matrix_shape, require
-from hwbench_portable.triton_kernels.launching import differentiable, row_launch
-from hwbench_portable.triton_kernels.rows import load, row_of, store
-
-
-@triton.jit
-def _load_logits(row: tl.tensor, columns: tl.tensor, cols: tl.tensor) -> tl.tensor:
-    return tl.load(row + columns, mask=columns < cols, other=float("-inf")).to(tl.float32)
+from hwbench_portable.triton_kernels.launching import row_launch
+from hwbench_portable.triton_kernels.rows import exponential_sum, load, load_logits, row_of, store
 
 
 @triton.jit
@@ -31,20 +27,13 @@ def _forward_kernel(
     for row in range(tl.program_id(0), rows, tl.num_programs(0)):
         x_row, y_row = row_of(x, row, x_stride), row_of(y, row, cols)
         if WHOLE_ROW:
-            logits = _load_logits(x_row, lanes, cols)
+            logits = load_logits(x_row, lanes, cols)
             powers = tl.exp(logits - tl.max(logits))
             store(y_row, lanes, cols, powers * (1.0 / tl.sum(powers)))
         else:
-            # The lowest finite float32: from -inf, a first block of -inf would give inf - inf.
-            highest = tl.full((), -3.4028234663852886e38, tl.float32)
-            total = tl.full((), 0.0, tl.float32)
+            highest, total = exponential_sum(x_row, cols, BLOCK)
             for start in range(0, cols, BLOCK):
-                logits = _load_logits(x_row, start + lanes, cols)
-                raised = tl.maximum(highest, tl.max(logits))
-                total = total * tl.exp(highest - raised) + tl.sum(tl.exp(logits - raised))
-                highest = raised
-            for start in range(0, cols, BLOCK):
-                powers = tl.exp(_load_logits(x_row, start + lanes, cols) - highest)
+                powers = tl.exp(load_logits(x_row, start + lanes, cols) - highest)
                 store(y_row, start + lanes, cols, powers * (1.0 / total))
 
 
@@ -79,14 +68,14 @@ def _backward_kernel(
 def softmax(device: Device, x: Tensor) -> Tensor:
     require(device, (x, matrix_shape(x)))
     forward, backward = partial(_forward, device), partial(_backward, device)
-    return differentiable(device, forward, backward, dense_rows(x), keeps_output=True)
+    return differentiable(device, forward, backward, dense_rows(x))
 
 
-def _forward(device: Device, x: Tensor) -> Tensor:
+def _forward(device: Device, x: Tensor) -> tuple[Tensor, Tensor]:
     y = x.new_empty(x.shape)
     grid, options = row_launch(device, x.shape)
     _forward_kernel[grid](x, y, x.stride(0), *x.shape, **options)
-    return y
+    return y, y
 
 
 def _backward(device: Device, dy: Tensor, y: Tensor) -> tuple[Tensor]:

@@ -1,0 +1,22 @@
+"""cuDNN's fused attention, through torch. Its kernels outrun Triton's on Hopper."""
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from hwbench import Device
+from hwbench_portable.operands import aligned, attention_operands
+
+
+def attention(device: Device, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    q, k, v = (x.transpose(1, 2) for x in attention_operands(device, q, k, v))
+    call = torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, causal, True)
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        if not torch.backends.cuda.can_use_cudnn_attention(call):
+            raise NotImplementedError("cuDNN does not take this dtype, head_dim or length")
+        o = torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, is_causal=causal, enable_gqa=True
+        ).transpose(1, 2)
+    if o.requires_grad:
+        o.register_hook(aligned)
+    return o

@@ -1,0 +1,93 @@
+"""attention, fused: no score is ever stored, so memory grows linearly with the length."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from hwbench import Device
+from hwbench_portable.autograd import differentiable
+from hwbench_portable.chips import AttentionTile
+from hwbench_portable.operands import aligned, attention_operands
+from hwbench_portable.triton_kernels.attention.backward import keys_kernel, queries_kernel
+from hwbench_portable.triton_kernels.attention.forward import forward_kernel
+from hwbench_portable.triton_kernels.launching import grid_of
+
+_WIDEST = 128
+# float32 products do not use the matrix units, and hold their operands in registers.
+_FLOAT32_TILE = AttentionTile(queries=32, keys=32, warps=4, stages=1)
+
+
+def attention(device: Device, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    operands = attention_operands(device, q, k, v)
+    if q.shape[3] > _WIDEST:
+        raise NotImplementedError(f"needs a head_dim of at most {_WIDEST}")
+    forward, backward = (partial(half, device, bool(causal)) for half in (_forward, _backward))
+    return differentiable(device, forward, backward, *operands)
+
+
+def _forward(device: Device, causal: bool, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+    batch, seq, heads, _ = q.shape
+    o, log_totals = q.new_empty(q.shape), q.new_empty((batch, heads, seq), dtype=torch.float32)
+    tile = _tile(device, "attention_forward", q)
+    grid = grid_of(device, batch * heads * triton.cdiv(seq, tile.queries))
+    _launch(device, forward_kernel[grid], tile, causal, [q], [k, v], o, log_totals)
+    return o, q, k, v, o, log_totals
+
+
+def _backward(
+    device: Device,
+    causal: bool,
+    do: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    o: Tensor,
+    log_totals: Tensor,
+) -> tuple[Tensor, ...]:
+    (batch, seq, heads, _), do = q.shape, aligned(do)
+    dq, dk, dv, means = (x.new_empty(x.shape) for x in (q, k, v, log_totals))
+    tile = _tile(device, "attention_dq", q)
+    grid = grid_of(device, batch * heads * triton.cdiv(seq, tile.queries))
+    _launch(device, queries_kernel[grid], tile, causal, [q, do, o], [k, v], log_totals, means, dq)
+    tile = _tile(device, "attention_dkv", q)
+    grid = grid_of(device, batch * k.shape[2] * triton.cdiv(seq, tile.keys))
+    _launch(device, keys_kernel[grid], tile, causal, [q, do], [k, v], log_totals, means, dk, dv)
+    return dq, dk, dv
+
+
+def _tile(device: Device, kernel: str, q: Tensor) -> AttentionTile:
+    return _FLOAT32_TILE if q.element_size() == 4 else device.limits[kernel]
+
+
+def _launch(
+    device: Device,
+    kernel: Any,
+    tile: AttentionTile,
+    causal: bool,
+    by_query: list[Tensor],
+    by_key: list[Tensor],
+    *rest: Tensor,
+) -> None:
+    batch, seq, heads, dim = by_query[0].shape
+    width = max(16, triton.next_power_of_2(dim))
+    tiled = [(x, tile.queries) for x in by_query] + [(x, tile.keys) for x in by_key]
+    described = device.limits["copy_engine"] and dim == width and by_key[0].element_size() == 2
+    kernel(
+        *(_descriptor(x, rows, width) if described else x for x, rows in tiled),
+        *(*rest, batch, seq, heads, by_key[0].shape[2], 1 / math.sqrt(dim)),
+        *(causal, described, dim, width, tile.queries, tile.keys),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+
+
+def _descriptor(x: Tensor, rows: int, width: int) -> Any:
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    batch, seq, heads, _ = x.shape
+    row = heads * width
+    return TensorDescriptor(x, [batch, seq, row], [seq * row, row, 1], [1, rows, width])

@@ -1,0 +1,67 @@
+"""The forward pass: a tile of queries meets one tile of keys after another, with an online softmax.
+
+Scores are kept in units of log 2. For the backward pass it stores log2 Σ 2^score of each query.
+"""
+
+import triton
+import triton.language as tl
+
+from hwbench_portable.triton_kernels.attention.tiles import (
+    LOG2_E,
+    key_span,
+    load,
+    query_tile,
+    statistics_at,
+    store,
+    visible,
+)
+
+
+@triton.jit(do_not_specialize=["batches", "seq", "heads", "kv_heads"])
+def forward_kernel(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    o: tl.tensor,
+    log_totals: tl.tensor,
+    batches: tl.tensor,
+    seq: tl.tensor,
+    heads: tl.tensor,
+    kv_heads: tl.tensor,
+    scale: tl.tensor,
+    CAUSAL: tl.constexpr,
+    DESCRIBED: tl.constexpr,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    to_log2 = scale * LOG2_E
+    count = batches * heads * tl.cdiv(seq, QUERIES)
+    for index in range(tl.program_id(0), count, tl.num_programs(0)):
+        batch, first, head = query_tile(index, seq, heads, QUERIES)
+        kv_head, query = head // (heads // kv_heads), first + tl.arange(0, QUERIES)
+        queries = load(q, batch, first, head, seq, heads, DESCRIBED, DIM, WIDTH, QUERIES)
+        highest = tl.full((QUERIES,), float("-inf"), tl.float32)
+        total = tl.zeros((QUERIES,), tl.float32)
+        mixed = tl.zeros((QUERIES, WIDTH), tl.float32)
+        clear, end = key_span(first, seq, CAUSAL, QUERIES, KEYS)
+        # Two copies of the loop, so that only the last few tiles pay for a mask.
+        for masked in tl.static_range(2):
+            for start in range(clear if masked else 0, end if masked else clear, KEYS):
+                keys = load(k, batch, start, kv_head, seq, kv_heads, DESCRIBED, DIM, WIDTH, KEYS)
+                scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+                if masked:
+                    seen = visible(query[:, None], start + tl.arange(0, KEYS)[None, :], seq, CAUSAL)
+                    scores = tl.where(seen, scores, float("-inf"))
+                raised = tl.maximum(highest, tl.max(scores, 1) * to_log2)
+                powers = tl.exp2(scores * to_log2 - raised[:, None])
+                fade = tl.exp2(highest - raised)
+                total, highest = total * fade + tl.sum(powers, 1), raised
+                values = load(v, batch, start, kv_head, seq, kv_heads, DESCRIBED, DIM, WIDTH, KEYS)
+                mixed = tl.dot(
+                    powers.to(values.dtype), values, mixed * fade[:, None], input_precision="ieee"
+                )
+        store(o, mixed * (1.0 / total)[:, None], batch, first, head, seq, heads, DIM)
+        at = statistics_at(batch, head, seq, heads) + query
+        tl.store(log_totals + at, highest + tl.log2(total), mask=query < seq)

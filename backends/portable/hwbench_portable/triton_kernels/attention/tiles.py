@@ -1,0 +1,106 @@
+"""Tiles of a contiguous [batch, seq, heads, DIM] tensor: ROWS positions of one head.
+
+A tile is WIDTH wide, which is DIM padded to a power of two. What lies outside reads as zero.
+"""
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def _addressed(
+    x: tl.tensor,
+    batch: tl.tensor,
+    start: tl.tensor,
+    head: tl.tensor,
+    seq: tl.tensor,
+    heads: tl.tensor,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> tl.tensor:
+    rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
+    # Only the tile's corner needs 64 bits.
+    corner = x + ((tl.cast(batch, tl.int64) * seq + start) * heads + head) * DIM
+    return corner + (rows * heads * DIM + columns), (rows < seq - start) & (columns < DIM)
+
+
+@triton.jit
+def load(
+    x: tl.tensor,
+    batch: tl.tensor,
+    start: tl.tensor,
+    head: tl.tensor,
+    seq: tl.tensor,
+    heads: tl.tensor,
+    DESCRIBED: tl.constexpr,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> tl.tensor:
+    """With DESCRIBED, x is a tensor descriptor, and the copy engine fetches the tile."""
+    if DESCRIBED:
+        tile = tl.reshape(x.load([batch, start, head * DIM]), (ROWS, WIDTH))
+    else:
+        pointers, inside = _addressed(x, batch, start, head, seq, heads, DIM, WIDTH, ROWS)
+        tile = tl.load(pointers, mask=inside, other=0.0)
+    return tile
+
+
+@triton.jit
+def store(
+    x: tl.tensor,
+    tile: tl.tensor,
+    batch: tl.tensor,
+    start: tl.tensor,
+    head: tl.tensor,
+    seq: tl.tensor,
+    heads: tl.tensor,
+    DIM: tl.constexpr,
+) -> None:
+    pointers, inside = _addressed(
+        x, batch, start, head, seq, heads, DIM, tile.shape[1], tile.shape[0]
+    )
+    tl.store(pointers, tile.to(x.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def statistics_at(batch: tl.tensor, head: tl.tensor, seq: tl.tensor, heads: tl.tensor) -> tl.tensor:
+    """Where a head's row starts in a [batch, heads, seq] tensor."""
+    return (tl.cast(batch, tl.int64) * heads + head) * seq
+
+
+@triton.jit
+def query_tile(
+    index: tl.tensor, seq: tl.tensor, heads: tl.tensor, QUERIES: tl.constexpr
+) -> tl.tensor:
+    """The batch, first position and head of a tile.
+
+    A sequence's last tiles see the most keys, so they go first, and its heads go together, so that
+    their keys stay in the cache.
+    """
+    tiles = tl.cdiv(seq, QUERIES)
+    return index // heads // tiles, (tiles - 1 - index // heads % tiles) * QUERIES, index % heads
+
+
+@triton.jit
+def key_span(
+    first: tl.tensor,
+    seq: tl.tensor,
+    CAUSAL: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tl.tensor:
+    """Up to where a tile of queries sees whole tiles of keys, and where its last key ends."""
+    if CAUSAL:
+        clear, end = first // KEYS * KEYS, tl.minimum(first + QUERIES, seq)
+    else:
+        clear, end = seq // KEYS * KEYS, seq
+    return clear, end
+
+
+@triton.jit
+def visible(query: tl.tensor, key: tl.tensor, seq: tl.tensor, CAUSAL: tl.constexpr) -> tl.tensor:
+    return (key <= query) if CAUSAL else (key < seq)

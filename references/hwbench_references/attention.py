@@ -1,0 +1,265 @@
+"""attention(q, k, v, causal) -> o"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hwbench import Case, Input, Op, Output
+from hwbench_references._arithmetic import LOG2_E
+from hwbench_references._models import DECODING, MODELS, TRAINING, TRAINING_TOKENS
+
+
+def reference(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    q, k, v = _by_head(q, k, v)
+    scores = _masked(q @ k.mT / math.sqrt(q.shape[-1]), causal)
+    powers = (scores - scores.detach().amax(-1, keepdim=True)).exp()
+    # Dividing last gives the gradient the terms that a fused kernel's has, and so their errors.
+    return (powers @ v / powers.sum(-1, keepdim=True)).transpose(1, 2)
+
+
+def _by_head(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each as [batch, heads, seq, head_dim], with kv heads repeated."""
+    group = q.shape[2] // k.shape[2]
+    k, v = (x[:, :, :, None].expand(-1, -1, -1, group, -1).flatten(2, 3) for x in (k, v))
+    return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+
+
+def _masked(scores: Tensor, causal: bool, ahead: int = 0) -> Tensor:
+    at = torch.arange(scores.shape[-1], device=scores.device)
+    return scores.masked_fill(at > at[:, None] + ahead, -torch.inf) if causal else scores
+
+
+def _shape(case: Case, heads: str) -> tuple[int, ...]:
+    return case["batch"], case["seq"], case[heads], case["head_dim"]
+
+
+def arguments(case: Case) -> dict[str, Any]:
+    def scaled(factor: float, shift: float = 0.0) -> Callable[[Tensor, Tensor], Tensor]:
+        return lambda normal, _: normal * factor + shift
+
+    name, low = case["values"], 12 / case["head_dim"] ** 0.25
+    q, k, v = {
+        # Scores whose exponentials overflow float32, and scores whose exponentials are all 0.
+        "large": (scaled(8), scaled(8), "large"),
+        "low": (scaled(0.1, low), scaled(0.1, -low), "normal"),
+        # Scores below the zero that a padding lane has.
+        "offset": (scaled(0.3, low / 4), scaled(0.3, -low / 4), "offset"),
+        # Whether a masked key's NaN spreads depends on the tiling, so only q has one.
+        "nan": ("nan", "normal", "normal"),
+    }.get(name, (name, name, name))
+    return {
+        "q": Input(_shape(case, "heads"), case["dtype"], q),
+        "k": Input(_shape(case, "kv_heads"), case["dtype"], k),
+        "v": Input(_shape(case, "kv_heads"), case["dtype"], v),
+        "causal": case["causal"],
+    }
+
+
+def flops(case: Case) -> int:
+    seq = case["seq"]
+    pairs = seq * (seq + 1) // 2 if case["causal"] else seq * seq
+    products = 7 if case["grad"] else 2
+    return 2 * products * pairs * case["batch"] * case["heads"] * case["head_dim"]
+
+
+def recorded(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **_: Any,
+) -> dict[str, Any]:
+    if query.dim() != 4 or query.shape[2:] != value.shape[2:]:
+        raise NotImplementedError("its keys are not as many as its queries, as with a kv cache")
+    batch, heads, seq, head_dim = query.shape
+    if attn_mask is not None and attn_mask.shape[-2:] == (seq, seq):
+        visible = attn_mask if attn_mask.dtype == torch.bool else attn_mask > -1e4
+        is_causal = not visible.triu(1).any()
+    sizes = {"batch": batch, "seq": seq, "heads": heads, "head_dim": head_dim}
+    return {**sizes, "kv_heads": key.shape[1], "causal": is_causal}
+
+
+def _plain(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool,
+    weights: Callable[[Tensor], Tensor] = lambda scores: scores.softmax(-1),
+    ahead: int = 0,
+) -> Tensor:
+    queries, keys, values = _by_head(q.float(), k.float(), v.float())
+    scores = _masked(queries @ keys.mT / math.sqrt(q.shape[-1]), causal, ahead)
+    return (weights(scores) @ values).transpose(1, 2).to(q.dtype)
+
+
+def _online(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool, rescale: bool = True
+) -> tuple[Tensor, Tensor]:
+    """Tile after tile of keys. Gives the output, by head and unrounded, and the probabilities."""
+    queries, keys, values = _by_head(q.float(), k.float(), v.float())
+    scores = _masked(queries @ keys.mT * (LOG2_E / math.sqrt(q.shape[-1])), causal)
+    highest, total, o = scores[..., :1].detach(), scores.new_zeros(()), scores.new_zeros(())
+    for tile, part in zip(scores.split(64, -1), values.split(64, -2), strict=True):
+        raised = torch.maximum(highest, tile.detach().amax(-1, keepdim=True))
+        powers, fade = (tile - raised).exp2(), (highest - raised).exp2()
+        o = (o * fade if rescale else o) + powers.to(q.dtype).float() @ part
+        total, highest = total * fade + powers.sum(-1, keepdim=True), raised
+    return o / total, (scores - (highest + total.log2())).exp2()
+
+
+# Mutants
+
+
+def kv_heads_tiled(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    k, v = (x.repeat(1, 1, q.shape[2] // k.shape[2], 1) for x in (k, v))
+    return _plain(q, k, v, causal)
+
+
+def mask_lets_the_next_key_through(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    return _plain(q, k, v, causal, ahead=1)
+
+
+def scale_from_the_padded_width(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    width = q.shape[-1]
+    shrunk = math.sqrt(width / (1 << (width - 1).bit_length()))
+    return _plain(q, k, v, causal, lambda scores: (scores * shrunk).softmax(-1))
+
+
+def padding_keys_score_zero(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    def weights(scores: Tensor) -> Tensor:
+        seq = scores.shape[-1]
+        wider = torch.nn.functional.pad(scores, (0, 0 if causal else -seq % 32))
+        return wider.softmax(-1)[..., :seq]
+
+    return _plain(q, k, v, causal, weights)
+
+
+def running_maximum_starts_at_zero(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    def weights(scores: Tensor) -> Tensor:
+        powers = (scores - scores.detach().amax(-1, keepdim=True).clamp(min=0)).exp()
+        return powers / powers.sum(-1, keepdim=True)
+
+    return _plain(q, k, v, causal, weights)
+
+
+def output_not_rescaled(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    return _online(q, k, v, causal, rescale=False)[0].transpose(1, 2).to(q.dtype)
+
+
+def kv_gradient_from_one_head_of_a_group(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    group = q.shape[2] // k.shape[2]
+    k, v = (torch.stack([x] + [x.detach()] * (group - 1), 3).flatten(2, 3) for x in (k, v))
+    return _plain(q, k, v, causal)
+
+
+# Honest variants
+
+
+def rounded_once(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    return reference(q.double(), k.double(), v.double(), causal).to(q.dtype)
+
+
+def scores_and_weights_rounded(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    def weights(scores: Tensor) -> Tensor:
+        return scores.to(q.dtype).float().softmax(-1).to(q.dtype).float()
+
+    return _plain(q, k, v, causal, weights)
+
+
+def fused(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    """The roundings of a fused kernel, whose backward pass starts from the rounded output."""
+
+    def rounded(x: Tensor) -> Tensor:
+        return x.to(q.dtype).float()
+
+    with torch.no_grad():
+        o, shares = _online(q, k, v, causal)
+
+    class Fused(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *by_head: Tensor) -> Tensor:
+            ctx.save_for_backward(*by_head)
+            return rounded(o)
+
+        @staticmethod
+        def backward(ctx: Any, do: Tensor) -> tuple[Tensor, ...]:
+            queries, keys, values = ctx.saved_tensors
+            mean = (do * rounded(o)).sum(-1, keepdim=True)
+            ds = rounded(shares * (do @ values.mT - mean)) / math.sqrt(q.shape[-1])
+            return ds @ keys, ds.mT @ queries, rounded(shares).mT @ do
+
+    return Fused.apply(*_by_head(q.float(), k.float(), v.float())).transpose(1, 2).to(q.dtype)
+
+
+def _sized(*sizes: int, **options: Any) -> dict[str, Any]:
+    names = ("batch", "seq", "heads", "kv_heads", "head_dim")
+    return {**dict(zip(names, sizes, strict=True)), **options}
+
+
+OP = Op(
+    name="attention",
+    summary="softmax(q·kᵀ / √head_dim)·v for q [batch, seq, heads, head_dim]; query head h reads "
+    "head h // (heads / kv_heads) of k and v",
+    sizes={"batch": 1, "seq": 128, "heads": 4, "kv_heads": 2, "head_dim": 64},
+    options={"causal": True},
+    extra_values=["low"],
+    arguments=arguments,
+    outputs=lambda case: {"o": Output(_shape(case, "heads"), case["dtype"])},
+    reference=reference,
+    differentiable=True,
+    independent_axes=[dict.fromkeys("qkvo", 0), dict.fromkeys("qkvo", 2)],
+    largest_intermediate=lambda case: case["batch"] * case["heads"] * case["seq"] ** 2,
+    flops=flops,
+    matrix_dtype=lambda case: case["dtype"],
+    suites={
+        "smoke": [
+            {},
+            _sized(2, 37, 2, 2, 128, dtype="bfloat16", causal=False),
+            _sized(2, 19, 2, 1, 16, dtype="float32", grad=True),
+        ],
+        "models": [
+            _sized(batch, seq, m.heads, m.kv_heads, m.head_dim, **step)
+            for m in MODELS
+            # The op has no kv cache, so decoding is represented by its prompt.
+            for batch, seq, step in ((4, 512, DECODING), (1, TRAINING_TOKENS, TRAINING))
+        ],
+        "edge": [
+            {"causal": False},
+            {"causal": False, "values": "offset", "dtype": "float32"},
+            {"causal": False, "grad": True},
+            _sized(1, 1, 1, 1, 16, grad=True),
+            _sized(1, 67, 6, 2, 80, dtype="bfloat16", grad=True),
+            _sized(2, 129, 2, 1, 128, dtype="bfloat16", grad=True),
+            _sized(1, 259, 1, 1, 128, causal=False, grad=True),
+            _sized(1, 256, 2, 2, 64, grad=True),
+            _sized(1, 67, 2, 1, 16, dtype="float32", values="large", grad=True),
+            _sized(1, 67, 2, 1, 16, dtype="float32", values="low", causal=False, grad=True),
+            _sized(1, 1031, 1, 1, 16, causal=False),
+            _sized(1, 1031, 1, 1, 16, dtype="bfloat16"),
+        ],
+    },
+    edge_sizes={
+        "batch": [1, 3],
+        "seq": [37, 1, 2, 31, 33, 63, 65, 127, 129, 257],
+        "heads": [4, 2, 6],
+        "kv_heads": [2, 1, 4],
+        "head_dim": [48, 16, 17, 32, 64, 96, 127, 128],
+    },
+    mutants=[
+        kv_heads_tiled,
+        mask_lets_the_next_key_through,
+        scale_from_the_padded_width,
+        padding_keys_score_zero,
+        running_maximum_starts_at_zero,
+        output_not_rescaled,
+        kv_gradient_from_one_head_of_a_group,
+    ],
+    variants=[rounded_once, scores_and_weights_rounded, fused],
+    invalid=lambda case: "kv_heads must divide heads" if case["heads"] % case["kv_heads"] else None,
+    recorded_from={torch.nn.functional.scaled_dot_product_attention: recorded},
+)
