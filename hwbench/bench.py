@@ -3,7 +3,7 @@
 import platform
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -14,11 +14,12 @@ from typing import Any
 import torch
 
 from hwbench.case import Case
+from hwbench.device import TorchDevice
 from hwbench.errors import KernelFault, Unavailable, describe
 from hwbench.kernels import is_user_kernel, load_user_kernel, ops_implemented
-from hwbench.opening import open_device
+from hwbench.opening import open_device, try_open
 from hwbench.plugins import DISTRIBUTION, registry
-from hwbench.results import Diagnosis, Environment, Result, Traffic, blank_result
+from hwbench.results import Diagnosis, Environment, Result, Roof, Traffic, blank_result
 from hwbench.settings import Settings
 from hwbench.timing.trials import TrialTimer, least_traffic
 from hwbench.verdict.allocations import warm_up_dispatch
@@ -28,6 +29,7 @@ from hwbench.verdict.shrink import shrink
 from hwbench.verdict.trial import Trial
 
 _HOST_FOLDER = str(Path(__file__).parent)
+_MOST_DEVICES = 64
 
 
 class Bench:
@@ -36,6 +38,7 @@ class Bench:
         self.settings = replace(settings, backend=self.backend.name)
         self.functions: dict[tuple[str, str], Callable[..., Any]] = {}
         """The kernels loaded so far, by op and name."""
+        self._moved: Mapping[str, str] = {}
         self._timer = TrialTimer(self.device, settings.cache)
         self._last_problem: Problem | None = None
 
@@ -46,19 +49,37 @@ class Bench:
             mode=self.settings.mode,
             device=self.device.name,
             device_index=self.device.index,
+            host=platform.node(),
             seed=self.settings.seed,
             started=datetime.now(UTC).isoformat(timespec="seconds"),
             versions={
                 "hwbench": version(DISTRIBUTION),
                 "python": platform.python_version(),
+                "system": platform.platform(),
                 "torch": str(torch.__version__),
                 **self.device.details,
             },
             problems=registry().problems,
         )
 
+    def device_count(self) -> int:
+        if isinstance(self.device, TorchDevice):
+            return self.device.module.device_count()
+        for index in range(1, _MOST_DEVICES):
+            try:
+                # A backend that ignores the index has one device.
+                if try_open(self.backend, index).index != index:
+                    return index
+            except Unavailable:
+                return index
+        return _MOST_DEVICES
+
+    def relocate(self, moved: Mapping[str, str]) -> None:
+        """Where the user's kernels lie on this machine, by the names that the user gave them."""
+        self._moved = moved
+
     def ops_implemented(self, kernel: str, candidates: Sequence[str], chosen: bool) -> list[str]:
-        return ops_implemented(kernel, candidates, chosen)
+        return ops_implemented(self._moved.get(kernel, kernel), candidates, chosen)
 
     def healthy(self) -> bool:
         """False after an error that sticks to the device, such as an illegal address."""
@@ -143,6 +164,16 @@ class Bench:
             result.timing = timing
             if timing is None:
                 result.notes.append("not timed: it started no work on the device")
+            elif timing.floor_us is not None:
+                timing.roof = self._roof(trial.problem)
+
+    def _roof(self, problem: Problem) -> Roof:
+        ceilings = self._timer._ceilings
+        roof = Roof(gb_per_s=ceilings.bytes_per_us() / 1e3)
+        if problem.op.matrix_dtype:
+            roof.matrix_dtype = problem.op.matrix_dtype(problem.case)
+            roof.tflop_per_s = ceilings.flop_per_us(roof.matrix_dtype) / 1e6
+        return roof
 
     def _problem(self, case: Case) -> Problem:
         if self._last_problem is None or self._last_problem.case != case:
@@ -163,7 +194,7 @@ class Bench:
 
     def _load(self, op: str, name: str) -> Callable[..., Any]:
         if is_user_kernel(name):
-            return load_user_kernel(name)
+            return load_user_kernel(self._moved.get(name, name))
         kernel = next(k for k in registry().kernels(self.backend) if (k.op, k.name) == (op, name))
         if self.settings.simulated and not kernel.simulated:
             raise NotImplementedError(f"the simulator cannot execute the {name} kernel")
@@ -197,7 +228,9 @@ def _record(result: Result, error: BaseException) -> None:
     result.reason = " ".join(str(error).split())
     if isinstance(error, Mismatch):
         result.status, result.error_ratio = "failed", error.ratio
-        result.diagnosis = Diagnosis(worst=error.worst, where=list(error.where))
+        result.diagnosis = Diagnosis(
+            worst=error.worst, where=list(error.where), error_map=error.error_map
+        )
     elif isinstance(error, KernelFault):
         result.status, result.diagnosis = "failed", Diagnosis()
     elif isinstance(error, NotImplementedError):
@@ -206,7 +239,13 @@ def _record(result: Result, error: BaseException) -> None:
         result.status = "skipped"
     else:
         result.status, result.reason = "crashed", describe(error)
-        result.diagnosis = Diagnosis(traceback=_frames_outside_host(error))
+        result.diagnosis = Diagnosis(traceback=_storable(_frames_outside_host(error)))
+    result.reason = _storable(result.reason)
+
+
+def _storable(text: str) -> str:
+    """A message about undecodable bytes holds lone surrogates, which UTF-8 cannot."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _frames_outside_host(error: BaseException) -> str:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
 
 from hwbench.case import Case
 from hwbench.errors import UsageError
@@ -14,6 +14,11 @@ from hwbench.settings import Settings
 
 Status = Literal["passed", "failed", "unsupported", "skipped", "crashed", "timeout"]
 BAD_STATUSES = ("failed", "crashed", "timeout")
+SCHEMA_VERSION = 1
+AnyFloat = Annotated[
+    float,
+    WithJsonSchema({"anyOf": [{"type": "number"}, {"enum": ["NaN", "Infinity", "-Infinity"]}]}),
+]
 
 
 class Record(BaseModel):
@@ -26,17 +31,38 @@ class Record(BaseModel):
 class Element(Record):
     output: str
     index: list[int]
-    got: float
-    expected: float
-    bound: float
+    got: AnyFloat
+    expected: AnyFloat
+    bound: AnyFloat
+
+
+class ErrorMap(Record):
+    """An output as a grid: its last axis runs across, and all the others down.
+
+    Each digit is a cell. It is 0 if no element there is wrong, and else the wrong share in ninths,
+    rounded up.
+    """
+
+    output: str
+    shape: list[int]
+    cells: list[Annotated[str, Field(pattern="^[0-9]{1,256}$")]] = Field(min_length=1)
 
 
 class Diagnosis(Record):
     worst: Element | None = None
     where: list[str] = []
+    error_map: ErrorMap | None = None
     traceback: str | None = None
     smallest_case: str | None = None
     rerun: str | None = None
+
+
+class Roof(Record):
+    """The device's measured ceilings that apply to one case."""
+
+    gb_per_s: float
+    tflop_per_s: float | None = None
+    matrix_dtype: str | None = None
 
 
 class Timing(Record):
@@ -55,6 +81,7 @@ class Timing(Record):
     floor_us: float | None = None
     percent_of_floor: float | None = None
     limited_by: Literal["memory", "matrix"] | None = None
+    roof: Roof | None = None
     peak_extra_bytes: int | None = None
     baseline_us: float | None = None
     speedup: float | None = None
@@ -73,9 +100,10 @@ class Result(Record):
     kernel: str
     backend: str
     mode: str
+    device: str = ""
     status: Status
     reason: str = ""
-    error_ratio: float | None = None
+    error_ratio: AnyFloat | None = None
     bound: str = "derived"
     deterministic: bool | None = None
     notes: list[str] = []
@@ -114,16 +142,40 @@ def blank_result(
     )
 
 
-class Environment(Record):
+class DeviceInfo(Record):
     backend: str
     mode: str
     device: str
     device_index: int
+    host: str = ""
+    pool: str = ""
+    versions: dict[str, str]
+
+    @property
+    def simulated(self) -> bool:
+        return self.mode == "sim"
+
+    @property
+    def label(self) -> str:
+        """What a result calls it: `backend:index`, after the host if it is in a cluster's pool."""
+        local = f"{self.backend}:{'sim' if self.simulated else self.device_index}"
+        return f"{self.host}/{local}" if self.pool else local
+
+
+class Environment(DeviceInfo):
+    """The run, and its first device. `devices` holds every device, by label."""
+
     seed: int
     command: str = ""
     started: str
-    versions: dict[str, str]
+    sources: dict[str, str] = {}
+    fingerprint: str = ""
     problems: dict[str, str] = {}
+    notes: list[str] = []
+    devices: dict[str, DeviceInfo] = {}
+
+    def first_device(self) -> DeviceInfo:
+        return DeviceInfo(**{name: getattr(self, name) for name in DeviceInfo.model_fields})
 
 
 class Report(Record):
@@ -138,6 +190,9 @@ class Report(Record):
         if statuses.intersection(BAD_STATUSES):
             return 1
         return 0 if "passed" in statuses else 2
+
+    def device_of(self, result: Result) -> DeviceInfo:
+        return self.environment.devices.get(result.device, self.environment)
 
 
 def require_writable(path: Path) -> None:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from hwbench.errors import KernelFault
-from hwbench.results import Element
+from hwbench.results import Element, ErrorMap
 from hwbench.settings import Tolerance
 from hwbench.verdict.buffers import UNWRITTEN, bits, repeated
+from hwbench.verdict.error_map import ErrorGrid
 from hwbench.verdict.problem import Piece
 from hwbench.verdict.rounding import DEVIATIONS, Estimate, distinct
 
@@ -18,9 +19,16 @@ from hwbench.verdict.rounding import DEVIATIONS, Estimate, distinct
 class Mismatch(KernelFault):
     """An output is outside its bound."""
 
-    def __init__(self, reason: str, ratio: float, worst: Element, where: list[str]) -> None:
+    def __init__(
+        self,
+        reason: str,
+        ratio: float,
+        worst: Element,
+        where: list[str],
+        error_map: ErrorMap | None = None,
+    ) -> None:
         super().__init__(reason)
-        self.ratio, self.worst, self.where = ratio, worst, where
+        self.ratio, self.worst, self.where, self.error_map = ratio, worst, where, error_map
 
 
 def judge(outputs: Mapping[str, Tensor], pieces: Iterable[Piece], given: Tolerance | None) -> float:
@@ -61,6 +69,7 @@ class _Tally:
         self.worst_ratio = -1.0
         self.wrong = self.unwritten = self.not_finite = 0
         self.wrong_along: list[Tensor] = []
+        self.grid = ErrorGrid(output.shape)
         self.sums = _Sums()
         self.independent = 1.0
 
@@ -114,6 +123,7 @@ class _Tally:
 
     def _locate(self, first_row: int, piece: Tensor, wrong: Tensor) -> None:
         self.wrong += int(wrong.sum())
+        self.grid.add(first_row, wrong)
         poison = bits(piece) == repeated(UNWRITTEN, piece.element_size())
         self.unwritten += int((wrong & poison).sum())
         self.not_finite += int((wrong & ~poison & ~piece.isfinite()).sum())
@@ -159,7 +169,7 @@ class _Tally:
             where = self._where()
             count = f"{self.wrong} of {self.output.numel()} elements wrong"
             reason = f"{element}; {count}: {', '.join(where)}"
-            raise Mismatch(reason, self.worst_ratio, worst, where)
+            raise Mismatch(reason, self.worst_ratio, worst, where, self.grid.map(self.name))
         finding, ratio = max(self._aggregates().items(), key=lambda item: item[1])
         reason = f"{self.name} {finding} is {ratio:.3g} times the bound; at worst {element}"
         raise Mismatch(reason, ratio, worst, ["a small error throughout"])
