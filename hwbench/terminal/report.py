@@ -1,99 +1,80 @@
 """The table of results, and the explanations under it."""
 
-import textwrap
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from itertools import groupby
+from collections.abc import Sequence
 
-from rich.text import Text
-
+from hwbench.reports import text
+from hwbench.reports.overview import Overview, grouped
 from hwbench.results import BAD_STATUSES, Report, Result
-from hwbench.terminal.output import WIDTH, line, plain
+from hwbench.terminal.layout import case_table, wrapped
+from hwbench.terminal.output import line
 
 _STYLES = {"passed": "green", "unsupported": "yellow", "skipped": "yellow"}
 _EXPLAINED_PER_KERNEL = 3
-_KERNEL_WIDTH = 16
-_LEFT_ALIGNED = 3
 
 
 def show(report: Report) -> None:
     environment, results = report.environment, report.results
-    how = "simulated" if environment.mode == "sim" else "device"
-    line(f"{environment.backend}, {how}: {environment.device}; seed {environment.seed}", "bold")
+    devices = environment.devices.values() or [environment]
+    for (backend, simulated, name), count in Counter(
+        (device.backend, device.simulated, device.device) for device in devices
+    ).items():
+        how = "simulated" if simulated else "device"
+        line(
+            f"{backend}, {how}: {f'{count} × ' * (count > 1)}{name}; seed {environment.seed}",
+            "bold",
+        )
     for name, problem in environment.problems.items():
-        _wrapped(f"{name} is broken: {problem}", "yellow")
+        wrapped(f"{name} is broken: {problem}", "yellow")
+    for note in environment.notes:
+        wrapped(note, "yellow")
     if not results:
         return
-    _table(results)
+    several = len(devices) > 1
+    _table(results, several)
     _legend(results)
     _remarks(results)
-    _failures(results)
-    counts = Counter(result.status for result in results)
+    _failures(results, several)
+    if several:
+        _devices(report)
     line("")
-    line(", ".join(f"{count} {status}" for status, count in counts.most_common()), "bold")
+    line(text.tally(results) + "; unfinished" * report.interrupted, "bold")
 
 
-def _table(results: Sequence[Result]) -> None:
-    timed = any(result.timing for result in results)
-    simulated = results[0].mode == "sim"
+def _table(results: Sequence[Result], several: bool) -> None:
     headers = ["case", "kernel", "status", "err/bound"]
-    if timed:
+    if any(result.timing for result in results):
         headers += ["time µs", "host µs", "rate", "floor", "extra", "vs torch"]
-    elif simulated:
+    elif results[0].mode == "sim":
         headers += ["loaded", "stored", "traffic"]
-    rows = [_cells(result)[: len(headers)] for result in results]
-    widths = [
-        max(len(row[at]) for row in [headers, *rows] if at < len(row)) for at in range(len(headers))
-    ]
-    # An id is never cut: where ids do not fit beside the figures, each gets a line of its own.
-    own_line = sum(widths) + 2 * (len(widths) - 1) > WIDTH
-    if own_line:
-        widths[0], headers[:2] = 0, ["", "case / kernel"]
-        widths[1] = max(widths[1], len(headers[1]))
-    gap = "  " if sum(widths) + 2 * (len(widths) - 1) <= WIDTH else " "
-
-    def laid_out(cells: Sequence[str], status_style: str = "") -> Text:
-        padded = [
-            plain(cell.ljust(width) if at < _LEFT_ALIGNED else cell.rjust(width))
-            for at, (cell, width) in enumerate(zip(cells, widths, strict=False))
-        ]
-        padded[2].stylize(status_style)
-        joined = Text(gap).join(padded)
-        joined.rstrip()
-        return joined
-
-    line("")
-    line(laid_out(headers), "bold")
-    for case, group in groupby(zip(results, rows, strict=True), key=lambda pair: pair[0].case):
-        if own_line:
-            line(case)
-        for result, row in group:
-            cells = ["", *row[1:]] if own_line else row
-            line(laid_out(cells, _STYLES.get(result.status, "bold red")))
+    rows = [(_cells(r)[: len(headers)], _STYLES.get(r.status, "bold red")) for r in results]
+    case_table(headers, rows, [result.device for result in results] if several else None)
 
 
 def _cells(result: Result) -> list[str]:
-    kernel = plain(result.kernel).plain
-    if len(kernel) > _KERNEL_WIDTH:
-        kernel = "…" + kernel[1 - _KERNEL_WIDTH :]
-    ratio = result.error_ratio
-    error = "" if ratio is None else f"{ratio:.2f}" if ratio < 1000 else f"{ratio:.0e}"
-    cells = [result.case, kernel, result.status, error]
+    cells = [result.case, result.kernel, result.status, text.error_share(result.error_ratio)]
     if traffic := result.traffic:
         moved = (traffic.bytes_loaded + traffic.bytes_stored) / traffic.least_bytes
         cells += [_size(traffic.bytes_loaded), _size(traffic.bytes_stored), f"{moved:.2f}×"]
     if timing := result.timing:
-        matrix = timing.limited_by == "matrix"
-        rate, unit = (timing.tflop_per_s, "TFLOP/s") if matrix else (timing.gb_per_s, "GB/s")
         cells += [
-            _figure(timing.median_us) + ("!" if timing.warnings else ""),
-            _figure(timing.host_us),
-            f"{_figure(rate or 0)} {unit}",
-            "" if timing.percent_of_floor is None else f"{timing.percent_of_floor:.0f}%",
+            text.figure(timing.median_us) + ("!" if timing.warnings else ""),
+            text.figure(timing.host_us),
+            text.rate(timing),
+            text.floor_share(timing),
             "" if timing.peak_extra_bytes is None else _size(timing.peak_extra_bytes),
-            f"{timing.speedup:.2f}×" if timing.speedup else "",
+            text.speedup(timing),
         ]
     return cells
+
+
+def _devices(report: Report) -> None:
+    relative = Overview({"": report}).relative_times()
+    line("")
+    for label, own in sorted(grouped(report.results, lambda result: result.device).items()):
+        time = f"; {relative[label]:.2f}× the median time of its kind" if label in relative else ""
+        bad = any(result.status in BAD_STATUSES for result in own)
+        line(f"{label}: {text.tally(own)}{time}", "red" if bad else "")
 
 
 def _legend(results: Sequence[Result]) -> None:
@@ -101,13 +82,13 @@ def _legend(results: Sequence[Result]) -> None:
     timings = [result.timing for result in results if result.timing]
     if timings:
         timers = " or ".join(dict.fromkeys(timing.timer for timing in timings))
-        _wrapped(
+        wrapped(
             f"Median times by {timers}, {timings[0].cache} cache. floor: the least time that "
             "the device allows, as a share of the time. extra: peak memory beyond the outputs.",
             "dim",
         )
     if results[0].mode == "sim":
-        _wrapped(
+        wrapped(
             "Interpreted on this CPU, so nothing is timed. "
             "traffic: bytes loaded and stored, over the least that the op needs.",
             "dim",
@@ -120,23 +101,14 @@ def _remarks(results: Sequence[Result]) -> None:
     """Each remark once, with the cases that it applies to."""
     cases: dict[tuple[str, str], list[str]] = defaultdict(list)
     for result in results:
-        for remark in _remarks_on(result):
+        for remark in text.remarks(result):
             cases[result.kernel, remark].append(result.case)
     for (kernel, remark), ids in cases.items():
         others = f" and {len(ids) - 1} more" if len(ids) > 1 else ""
-        _wrapped(f"{kernel} on {ids[0]}{others}: {remark}")
+        wrapped(f"{kernel} on {ids[0]}{others}: {remark}")
 
 
-def _remarks_on(result: Result) -> Iterator[str]:
-    if result.status in ("unsupported", "skipped"):
-        yield f"{result.status}: {result.reason}"
-    if result.status == "passed" and result.deterministic is False:
-        yield "not deterministic: the same input gave different bits, all within the bound"
-    yield from result.notes
-    yield from (f"! {warning}" for warning in (result.timing.warnings if result.timing else ()))
-
-
-def _failures(results: Sequence[Result]) -> None:
+def _failures(results: Sequence[Result], several: bool) -> None:
     seen: Counter[tuple[str, str]] = Counter()
     for result in results:
         if result.status not in BAD_STATUSES:
@@ -145,35 +117,19 @@ def _failures(results: Sequence[Result]) -> None:
         if seen[result.op, result.kernel] > _EXPLAINED_PER_KERNEL:
             continue
         line("")
-        _wrapped(f"{result.status.upper()} {result.kernel} on {result.case}", "bold red")
+        device = f", {result.device}" * several
+        wrapped(f"{result.status.upper()} {result.kernel} on {result.case}{device}", "bold red")
         reason, *details = result.explain()
-        _wrapped(reason, indent="  ")
+        wrapped(reason, indent="  ")
         for detail in details:
-            line(f"  {detail}")
+            line(f"  {text.visible(detail)}")
     for (op, kernel), count in seen.items():
         if count > _EXPLAINED_PER_KERNEL:
             line("")
-            _wrapped(
+            wrapped(
                 f"{kernel} has {count - _EXPLAINED_PER_KERNEL} more bad results on {op}: "
                 "--case explains any one, and --json all."
             )
-
-
-def _wrapped(text: str, style: str = "", indent: str = "") -> None:
-    for part in textwrap.wrap(
-        plain(text).plain,
-        WIDTH,
-        initial_indent=indent,
-        subsequent_indent="    ",
-        break_long_words=False,
-        break_on_hyphens=False,
-    ):
-        line(part, style)
-
-
-def _figure(value: float) -> str:
-    """Three significant digits, and never an exponent."""
-    return f"{value:.{0 if value >= 99.95 else 1 if value >= 9.995 else 2 if value >= 0.1 else 3}f}"
 
 
 def _size(count: float) -> str:

@@ -1,0 +1,1 @@
+"""Sets two sets of results against each other."""

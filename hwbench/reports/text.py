@@ -1,0 +1,56 @@
+"""Text and figures as every format shows them."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from hwbench.results import Result, Timing
+
+
+def visible(text: str) -> str:
+    """One line, with control characters, and those that hide or reorder text, spelled out."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def visible_lines(lines: Iterable[str]) -> str:
+    return "\n".join(map(visible, lines))
+
+
+def figure(value: float) -> str:
+    """Three significant digits, and never an exponent."""
+    return f"{value:.{0 if value >= 99.95 else 1 if value >= 9.995 else 2 if value >= 0.1 else 3}f}"
+
+
+def error_share(ratio: float | None) -> str:
+    return "" if ratio is None else f"{ratio:.2f}" if ratio < 1000 else f"{ratio:.0e}"
+
+
+def rate(timing: Timing) -> str:
+    matrix = timing.limited_by == "matrix"
+    value, unit = (timing.tflop_per_s, "TFLOP/s") if matrix else (timing.gb_per_s, "GB/s")
+    return "" if value is None else f"{figure(value)} {unit}"
+
+
+def floor_share(timing: Timing) -> str:
+    return "" if timing.percent_of_floor is None else f"{timing.percent_of_floor:.0f}%"
+
+
+def speedup(timing: Timing) -> str:
+    return f"{timing.speedup:.2f}×" if timing.speedup else ""
+
+
+def tally(results: Iterable[Result]) -> str:
+    counts = Counter(result.status for result in results)
+    return ", ".join(f"{count} {status}" for status, count in counts.most_common())
+
+
+def remarks(result: Result) -> list[str]:
+    """What there is to say about a result, apart from a failure."""
+    said = []
+    if result.status in ("unsupported", "skipped"):
+        said.append(f"{result.status}: {result.reason}")
+    if result.status == "passed" and result.deterministic is False:
+        said.append("not deterministic: the same input gave different bits, all within the bound")
+    warnings = result.timing.warnings if result.timing else []
+    return [*said, *result.notes, *(f"! {warning}" for warning in warnings)]
