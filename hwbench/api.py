@@ -24,7 +24,7 @@ def run(
     backend: str | None = None,
     mode: str = "device",
     target: str | None = None,
-    device: int | None = None,
+    device: int | str | Sequence[int] | None = None,
     op: str | Sequence[str] = (),
     case: str | Sequence[str] = (),
     suite: str | Sequence[str] = (),
@@ -36,17 +36,29 @@ def run(
     atol: float | None = None,
     seed: int = 0,
     timeout: float = DEFAULT_TIMEOUT_S,
+    replicate: bool = False,
+    jobs: int | None = None,
+    ray: str | None = None,
+    accelerator_type: str | Sequence[str] = (),
+    resume: bool = False,
     json: str | os.PathLike[str] | None = None,
+    html: str | os.PathLike[str] | None = None,
+    markdown: str | os.PathLike[str] | None = None,
+    csv: str | os.PathLike[str] | None = None,
+    junit: str | os.PathLike[str] | None = None,
 ) -> Report:
     """Do what `hwbench run` does with the same options. Raises `UsageError` for bad ones."""
+    from hwbench.fleet.placement import placed
+    from hwbench.reports.outputs import Outputs
     from hwbench.running import execute
 
     tolerance = Tolerance.given(rtol, atol)
-    settings = Settings(
-        backend, mode, target, device, test, cache, seed, timeout, tolerance, bitwise
+    settings = Settings(backend, mode, target, None, test, cache, seed, timeout, tolerance, bitwise)
+    placement = placed(settings, device, replicate, jobs, ray, accelerator_type)
+    outputs = Outputs.given(json=json, html=html, markdown=markdown, csv=csv, junit=junit)
+    return execute(
+        settings, placement, outputs, op=op, case=case, suite=suite, kernel=kernel, resume=resume
     )
-    path = None if json is None else Path(json)
-    return execute(settings, op=op, case=case, suite=suite, kernel=kernel, json=path)
 
 
 def check(

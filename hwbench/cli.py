@@ -15,6 +15,7 @@ from hwbench.plugins import DISABLED_VARIABLE, DISTRIBUTION
 from hwbench.settings import DEFAULT_TIMEOUT_S, Settings, Tolerance
 
 INTERRUPTED = 130
+DEFAULT_THRESHOLD_PERCENT = 5.0
 
 app = typer.Typer(
     add_completion=False,
@@ -28,6 +29,10 @@ Suites = Annotated[
     list[str] | None,
     Option("--suite", metavar="SUITE", help="smoke, edge, models or FILE.yaml. Repeatable."),
 ]
+Html = Annotated[Path | None, Option(metavar="FILE", help="Write a page that needs no network.")]
+Markdown = Annotated[Path | None, Option(metavar="FILE", help="Write Markdown for a pull request.")]
+Csv = Annotated[Path | None, Option(metavar="FILE", help="Write a row for each result.")]
+Junit = Annotated[Path | None, Option(metavar="FILE", help="Write JUnit XML for a CI server.")]
 
 
 def _disable(names: list[str] | None) -> None:
@@ -54,7 +59,9 @@ def run(
     ] = None,
     mode: Annotated[str, Option(metavar="device|sim", help="sim needs no hardware.")] = "device",
     target: Annotated[str | None, Option(metavar="CHIP", help="The chip to simulate.")] = None,
-    device: Annotated[int | None, Option(metavar="N", help="The device's index.")] = None,
+    device: Annotated[
+        str | None, Option(metavar="N|N,M|all", help="The device, or several that share the cases.")
+    ] = None,
     op: Ops = None,
     case: Annotated[
         list[str] | None, Option(metavar="ID", help="Such as 'softmax[cols=17]'. Repeatable.")
@@ -77,39 +84,110 @@ def run(
     timeout: Annotated[
         float, Option(metavar="SECONDS", help="For one kernel on one case.")
     ] = DEFAULT_TIMEOUT_S,
+    replicate: Annotated[
+        bool, Option("--replicate", help="Run every case on each of the devices.")
+    ] = False,
+    jobs: Annotated[
+        int | None, Option(metavar="N", help="Workers at once, when nothing is timed.")
+    ] = None,
+    ray: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster.")] = None,
+    accelerator_type: Annotated[
+        list[str] | None, Option(metavar="TYPE", help="Only Ray nodes of this type. Repeatable.")
+    ] = None,
+    resume: Annotated[
+        bool, Option("--resume", help="Carry on the run that was writing the --json file.")
+    ] = False,
     json: Annotated[Path | None, Option(metavar="FILE", help="Write the results here.")] = None,
+    html: Html = None,
+    markdown: Markdown = None,
+    csv: Csv = None,
+    junit: Junit = None,
     disable_plugin: Disabled = None,
 ) -> None:
     """Check kernels against float64 references, and time those that pass."""
-    from hwbench.running import Interrupted, execute
+    from hwbench.fleet.placement import placed
+    from hwbench.reports.outputs import Outputs
+    from hwbench.running import Interrupted, Unfinished, execute
     from hwbench.terminal.progress import progress_display
     from hwbench.terminal.report import show
 
     tolerance = Tolerance.given(rtol, atol)
-    settings = Settings(
-        backend, mode, target, device, test, cache, seed, timeout, tolerance, bitwise
-    )
+    settings = Settings(backend, mode, target, None, test, cache, seed, timeout, tolerance, bitwise)
+    placement = placed(settings, device, replicate, jobs, ray, accelerator_type or ())
+    outputs = Outputs.given(json=json, html=html, markdown=markdown, csv=csv, junit=junit)
     # A job scheduler's SIGTERM deserves the finished results as much as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with progress_display() as progress:
             report = execute(
                 settings,
+                placement,
+                outputs,
                 op=op or (),
                 case=case or (),
                 suite=suite or (),
                 kernel=kernel or (),
-                json=json,
+                resume=resume,
                 progress=progress,
             )
     except Interrupted as interruption:
         show(interruption.report)
         print("interrupted", file=sys.stderr)
         raise typer.Exit(INTERRUPTED) from None
+    except Unfinished as failure:
+        show(failure.report)
+        raise
     show(report)
     if report.exit_status == 2:
         raise UsageError("nothing was checked: every result is unsupported or skipped")
     raise typer.Exit(report.exit_status)
+
+
+@app.command()
+def compare(
+    files: Annotated[list[Path], Argument(metavar="OLD.json [NEW.json]")],
+    threshold: Annotated[
+        float, Option(metavar="PERCENT", help="The least change in time that counts.")
+    ] = DEFAULT_THRESHOLD_PERCENT,
+    kernel: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Only this kernel. Twice: old, then new.")
+    ] = None,
+    device: Annotated[
+        list[str] | None, Option(metavar="LABEL", help="Only this device. Twice: old, then new.")
+    ] = None,
+) -> None:
+    """Say what is slower, faster or newly failing. Exits 1 on a slowdown or a new failure."""
+    from hwbench.comparison.outcome import Comparison
+    from hwbench.comparison.sides import match_files
+    from hwbench.terminal.comparison import show_comparison
+
+    comparison = Comparison(match_files(files, kernel or (), device or ()), threshold)
+    show_comparison(comparison)
+    raise typer.Exit(comparison.exit_status)
+
+
+@app.command()
+def report(
+    files: Annotated[list[Path], Argument(metavar="RESULTS.json...")],
+    html: Html = None,
+    markdown: Markdown = None,
+    csv: Csv = None,
+    junit: Junit = None,
+) -> None:
+    """Turn result files into a report. With no option, print their tables."""
+    from hwbench.reports.outputs import Outputs
+    from hwbench.reports.overview import Overview
+    from hwbench.result_file import read_reports
+    from hwbench.terminal.report import show
+
+    outputs = Outputs.given(html=html, markdown=markdown, csv=csv, junit=junit)
+    outputs.check(inputs=files)
+    runs = read_reports(files)
+    if outputs.views:
+        outputs.write_views(Overview(runs))
+    else:
+        for found in runs.values():
+            show(found)
 
 
 @app.command("list")

@@ -21,6 +21,8 @@ class Runner:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.worker = Worker(settings)
+        self.moved: dict[str, str] = {}
+        """The user's kernels that were copied here from another machine, and where to."""
         self._shrinking_s: dict[tuple[str, str], float] = defaultdict(float)
 
     def close(self) -> None:
@@ -35,6 +37,7 @@ class Runner:
     def ops_implemented(self, kernel: str, candidates: Sequence[str], chosen: bool) -> list[str]:
         timeout = max(self.settings.timeout, 60)
         try:
+            self._relocate()
             return self.worker.call("ops_implemented", kernel, candidates, chosen, timeout=timeout)
         except WorkerLost as lost:
             raise UsageError(f"{kernel} does not import: {lost}") from None
@@ -42,9 +45,12 @@ class Runner:
     def results(self, step: Step) -> Iterator[Result]:
         """Each comes as soon as it has its verdict, and gets its diagnosis before the next."""
         for result in self._pair(step) if self.settings.bitwise else self._each(step):
-            yield result
             if result.status in BAD_STATUSES:
-                self._explain(step, result)
+                result.diagnosis = result.diagnosis or Diagnosis()
+                result.diagnosis.rerun = self._rerun(step, result)
+            yield result
+            if result.status == "failed" and result.diagnosis:
+                self._shrink(step, result.kernel, result.diagnosis)
 
     def _each(self, step: Step) -> Iterator[Result]:
         done: dict[str, Result] = {}
@@ -79,7 +85,7 @@ class Runner:
     def _ask(self, method: str, step: Step, kernels: Sequence[str], timed: bool) -> list[Result]:
         settings, case = replace(self.settings, tolerance=step.tolerance), step.case
         try:
-            self.worker.call("prepare", settings, case, kernels, timed)
+            self._prepare(step, kernels, timed)
             answer = self.worker.call(method, case, *kernels, timed, timeout=settings.timeout)
         except WorkerLost as lost:
             return [blank_result(case, name, settings, lost.status, str(lost)) for name in kernels]
@@ -88,28 +94,37 @@ class Runner:
             self._replace_if_unhealthy()
         return results
 
+    def _prepare(self, step: Step, kernels: Sequence[str], timed: bool) -> None:
+        self._relocate()
+        settings = replace(self.settings, tolerance=step.tolerance)
+        self.worker.call("prepare", settings, step.case, kernels, timed)
+
+    def _relocate(self) -> None:
+        if self.moved:
+            self.worker.call("relocate", self.moved)
+
     def _replace_if_unhealthy(self) -> None:
         with suppress(WorkerLost):
             if not self.worker.call("healthy", timeout=30):
                 self.worker.stop()
 
-    def _explain(self, step: Step, result: Result) -> None:
-        diagnosis = result.diagnosis = result.diagnosis or Diagnosis()
+    def _rerun(self, step: Step, result: Result) -> str:
         kernels = step.kernels if self.settings.bitwise else [result.kernel]
         settings = replace(self.settings, tolerance=step.tolerance)
         if settings.timed and not step.timed:
             settings = replace(settings, test="precision")
-        diagnosis.rerun = command_line(settings, kernel=kernels, case=[step.case.id])
+        return command_line(settings, kernel=kernels, case=[step.case.id])
 
-        key = (result.op, result.kernel)
-        if result.status != "failed" or self._shrinking_s[key] >= _SHRINK_S_PER_KERNEL:
+    def _shrink(self, step: Step, kernel: str, diagnosis: Diagnosis) -> None:
+        key = (step.case.op, kernel)
+        if self._shrinking_s[key] >= _SHRINK_S_PER_KERNEL:
             return
         started = time.monotonic()
         # The result is already safe, so a kernel that dies on a smaller case loses nothing.
         with suppress(WorkerLost):
-            self.worker.call("prepare", settings, step.case, [result.kernel], False)
+            self._prepare(step, [kernel], False)
             diagnosis.smallest_case, conditions = self.worker.call(
-                "shrink", step.case, result.kernel, SHRINK_S, timeout=SHRINK_S + settings.timeout
+                "shrink", step.case, kernel, SHRINK_S, timeout=SHRINK_S + self.settings.timeout
             )
             diagnosis.where += conditions
             self._replace_if_unhealthy()

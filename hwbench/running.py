@@ -1,21 +1,30 @@
-"""A whole run: from what the user named to the report and its file."""
+"""A whole run: from what the user named to the report and its files."""
 
-from collections.abc import Callable
+import hashlib
+import shlex
+from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
-from hwbench.case import Case
 from hwbench.command import command_line
 from hwbench.errors import UsageError
+from hwbench.fleet.crew import Crew, Progress
+from hwbench.fleet.journal import Journal, earlier_report, set_aside
+from hwbench.fleet.lanes import Fleet, Team
+from hwbench.fleet.ledger import Ledger
+from hwbench.fleet.local import LocalFleet
+from hwbench.fleet.placement import Placement
+from hwbench.fleet.sources import digests
+from hwbench.kernels import is_user_kernel
 from hwbench.opening import named_backend
-from hwbench.plan import Names, Selection, Step, plan
-from hwbench.plugins import registry
-from hwbench.results import Report, replace_file, require_writable
-from hwbench.runner import Runner
+from hwbench.plan import Names, Selection, plan
+from hwbench.plugins import DISTRIBUTION, registry
+from hwbench.reports.outputs import Outputs
+from hwbench.results import Environment, Report
 from hwbench.settings import Settings
-
-# Told how many cases are done, how many there are, and which is next.
-Progress = Callable[[int, int, Case], None]
+from hwbench.terminal.output import line
 
 
 class Interrupted(KeyboardInterrupt):
@@ -24,56 +33,117 @@ class Interrupted(KeyboardInterrupt):
         self.report = report
 
 
+class Unfinished(UsageError):
+    """No device was left for some of the cases."""
+
+    def __init__(self, report: Report, cause: UsageError) -> None:
+        super().__init__(f"the run is unfinished: {cause}")
+        self.report = report
+
+
 def execute(
     settings: Settings,
+    placement: Placement,
+    outputs: Outputs,
     *,
     op: Names,
     case: Names,
     suite: Names,
     kernel: Names,
-    json: Path | None,
+    resume: bool,
     progress: Progress = lambda *_: None,
 ) -> Report:
     named_backend(settings)
-    if json is not None:
-        require_writable(json)
-    with closing(Runner(settings)) as runner:
-        # The worker imports torch while we do.
-        runner.worker.start()
+    outputs.check()
+    if resume and outputs.json is None:
+        raise UsageError("--resume carries on the run that wrote --json FILE: name that file")
+    earlier = earlier_report(outputs.json) if resume and outputs.json else None
+    with closing(_fleet(settings, placement)) as fleet:
+        # The workers import torch while we do.
+        fleet.start()
         selection = Selection(op, case, suite, kernel)
         if settings.bitwise and len(selection.kernels) != 2:
             raise UsageError("--bitwise compares two different kernels: give --kernel twice")
-        environment = runner.environment()
-        backend = registry().backend(environment.backend)
-        steps = plan(selection, runner.settings, backend, runner.ops_implemented)
-        environment.command = command_line(
-            runner.settings,
-            op=selection.named_ops,
-            case=[named.id for named in selection.cases],
-            suite=selection.suites,
-            kernel=selection.kernels,
-        )
-        report = Report(environment=environment, interrupted=True)
+        teams = fleet.teams()
+        for team in teams:
+            backend = registry().backend(team.environment.backend)
+            team.steps = plan(selection, settings, backend, team.lanes[0].ops_implemented)
+        environment = _environment(settings, placement, selection, teams)
+        environment.notes = fleet.notes
+        outputs.check(inputs=[*map(Path, environment.sources), *map(Path, selection.suites)])
+        ledger = Ledger(environment, teams, placement.replicate, settings.bitwise)
+        _begin(ledger, outputs.json, earlier)
         try:
-            for done, step in enumerate(steps):
-                progress(done, len(steps), step.case)
-                _take(step, runner, report)
-            report.interrupted = False
+            Crew(ledger, settings, progress).run()
         except KeyboardInterrupt:
-            raise Interrupted(report) from None
+            raise Interrupted(ledger.report()) from None
+        except UsageError as error:
+            raise Unfinished(ledger.report(), error) from None
         finally:
-            runner.close()
             environment.problems.update(registry().problems)
+            report = ledger.report()
             # An earlier file is worth more than a run that finished nothing.
-            if json is not None and report.results:
-                replace_file(json, report.model_dump_json(indent=1) + "\n")
+            if report.results:
+                outputs.write_run(report)
+            if ledger.journal:
+                ledger.journal.remove()
     return report
 
 
-def _take(step: Step, runner: Runner, report: Report) -> None:
-    first = len(report.results)
-    # One at a time, so that an interruption keeps those that have their verdict.
-    for result in runner.results(step):
-        report.results.append(result)
-    for result in report.results[first:]:
-        registry().notify(result)
+def _fleet(settings: Settings, placement: Placement) -> Fleet:
+    if placement.ray is None:
+        return LocalFleet(settings, placement)
+    if find_spec("ray") is None:
+        raise UsageError(f"--ray needs Ray: install {DISTRIBUTION}[ray]")
+    from hwbench.fleet.cluster import Cluster
+
+    return Cluster(settings, placement)
+
+
+def _environment(
+    settings: Settings, placement: Placement, selection: Selection, teams: Sequence[Team]
+) -> Environment:
+    environment = teams[0].environment.model_copy(deep=True)
+    if placement.ray is None:
+        settings = replace(settings, backend=environment.backend)
+    what = command_line(
+        settings,
+        op=selection.named_ops,
+        case=[named.id for named in selection.cases],
+        suite=selection.suites,
+        kernel=selection.kernels,
+    )
+    environment.command = f"{what} {shlex.join(placement.options())}".rstrip()
+    kernels = {kernel for team in teams for step in team.steps for kernel in step.kernels}
+    environment.sources = digests(sorted(filter(is_user_kernel, kernels)))
+    try:
+        # Without the placement: a run may carry on with other devices.
+        environment.fingerprint = hashlib.sha256(
+            f"{what} {placement.replicate}".encode()
+        ).hexdigest()
+    except UnicodeEncodeError:
+        raise UsageError(
+            f"a file's name is not UTF-8, so no result could name it: {what}"
+        ) from None
+    for team in teams:
+        environment.problems.update(team.environment.problems)
+    return environment
+
+
+def _begin(ledger: Ledger, result_file: Path | None, earlier: Report | None) -> None:
+    try:
+        if earlier:
+            ledger.take_over(earlier)
+        for team in ledger.teams:
+            ledger.add_device(team.environment.first_device())
+    except UsageError as error:
+        if not earlier:
+            raise
+        raise UsageError(f"cannot resume {result_file}: {error}") from None
+    if result_file:
+        if not earlier and (kept := set_aside(result_file)):
+            line(
+                f"starting again without --resume: the last run's journal is now {kept}",
+                stderr=True,
+            )
+        ledger.journal = Journal(result_file, ledger.report())

@@ -10,6 +10,7 @@ import sys
 import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
 from typing import Any
 
 from hwbench.errors import UsageError, describe
@@ -28,13 +29,19 @@ class WorkerLost(Exception):
         self.status = status
 
 
+class Abandoned(Exception):
+    """The run is over, so what the worker was doing has no result."""
+
+
 class Worker:
     """Calls the methods of a `Bench` in another process."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self.folder: Path | None = None
+        self.default_variables: dict[str, str] = {}
         self._process: subprocess.Popen[bytes] | None = None
-        self._ready = False
+        self._ready = self._abandoned = False
 
     def start(self) -> None:
         """Begin loading, without waiting for it."""
@@ -43,6 +50,8 @@ class Worker:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _BOOT, str(theirs.fileno()), *sys.path],
                 pass_fds=[theirs.fileno()],
+                cwd=self.folder,
+                env={**self.default_variables, **os.environ},
                 stdin=subprocess.PIPE,
                 # What a kernel prints stays visible, and out of the table.
                 stdout=2,
@@ -53,8 +62,10 @@ class Worker:
         self._ready = False
 
     def call(self, method: str, *arguments: Any, timeout: float = _START_TIMEOUT_S) -> Any:
-        if self._process is None:
+        if self._process is None and not self._abandoned:
             self.start()
+        if self._abandoned:
+            raise Abandoned
         if not self._ready:
             try:
                 self._receive(_START_TIMEOUT_S)
@@ -73,10 +84,15 @@ class Worker:
         if self._process is None:
             return
         process, self._process = self._process, None
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)
+        _kill(process)
         process.communicate()
         self._connection.close()
+
+    def abandon(self) -> None:
+        """End a `call` that another thread is in, and refuse any more."""
+        self._abandoned = True
+        if process := self._process:
+            _kill(process)
 
     def _receive(self, timeout: float) -> Any:
         process = self._process
@@ -90,12 +106,19 @@ class Worker:
             with suppress(subprocess.TimeoutExpired):
                 process.wait(5)
             self.stop()
+            if self._abandoned:
+                raise Abandoned from None
             code = process.returncode
             how = f"exited with status {code}" if code >= 0 else f"was killed by {_signal(-code)}"
             raise WorkerLost("crashed", f"the worker process {how}") from None
         if isinstance(answer, UsageError):
             raise answer
         return answer
+
+
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
 
 
 def _signal(number: int) -> str:

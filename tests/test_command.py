@@ -10,6 +10,7 @@ import time
 import psutil
 import pytest
 
+from made_up import softmax_cases as cases
 from support import command, install, path_with, results_in, write
 
 MISBEHAVING = """
@@ -27,10 +28,6 @@ MISBEHAVING = """
             raise ValueError("[red]bad[/red] \\x1b[2J")
         return x.softmax(-1)
     """
-
-
-def cases(*rows):
-    return [word for count in rows for word in ("--case", f"softmax[rows={count},cols=8]")]
 
 
 @pytest.mark.sim

@@ -6,15 +6,15 @@ from contextlib import contextmanager
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from hwbench import running
 from hwbench.case import Case
+from hwbench.fleet import crew
 from hwbench.terminal.output import console, line
 
 _LOG_EVERY_S = 10.0
 
 
 @contextmanager
-def progress_display() -> Iterator[running.Progress]:
+def progress_display() -> Iterator[crew.Progress]:
     errors = console(stderr=True)
     columns = (BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn())
     label = TextColumn("{task.description}", markup=False)
