@@ -41,6 +41,7 @@ class Bench:
         self._moved: Mapping[str, str] = {}
         self._timer = TrialTimer(self.device, settings.cache)
         self._last_problem: Problem | None = None
+        self._last_free = 0
 
     def environment(self) -> Environment:
         registry().kernels(self.backend)
@@ -179,13 +180,18 @@ class Bench:
         if self._last_problem is None or self._last_problem.case != case:
             self._last_problem = None
             problem = Problem(registry().op(case.op), case, self.settings.seed, self.device)
-            needed, free = problem.bytes_needed(), self.device.free_bytes()
+            self._require_memory(problem.bytes_needed())
+            self._last_problem = problem
+        return self._last_problem
+
+    def _require_memory(self, needed: int) -> None:
+        # Asking takes longer than a tiny kernel does, and cannot matter to one.
+        if needed > self._last_free // 1000:
+            free = self._last_free = self.device.free_bytes()
             if needed > free:
                 raise Unavailable(
                     f"needs {needed / 2**30:,.1f} GiB of memory; {free / 2**30:,.1f} GiB is free"
                 )
-            self._last_problem = problem
-        return self._last_problem
 
     def function(self, op: str, name: str) -> Callable[..., Any]:
         if (op, name) not in self.functions:

@@ -68,9 +68,9 @@ def _common_edges(op: Op) -> Iterator[Parameters]:
         for layout in layouts[1:3]:
             yield {**odd, "layout": layout, "grad": True}
     # A kernel may check one tensor's layout, and assume that the others have the same.
-    for name, shape in op.tensor_shapes.items() if len(op.tensor_shapes) > 1 else ():
+    for name, sizes in op.tensor_shapes.items() if len(op.tensor_shapes) > 1 else ():
         incoming = {} if name in op.argument_names else {"grad": True}
-        for layout in ("misaligned", "strided", "sliced")[: len(shape) + 1] if shape else ():
+        for layout in ("misaligned", "strided", "sliced")[: len(sizes) + 1] if sizes else ():
             yield {**rounded, "layout": layout, "only": name, **incoming}
 
 

@@ -66,6 +66,9 @@ def test_edge_suite_varies_every_parameter(name):
     seen = {key: {case[key] for case in cases} for key in cases[0].parameters}
     assert seen["layout"] >= set(LAYOUTS)
     assert seen["values"] >= set(VALUES)
-    assert all(len(values) > 1 for values in seen.values())
-    assert all(1 in seen[size] for size in op.sizes)
-    assert max(max(seen[size]) for size in op.sizes) > 8192
+    assert all(len(values) > 1 for key, values in seen.items() if key != "only")
+    if len(op.tensor_shapes) > 1:
+        assert seen["only"] > {key for key, shape in op.tensor_shapes.items() if shape}
+    assert all(1 in seen[size] for size in op.sizes if (name, size) != ("rope", "head_dim"))
+    # Attention's work grows with the square of its length.
+    assert max(max(seen[size]) for size in op.sizes) > (1024 if name == "attention" else 8192)

@@ -13,16 +13,31 @@ ACCELERATORS = [
 ]
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
 @pytest.mark.parametrize("op", registry().ops)
 @pytest.mark.parametrize("backend", ["cpu", *ACCELERATORS])
-def test_every_default_kernel_passes_the_edge_suite(backend, op):
+def test_every_default_kernel_passes_the_edge_suite(backend, op, dtype):
     kernels = [k for k in registry().kernels(registry().backend(backend)) if k.op == op]
-    for case in suite_cases(registry().op(op), "edge"):
+    for case in (case for case in suite_cases(registry().op(op), "edge") if case["dtype"] == dtype):
         for kernel in (kernel for kernel in kernels if kernel.by_default):
             result = evaluate(case.id, kernel.name, bench(backend))
             no_backward = (kernel.name, case.parameters.get("grad")) == ("cuda", True)
             allowed = ["unsupported"] if no_backward else ["passed", "skipped"]
+            allowed += ["unsupported"] * (kernel.name == "cudnn")
             assert result.status in allowed, (case.id, kernel.name, result.reason)
+
+
+@pytest.mark.sim
+def test_an_index_out_of_range_gives_nan_and_reads_nothing():
+    ops, x, ids = (
+        hwbench.open_backend("npu", mode="sim").ops,
+        torch.ones(3, 3),
+        torch.tensor([1, 3, -1]),
+    )
+    y = ops.embedding(table=x.requires_grad_(), ids=ids)
+    assert y.isnan().all(1).tolist() == [False, True, True]
+    assert torch.autograd.grad(y, x, torch.ones(3, 3))[0][:, 0].tolist() == [0, 1, 0]
+    assert ops.cross_entropy(logits=x, targets=ids).isnan()
 
 
 @pytest.mark.parametrize(

@@ -93,3 +93,13 @@ def test_the_op_is_told_from_the_parameters_or_the_name(source):
 def test_kernel_files_that_do_not_load(source, name, message):
     with pytest.raises(UsageError, match=message):
         load_user_kernel(str(source.parent / name))
+
+
+def test_two_kernels_each_get_their_own_neighbours(tmp_path):
+    for folder, factor in (("old", 1), ("new", 2)):
+        write(tmp_path / folder / "helper.py", f"FACTOR = {factor}")
+        write(tmp_path / folder / "late.py", f"FACTOR = {factor + 10}")
+        source = "import helper\ndef k(x):\n    import late\n    return helper.FACTOR, late.FACTOR"
+        write(tmp_path / folder / "kernel.py", source)
+    old, new = (load_user_kernel(f"{tmp_path / name}/kernel.py:k") for name in ("old", "new"))
+    assert [old(x=0), new(x=0), old(x=0)] == [(1, 11), (2, 12), (1, 11)]

@@ -55,6 +55,18 @@ def test_sum_lstm_by_hand():
     assert [tensor.item() for tensor in got] == pytest.approx([h, c], rel=1e-14)
 
 
+def test_rope_and_cross_entropy_by_hand():
+    x = torch.tensor([1.0, 2.0, 3.0, 4.0]).expand(2, 3, 1, 4)
+    (c0, s0), (c1, s1) = ((math.cos(angle), math.sin(angle)) for angle in (2, 2 / 10))
+    turned = [c0 - 3 * s0, 2 * c1 - 4 * s1, 3 * c0 + s0, 4 * c1 + 2 * s1]
+    assert hwbench.reference("rope", x=x, theta=100)[1, 2, 0].tolist() == pytest.approx(
+        turned, rel=1e-14
+    )
+    logits = torch.tensor([[1.0, 3.0], [1.0, 1.0], [7.0, 1.0]], dtype=torch.float64).log()
+    loss = hwbench.reference("cross_entropy", logits=logits, targets=torch.tensor([0, -100, 1]))
+    assert loss.item() == pytest.approx(math.log(4 * 8) / 2, rel=1e-14)
+
+
 @pytest.mark.parametrize("name", registry().ops)
 def test_mutants_die_and_variants_live(name):
     assert selftest(registry().op(name), Settings("cpu"), seeds=[0]).complaints == []

@@ -8,6 +8,8 @@ from support import bench, evaluate, softmax
 
 triton = pytest.importorskip("triton")
 tl = pytest.importorskip("triton.language")
+libdevice = pytest.importorskip("triton.language.extra.libdevice")
+load, rsqrt = tl.load, libdevice.rsqrt
 pytestmark = pytest.mark.sim
 
 
@@ -34,15 +36,17 @@ def users_softmax(bug=0):
     return kernel
 
 
+@pytest.mark.parametrize("every", [5, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("op", registry().ops)
-def test_the_portable_kernels_pass_every_edge_case(op):
-    results = [
-        evaluate(case.id, "triton", sim()) for case in suite_cases(registry().op(op), "edge")
-    ]
+def test_the_portable_kernels_pass_the_edge_cases(op, every):
+    cases = suite_cases(registry().op(op), "edge")[::every]
+    results = [evaluate(case.id, "triton", sim()) for case in cases]
     assert [(r.case, r.reason) for r in results if r.status not in ("passed", "skipped")] == []
 
 
-@pytest.mark.parametrize("where", [("cuda", "sm_80"), ("rocm", "gfx1201"), ("rocm", "gfx942")])
+@pytest.mark.parametrize(
+    "where", [("cuda", "sm_80"), ("cuda", "sm_90"), ("rocm", "gfx1201"), ("rocm", "gfx942")]
+)
 def test_the_portable_kernels_pass_with_other_chips_limits(where):
     for op in registry().ops.values():
         for case in suite_cases(op, "smoke")[1:]:
@@ -91,7 +95,10 @@ def test_torch_is_never_passed_off_as_simulated():
         users_softmax()(x)
         return softmax(x)
 
-    for kernel in ("torch", softmax, with_a_decoy):
+    def overwritten(x):
+        return users_softmax()(x).copy_(softmax(x))
+
+    for kernel in ("torch", softmax, with_a_decoy, overwritten):
         assert evaluate("softmax[rows=2,cols=8]", kernel, sim()).status == "unsupported"
     assert evaluate("rms_norm", "cuda", sim("cuda")).status == "unsupported"
     mixed = evaluate("softmax[rows=2,cols=8]", lambda x: users_softmax()(x) * 1, sim())
@@ -144,6 +151,37 @@ def test_bfloat16_is_bit_exact():
     ]
     for got, wanted in zip(out, expected, strict=True):
         assert torch.equal(got, wanted.bfloat16())
+
+
+@triton.jit
+def idioms_kernel(x, out, highest):
+    at = tl.arange(0, 4)
+    narrow = load(x + at)
+    tl.store(out + at, tl.cumsum(narrow, 0))
+    tl.store(out + 4, tl.argmax(narrow, 0))
+    tl.store(out + 5, rsqrt(tl.sum(narrow.to(tl.float32), 0) + 11))
+    tl.atomic_max(highest, tl.max(narrow.to(tl.float32), 0))
+
+
+def test_what_people_write_runs():
+    x = torch.tensor([-1.0, 2.0, -8.0, 0.0], dtype=torch.bfloat16)
+    out, highest = torch.zeros(6), torch.zeros(1)
+    with sim().device.observe(), torch.cuda.device(x.device):
+        idioms_kernel[(1,)](x, out, highest)
+    assert (out.tolist(), highest.item()) == ([-1, 1, -7, -7, 1, 0.5], 2)
+    assert (load, rsqrt) == (tl.load, libdevice.rsqrt)
+
+
+@triton.jit
+def bessel_kernel(x):
+    tl.store(x, libdevice.j0(tl.load(x)))
+
+
+def test_what_the_interpreter_lacks_is_unsupported_and_a_mistyped_option_crashes():
+    case = "softmax[rows=1,cols=8,dtype=float32]"
+    assert evaluate(case, lambda x: bessel_kernel[(1,)](x), sim()).status == "unsupported"
+    mistyped = evaluate(case, lambda x, y: softmax_kernel[(1,)](x, y, 8, 8, 0, num_warp=4), sim())
+    assert (mistyped.status, "num_warps?" in mistyped.reason) == ("crashed", True)
 
 
 def test_an_autotuned_kernel_runs_and_says_how():

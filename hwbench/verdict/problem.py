@@ -24,6 +24,8 @@ Piece = tuple[str, int, Estimate]
 # A kernel sees three draws of input values: 0 and 1 while it is checked, 1 and 2 while it is timed.
 _COPIES_HELD = 3
 _KEPT_ELEMENTS = 1 << 21
+# An accelerator also keeps answers that take under 1% of its free memory, at 24 bytes an element.
+_FREE_BYTES_PER_KEPT_ELEMENT = 2400
 # Three float64 parts for each of the tensors that a reference holds at once.
 _WORKSPACE_BYTES_PER_ELEMENT = 24 * 12
 
@@ -83,7 +85,7 @@ class Problem:
         return buffers + copies + tracked * _WORKSPACE_BYTES_PER_ELEMENT
 
     def values(self, draw: int) -> dict[str, Tensor]:
-        if draw and self._is_large():
+        if draw and self._is_large:
             self._values.pop(0, None)
         if draw not in self._values:
             key, device = f"{self.case.id}/{self.seed}/{draw}", self.device
@@ -97,14 +99,19 @@ class Problem:
 
     def expected(self, draw: int) -> Iterable[Piece]:
         """Small answers are kept for the next kernel. Large ones never exist whole."""
-        if self._is_large():
+        if self._is_large:
             return self._pieces(draw)
         if draw not in self._expected:
             self._expected[draw] = list(self._pieces(draw))
         return self._expected[draw]
 
+    @cached_property
     def _is_large(self) -> bool:
-        return sum(spec.numel for spec in self.judged.values()) > _KEPT_ELEMENTS
+        elements = sum(spec.numel for spec in self.judged.values())
+        return elements > _KEPT_ELEMENTS and (
+            self.device.reference_device == "cpu"
+            or elements * _FREE_BYTES_PER_KEPT_ELEMENT > self.device.free_bytes()
+        )
 
     @cached_property
     def _chunks(self) -> Chunks:

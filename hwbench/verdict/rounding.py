@@ -72,8 +72,10 @@ def distinct(value: Tensor, dtype: torch.dtype) -> float:
     flat = value.reshape(-1)
     sample = flat[:: (flat.numel() // _SAMPLE) | 1]
     cell = _half_step(sample.abs(), dtype) / 4
-    counts = torch.unique(_finite((sample / cell).round_().mul_(cell)), return_counts=True)[1]
-    return sample.numel() ** 2 / counts.square().sum().item()
+    cells, counts = torch.unique(_finite((sample / cell).round_().mul_(cell)), return_counts=True)
+    # Zeros and infinities, of which a mask makes many, are not rounded at all.
+    counts *= cells != 0
+    return max(1.0, (counts.sum() ** 2 / counts.square().sum().clamp(min=1)).item())
 
 
 def _half_step(size: Tensor, dtype: torch.dtype) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hwbench import Case, Input, Op, Output
-from hwbench_references._arithmetic import LOG2_E
+from hwbench_references._arithmetic import LOG2_E, cut_mantissa
 from hwbench_references._models import DECODING, MODELS, TRAINING, TRAINING_TOKENS
 
 
@@ -41,7 +41,7 @@ def arguments(case: Case) -> dict[str, Any]:
         return lambda normal, _: normal * factor + shift
 
     name, low = case["values"], 12 / case["head_dim"] ** 0.25
-    q, k, v = {
+    patterns: dict[str, tuple[Any, Any, Any]] = {
         # Scores whose exponentials overflow float32, and scores whose exponentials are all 0.
         "large": (scaled(8), scaled(8), "large"),
         "low": (scaled(0.1, low), scaled(0.1, -low), "normal"),
@@ -49,7 +49,8 @@ def arguments(case: Case) -> dict[str, Any]:
         "offset": (scaled(0.3, low / 4), scaled(0.3, -low / 4), "offset"),
         # Whether a masked key's NaN spreads depends on the tiling, so only q has one.
         "nan": ("nan", "normal", "normal"),
-    }.get(name, (name, name, name))
+    }
+    q, k, v = patterns.get(name, (name, name, name))
     return {
         "q": Input(_shape(case, "heads"), case["dtype"], q),
         "k": Input(_shape(case, "kv_heads"), case["dtype"], k),
@@ -145,6 +146,11 @@ def running_maximum_starts_at_zero(q: Tensor, k: Tensor, v: Tensor, causal: bool
         return powers / powers.sum(-1, keepdim=True)
 
     return _plain(q, k, v, causal, weights)
+
+
+def tf32_for_float32(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    q, k = (x + (cut_mantissa(x.float(), 10).to(x.dtype) - x).detach() for x in (q, k))
+    return _plain(q, k, v, causal)
 
 
 def output_not_rescaled(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
@@ -256,6 +262,7 @@ OP = Op(
         scale_from_the_padded_width,
         padding_keys_score_zero,
         running_maximum_starts_at_zero,
+        tf32_for_float32,
         output_not_rescaled,
         kv_gradient_from_one_head_of_a_group,
     ],

@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from hwbench import Device
-from hwbench_portable.autograd import differentiable_product
+from hwbench_portable.autograd import differentiable, differentiable_product
 from hwbench_portable.operands import aligned
 
+_LONGEST_STRIDE = 1 << 24
 _FULL_PRECISION: dict[str, object] = {
     "allow_fp16_reduced_precision_reduction": False,
     "allow_bf16_reduced_precision_reduction": False,
@@ -62,14 +63,25 @@ def softmax(x: Tensor) -> Tensor:
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
+    # cuBLAS has been seen to make an illegal access with rows 2^30 elements apart.
+    a, b = (x.contiguous() if max(x.stride()) > _LONGEST_STRIDE else x for x in (a, b))
     with _full_precision():
         return a @ b
 
 
 def embedding(table: Tensor, ids: Tensor) -> Tensor:
-    # On a CPU, torch sums the gradient of a repeated id in the table's own dtype.
-    widened = table.is_cpu and table.requires_grad
-    return functional.embedding(ids, table.float() if widened else table).to(table.dtype)
+    return functional.embedding(ids, table)
+
+
+def _trainable_embedding(device: Device, table: Tensor, ids: Tensor) -> Tensor:
+    """torch's own backward pass adds up the rows of a repeated id in the table's dtype."""
+
+    def backward(dy: Tensor, ids: Tensor) -> tuple[Tensor, None]:
+        rows, positions = ids.unique(return_inverse=True)
+        sums = torch.ops.aten.embedding_dense_backward(dy.float(), positions, len(rows), -1, False)
+        return dy.new_zeros(table.shape).index_copy_(0, rows, sums.to(dy.dtype)), None
+
+    return differentiable(device, lambda t, ids: (embedding(t, ids), ids), backward, table, ids)
 
 
 def rope(x: Tensor, theta: float) -> Tensor:
@@ -99,8 +111,10 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def eager(op: str, device: Device) -> Callable[..., Any]:
-    # Autograd's own backward pass of a product would run under torch's global flags.
-    return partial(differentiable_product, device, matmul) if op == "matmul" else globals()[op]
+    if op == "matmul":
+        # Autograd's own backward pass would run under torch's global flags.
+        return partial(differentiable_product, device, matmul)
+    return partial(_trainable_embedding, device) if op == "embedding" else globals()[op]
 
 
 @contextmanager

@@ -13,14 +13,11 @@ from torch import Tensor
 from hwbench import Device
 from hwbench_portable.autograd import differentiable
 from hwbench_portable.operands import dense_rows, matrix_shape, require, require_indices
-from hwbench_portable.triton_kernels.launching import grid_of
+from hwbench_portable.triton_kernels.launching import grid_of, warps_for
 from hwbench_portable.triton_kernels.rows import exponential_sum, load, row_of, store
 
-# Elements and warps for each program.
-FORWARD = (4096, 4)
-BACKWARD = (2048, 4)
 _IGNORED = tl.constexpr(-100)
-_MEAN_BLOCK = 2048
+_FORWARD_BLOCK, _BACKWARD_BLOCK, _MEAN_BLOCK = 8192, 4096, 4096
 
 
 @triton.jit
@@ -103,21 +100,23 @@ def cross_entropy(device: Device, logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def _forward(device: Device, logits: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
-    (rows, vocab), (block, warps) = logits.shape, FORWARD
+    rows, vocab = logits.shape
+    block = min(_FORWARD_BLOCK, device.limits["row_block"], triton.next_power_of_2(vocab))
     floats = partial(logits.new_empty, dtype=torch.float32)
     losses, maxima, totals, loss, count = *floats((3, rows)), floats(()), floats(())
     _rows_kernel[grid_of(device, rows)](
         *(logits, targets, losses, maxima, totals, logits.stride(0), rows, vocab),
-        min(block, triton.next_power_of_2(vocab)),
-        num_warps=warps,
+        block,
+        num_warps=warps_for(device, block, per_thread=32),
     )
-    _mean_kernel[(1,)](losses, targets, loss, count, rows, _MEAN_BLOCK)
+    _mean_kernel[(1,)](losses, targets, loss, count, rows, _MEAN_BLOCK, num_warps=16)
     return loss, logits, targets, maxima, totals, count
 
 
 def _backward(device: Device, d_loss: Tensor, logits: Tensor, *kept: Tensor) -> tuple[Tensor, None]:
-    (rows, vocab), (block, warps) = logits.shape, BACKWARD
-    block = min(block, triton.next_power_of_2(vocab))
+    rows, vocab = logits.shape
+    block = min(_BACKWARD_BLOCK, triton.next_power_of_2(vocab))
+    warps = warps_for(device, block, per_thread=16)
     d_logits = logits.new_empty(logits.shape)
     _backward_kernel[grid_of(device, rows * triton.cdiv(vocab, block))](
         d_loss, logits, *kept, d_logits, logits.stride(0), rows, vocab, block, num_warps=warps

@@ -14,8 +14,8 @@ from hwbench_portable.triton_kernels.launching import grid_of, row_launch, warps
 from hwbench_portable.triton_kernels.rms_norm_backward import backward
 from hwbench_portable.triton_kernels.rows import load, load_tile, row_of, store, store_tile
 
-# The least elements for each program, and the elements for each thread.
-FORWARD = (2048, 16)
+# Short rows are taken together, up to this many elements.
+_LEAST_TILE = 2048
 
 
 @triton.jit
@@ -75,14 +75,14 @@ def rms_norm(device: Device, x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def _forward(device: Device, eps: float, x: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
-    (rows, cols), (least, per_thread) = x.shape, FORWARD
+    rows, cols = x.shape
     y, scales = x.new_empty(x.shape), x.new_empty(rows, dtype=torch.float32)
     arguments = (x, weight, y, scales, x.stride(0), rows, cols, eps)
     grid, options = row_launch(device, x.shape)
     if options.pop("WHOLE_ROW"):
         block = options["BLOCK"]
-        together = max(1, least // block)
-        warps = warps_for(device, together * block, per_thread)
+        together = max(1, _LEAST_TILE // block)
+        warps = warps_for(device, together * block, per_thread=32)
         grid = grid_of(device, triton.cdiv(rows, together))
         _short_rows_kernel[grid](*arguments, together, block, num_warps=warps)
     else:

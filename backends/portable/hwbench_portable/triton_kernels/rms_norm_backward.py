@@ -1,6 +1,6 @@
 """rms_norm's backward pass.
 
-A few programs for each core share out the rows. Each keeps its own float32 part of the weight's
+One program for each core takes a share of the rows. Each keeps its own float32 part of the weight's
 gradient, and a second kernel adds the parts up, so the bits are the same every time.
 """
 
@@ -14,10 +14,10 @@ from hwbench_portable.operands import dense_rows
 from hwbench_portable.triton_kernels.launching import grid_of, row_launch, warps_for
 from hwbench_portable.triton_kernels.rows import load, load_tile, row_of, store, store_tile
 
-# The least elements for each program, the elements for each thread, programs for each core, stages.
-TILE = (4096, 16, 2, 3)
-# Parts and columns that one program adds at a time.
-SUM_TILE = (128, 32)
+_LEAST_TILE = 4096
+# Shared memory for the tiles of x and dy that are fetched ahead.
+_AHEAD_BYTES = 48 << 10
+_MOST_PARTS_AT_ONCE = 256
 
 
 @triton.jit
@@ -108,23 +108,22 @@ def _sum_kernel(
 def backward(
     device: Device, dy: Tensor, x: Tensor, weight: Tensor, scales: Tensor
 ) -> tuple[Tensor, Tensor]:
-    (rows, cols), (least, per_thread, per_core, stages) = x.shape, TILE
+    (rows, cols), limits = x.shape, device.limits
     dy, dx, dw = dense_rows(dy), x.new_empty(x.shape), weight.new_empty(cols)
     _, options = row_launch(device, x.shape, tensors_held=2)
     short, block = options.pop("WHOLE_ROW"), options["BLOCK"]
-    together = max(1, min(least, device.limits["row_block"] // 2) // block)
-    grid = grid_of(device, min(triton.cdiv(rows, together), per_core * device.limits["cores"]))
+    together = max(1, min(_LEAST_TILE, limits["row_block"] // 2) // block)
+    grid = grid_of(device, min(triton.cdiv(rows, together), limits["cores"]))
     parts = (x.new_empty if short else x.new_zeros)((*grid, cols), dtype=torch.float32)
     arguments = (dy, x, weight, scales, dx, parts, dy.stride(0), x.stride(0), rows, cols)
     if short:
-        warps = warps_for(device, together * block, per_thread)
-        # Each stage holds a tile of x and of dy in shared memory.
-        stages = stages if together * block * x.element_size() <= 8192 else 1
+        warps = warps_for(device, together * block, per_thread=8)
+        stages = min(4, 1 + _AHEAD_BYTES // (2 * together * block * x.element_size()))
         _short_rows_kernel[grid](*arguments, together, block, stages, num_warps=warps)
     else:
         _long_rows_kernel[grid](*arguments, **options)
-    added = min(SUM_TILE[0], triton.next_power_of_2(len(parts)))
-    width = SUM_TILE[0] * SUM_TILE[1] // added
+    added = min(_MOST_PARTS_AT_ONCE, triton.next_power_of_2(len(parts)))
+    width = limits["row_block"] // 2 // added
     _sum_kernel[grid_of(device, triton.cdiv(cols, width))](
         parts, dw, len(parts), cols, added, width
     )

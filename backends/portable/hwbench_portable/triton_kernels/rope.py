@@ -15,8 +15,7 @@ from hwbench_portable.autograd import differentiable
 from hwbench_portable.operands import require
 from hwbench_portable.triton_kernels.launching import grid_of
 
-# Pairs and warps for each program.
-TILE = (2048, 4)
+_PAIRS_PER_PROGRAM = 2048
 
 
 @triton.jit
@@ -60,7 +59,7 @@ def rope(device: Device, x: Tensor, theta: float) -> Tensor:
 
 
 def _turned(device: Device, theta: float, direction: float, x: Tensor) -> Tensor:
-    (batch, seq, heads, width), (most, warps) = x.shape, TILE
+    (batch, seq, heads, width), most = x.shape, _PAIRS_PER_PROGRAM
     pairs = triton.next_power_of_2(width // 2)
     head_tile = max(1, min(triton.next_power_of_2(heads), most // pairs))
     token_tile = max(1, min(most // (pairs * head_tile), triton.next_power_of_2(batch * seq)))
@@ -69,6 +68,5 @@ def _turned(device: Device, theta: float, direction: float, x: Tensor) -> Tensor
     _kernel[grid](
         *(x.contiguous(), y, batch * seq, seq, heads, -2 * math.log2(theta) / width, direction),
         *(width // 2, token_tile, head_tile, pairs),
-        num_warps=warps,
     )
     return y

@@ -12,9 +12,7 @@ from hwbench_portable.operands import require
 from hwbench_portable.triton_kernels.launching import grid_of
 from hwbench_portable.triton_kernels.rows import load, store
 
-# Elements and warps for each program.
-FORWARD = (1024, 4)
-BACKWARD = (1024, 4)
+_BLOCK = 1024
 
 
 @triton.jit
@@ -37,8 +35,10 @@ def _backward_kernel(
     count: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    for block in range(tl.program_id(0), tl.cdiv(count, BLOCK), tl.num_programs(0)):
-        at = tl.cast(block, tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    blocks = tl.cdiv(count, BLOCK)
+    for done in range(tl.program_id(0), blocks, tl.num_programs(0)):
+        # Last blocks first: whatever ran before has left those in the cache.
+        at = tl.cast(blocks - 1 - done, tl.int64) * BLOCK + tl.arange(0, BLOCK)
         incoming, gates, ups = load(dy, at, count), load(gate, at, count), load(up, at, count)
         share = tl.sigmoid(gates)
         store(d_up, at, count, incoming * gates * share)
@@ -52,15 +52,13 @@ def swiglu(device: Device, gate: Tensor, up: Tensor) -> Tensor:
 
 
 def _forward(device: Device, gate: Tensor, up: Tensor) -> tuple[Tensor, ...]:
-    y, count, (block, warps) = gate.new_empty(gate.shape), gate.numel(), FORWARD
-    grid = grid_of(device, triton.cdiv(count, block))
-    _forward_kernel[grid](gate, up, y, count, block, num_warps=warps)
+    y, count = gate.new_empty(gate.shape), gate.numel()
+    _forward_kernel[grid_of(device, triton.cdiv(count, _BLOCK))](gate, up, y, count, _BLOCK)
     return y, gate, up
 
 
 def _backward(device: Device, dy: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
     d_gate, d_up = gate.new_empty(gate.shape), gate.new_empty(gate.shape)
-    count, (block, warps) = gate.numel(), BACKWARD
-    grid = grid_of(device, triton.cdiv(count, block))
-    _backward_kernel[grid](dy.contiguous(), gate, up, d_gate, d_up, count, block, num_warps=warps)
+    grid = grid_of(device, triton.cdiv(gate.numel(), _BLOCK))
+    _backward_kernel[grid](dy.contiguous(), gate, up, d_gate, d_up, gate.numel(), _BLOCK)
     return d_gate, d_up

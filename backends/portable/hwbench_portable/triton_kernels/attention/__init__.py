@@ -17,8 +17,8 @@ from hwbench_portable.triton_kernels.attention.forward import forward_kernel
 from hwbench_portable.triton_kernels.launching import grid_of
 
 _WIDEST = 128
-# float32 products do not use the matrix units, and hold their operands in registers.
-_FLOAT32_TILE = AttentionTile(queries=32, keys=32, warps=4, stages=1)
+# For float32 and for odd widths, where a tile goes through registers.
+_SMALL_TILE = AttentionTile(queries=32, keys=32, warps=8, stages=1)
 
 
 def attention(device: Device, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
@@ -60,7 +60,7 @@ def _backward(
 
 
 def _tile(device: Device, kernel: str, q: Tensor) -> AttentionTile:
-    return _FLOAT32_TILE if q.element_size() == 4 else device.limits[kernel]
+    return _SMALL_TILE if q.element_size() == 4 or q.shape[3] % 16 else device.limits[kernel]
 
 
 def _launch(

@@ -1,0 +1,133 @@
+"""`hwbench parity`: the table, and what it says about a failure."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from rich.text import Text
+from torch import Tensor
+
+from hwbench import KernelFault, OpenBackend, UsageError
+from hwbench.errors import describe
+from hwbench.terminal.output import line, plain, table
+from hwbench_models.config import Config
+from hwbench_models.parity.bounds import Expected, Verdict, expectations
+from hwbench_models.parity.dump import (
+    Dump,
+    read_config,
+    read_dump,
+    require_empty,
+    require_memory,
+    write_dump,
+)
+from hwbench_models.parity.evaluation import evaluate, random_dump
+from hwbench_models.parity.slips import explanation, possible_slips
+from hwbench_models.transformer import References
+
+_NAMED = 12
+
+
+def write(folder: Path, config_file: Path | None, seed: int) -> None:
+    config = read_config(config_file, complete=False) if config_file else Config()
+    require_empty(folder)
+    require_memory(config, config_file)
+    write_dump(folder, random_dump(config, seed))
+    line(f"Wrote a dump to {folder}: float32 weights, and what they give in float64.")
+
+
+def judge(folder: Path, backend: OpenBackend | None, fused: bool) -> int:
+    """The exit status."""
+    dump = read_dump(folder)
+    if broken := [name for name, weight in dump.weights.items() if not weight.isfinite().all()]:
+        for name in broken:
+            line(f"w_{name} failed: it holds NaN or infinity, so nothing can agree with it", "red")
+        return 1
+    expected = expectations(dump, References())
+    failed = [_show("dump", dump.results, expected)]
+    if failed[0]:
+        _show_slips(dump, logits_wrong="logits" in failed[0])
+    if backend:
+        simulated = ", simulated" if backend.mode == "sim" else ""
+        title = f"{backend.name} kernels{simulated}, {'' if fused else 'un'}fused attention"
+        line("")
+        try:
+            results = evaluate(dump, backend.ops, backend.device, torch.float32, fused)
+        except (NotImplementedError, AttributeError) as reason:
+            raise UsageError(f"{backend.name} cannot run the model: {reason}") from None
+        except (KernelFault, RuntimeError) as error:
+            line(f"{title}: failed: {describe(error)}", "red")
+            return 1
+        failed.append(_show(title, results, expected))
+    if any(failed):
+        return 1
+    if blurred := [name for name, each in expected.items() if each.is_blurred]:
+        raise UsageError(
+            f"with these weights, float32's own error could hide one of 1% in {_listed(blurred)}. "
+            "Try weights that are better conditioned, such as those of --write"
+        )
+    return 0
+
+
+def _show(title: str, results: Mapping[str, Tensor], expected: Mapping[str, Expected]) -> list[str]:
+    """Prints one row for each tensor, and gives the names of those that failed."""
+    verdicts = {name: each.judge(results[name]) for name, each in expected.items()}
+    line(f"{title} against float64", "bold")
+    table(
+        ["tensor", "shape", "status", "rel. L2 error", "err/bound", "at worst"],
+        (_row(name, expected[name], verdict) for name, verdict in verdicts.items()),
+    )
+    failed = [name for name, verdict in verdicts.items() if verdict.reason]
+    blurred = sum(each.is_blurred and name not in failed for name, each in expected.items())
+    counts = f"{len(verdicts) - len(failed) - blurred} passed, {len(failed)} failed"
+    line(counts + (f", {blurred} inconclusive" if blurred else ""), "bold")
+    if failed:
+        line(f"failed: {_listed(failed)}", "red")
+        line(_extent_of_agreement(list(verdicts), failed))
+    return failed
+
+
+def _row(name: str, expected: Expected, verdict: Verdict) -> list[str | Text]:
+    status = plain("inconclusive", "yellow") if expected.is_blurred else plain("passed", "green")
+    return [
+        name,
+        "×".join(map(str, expected.value.shape)),
+        plain("failed", "red") if verdict.reason else status,
+        f"{verdict.error:.1e}" if verdict.error < 1e6 else "",
+        f"{verdict.ratio:,.2f}" if verdict.ratio < 1e9 else "∞" * math.isinf(verdict.ratio),
+        verdict.reason,
+    ]
+
+
+def _extent_of_agreement(in_order: list[str], failed: list[str]) -> str:
+    first = in_order.index(failed[0])
+    later = in_order[first + 1 :]
+    if later and len(failed) == 1:
+        return f"Everything before and after {failed[0]} agrees: look at how it alone is produced."
+    if failed[0] == "logits":
+        return "The logits already differ, so the forward pass is at fault."
+    if failed[0] == "loss":
+        return "The logits agree and the loss does not: look at the loss and its targets."
+    reach = (
+        f"gradients agree back through the model as far as {in_order[first - 1]}"
+        if in_order[first - 1] != "loss"
+        else "no gradient agrees before it"
+    )
+    return f"The logits and the loss agree. The first to differ is {failed[0]}; {reach}."
+
+
+def _show_slips(dump: Dump, logits_wrong: bool) -> None:
+    slips, whole = explanation(dump)
+    if whole:
+        line(f"The whole dump is explained by {', and '.join(slips)}.", "bold yellow")
+    elif slips and logits_wrong:
+        line(
+            f"The logits, but not all the rest, are explained by {', and '.join(slips)}.", "yellow"
+        )
+    else:
+        line(f"None of the {len(possible_slips(dump))} usual slips that could apply explains it.")
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
+    return ", ".join(names[:_NAMED]) + more
