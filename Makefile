@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run test test-slow lint selftest
+.PHONY: run test test-slow lint selftest docs
 
 run: $(INSTALLED)
 	$(BIN)/hwbench run --backend npu --mode sim
@@ -20,7 +20,11 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 selftest: $(INSTALLED)
-	$(BIN)/hwbench selftest --seeds 20
+	$(BIN)/python -c 'from hwbench.plugins import registry; print(*registry().ops)' \
+		| OMP_NUM_THREADS=1 xargs -P 2 -n 1 $(BIN)/hwbench selftest --seeds 20 --op
+
+docs: $(INSTALLED)
+	$(BIN)/python docs/generate.py
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

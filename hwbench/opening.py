@@ -59,7 +59,10 @@ def _present_device(index: int | None) -> tuple[Backend, Device]:
     for backend in sorted(registry().backends.values(), key=lambda b: not b.accelerator):
         try:
             device = try_open(backend, None if index is None else 0)
-        except Unavailable:
+        except Unavailable as error:
+            # A backend that raises something else may well have a device, so the run says so.
+            if error.__cause__:
+                registry().problems[f"backend {backend.name}"] = str(error)
             continue
         # Only now the index: a wrong one is an error, not a reason to try the next backend.
         return backend, device if index is None else try_open(backend, index)

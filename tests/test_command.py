@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import psutil
 import pytest
@@ -68,7 +69,9 @@ def test_an_interrupted_run_leaves_no_worker(tmp_path, sent):
     out, pids = write(tmp_path / "out.json", "earlier"), write(tmp_path / "pids", "")
     options = ["--backend", "cpu", "--test", "precision", "--kernel", "k.py:softmax", "--json", out]
     run = [sys.executable, "-m", "hwbench", "run", *options, *cases(1, 4, 5)]
-    with subprocess.Popen(run, cwd=tmp_path, stdout=subprocess.DEVNULL) as process:
+    # A shell's background job, which pytest may be, ignores SIGINT and passes that on.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(run, cwd=tmp_path, stdout=subprocess.DEVNULL, preexec_fn=heed) as process:
         while "\n4 " not in pids.read_text():
             assert process.poll() is None
             time.sleep(0.1)

@@ -1,6 +1,7 @@
 """The built-in kernels, on whichever devices are present."""
 
 import pytest
+import torch
 
 import hwbench
 from hwbench.plugins import registry

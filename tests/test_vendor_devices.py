@@ -10,7 +10,9 @@ import pytest
 import torch
 
 import hwbench
+from hwbench.bench import Bench
 from hwbench.opening import open_device
+from hwbench.plugins import registry
 from hwbench.settings import Settings
 from support import write
 
@@ -76,7 +78,9 @@ def test_the_npu_describes_itself_and_reads_its_profilers_table(npu):
 
 
 def test_a_rocm_build_belongs_to_the_rocm_backend(monkeypatch):
-    module = device_module(L2_cache_size=4 << 20, gcnArchName="gfx942:sramecc+:xnack-")
+    module = device_module(
+        L2_cache_size=4 << 20, multi_processor_count=304, gcnArchName="gfx942:sramecc+:xnack-"
+    )
     monkeypatch.setattr(torch, "get_device_module", lambda kind: module)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.version, "hip", "7.1")
@@ -86,3 +90,14 @@ def test_a_rocm_build_belongs_to_the_rocm_backend(monkeypatch):
     assert device.cache_bytes == 256 << 20
     with pytest.raises(hwbench.Unavailable, match="not a CUDA build"):
         opened("cuda")
+
+
+def test_a_device_that_fails_to_open_is_named_when_the_run_takes_another(monkeypatch):
+    def busy(index):
+        raise RuntimeError("all devices are busy")
+
+    monkeypatch.setattr(registry(), "problems", {})
+    monkeypatch.setattr(registry().backend("cuda"), "open", busy)
+    assert Bench(Settings()).environment().problems == {
+        "backend cuda": "RuntimeError: all devices are busy"
+    }

@@ -81,7 +81,7 @@ class Problem:
         shared = sum(chunks.sizes[name] for name in whole)
         cut = (size for name, size in chunks.sizes.items() if name not in whole)
         only_read = len(whole) < len(self.inputs) and not self.differentiated
-        tracked = max(chunks.intermediate, *cut) + (shared // 8 if only_read else shared)
+        tracked = max([chunks.intermediate, *cut]) + (shared // 8 if only_read else shared)
         return buffers + copies + tracked * _WORKSPACE_BYTES_PER_ELEMENT
 
     def values(self, draw: int) -> dict[str, Tensor]:

@@ -25,9 +25,11 @@ def limits(capability: tuple[int, int], cores: int = MODEST_LIMITS["cores"]) -> 
     if capability == (9, 0):
         return common | {
             "matmul_tile": (128, 256, 64),
-            "attention_forward": AttentionTile(128, 128, warps=8, stages=3),
+            # Two programs of four warps share a multiprocessor, so that one can multiply while
+            # the other takes its exponentials.
+            "attention_forward": AttentionTile(128, 64, warps=4, stages=2),
             "attention_dq": AttentionTile(128, 64, warps=8, stages=3),
-            "attention_dkv": AttentionTile(64, 128, warps=8, stages=3),
+            "attention_dkv": AttentionTile(64, 64, warps=4, stages=2),
             "copy_engine": True,
         }
     if capability == (8, 0):
