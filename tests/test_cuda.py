@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import hwbench
-from support import bench, command, evaluate, path_with, results_in, softmax, write
+from environments import ROOT
+from support import bench, command, evaluate, install, path_with, results_in, softmax, write
 
 pytestmark = pytest.mark.cuda
 
@@ -119,3 +120,18 @@ def test_the_other_kernels_run_without_cupy(tmp_path):
     statuses = {result["kernel"]: result["status"] for result in results_in(out)}
     assert statuses == {"torch": "passed", "triton": "passed", "cuda": "skipped"}
     assert "hwbench-kernels[cuda" in done.stdout
+
+
+def test_the_backend_of_the_docs_inherits_every_kernel(tmp_path):
+    page = (ROOT / "docs/backends.md").read_text()
+    source = page.partition("```python\n")[2].partition("```")[0]
+    source = source.replace('name = "xpu"', 'name = "mine"').replace("xpu", "cuda")
+    install(tmp_path, "mine", source)
+    options = ["--backend", "mine", "--suite", "smoke", "--json", tmp_path / "out.json"]
+    done = command("run", *options, PYTHONPATH=path_with(tmp_path))
+    results = results_in(tmp_path / "out.json")
+    assert {r["status"] for r in results} == {"passed"}, done.stdout
+    assert {(r["kernel"], r["timing"]["timer"]) for r in results} == {
+        ("torch", "profiler"),
+        ("triton", "profiler"),
+    }

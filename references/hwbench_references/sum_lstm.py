@@ -136,7 +136,10 @@ def sigmoid_from_tanh(**given: Any) -> Outputs:
 
 OP = Op(
     name="sum_lstm",
-    summary="The cell of the Arctic LSTM speculator: gates, two RMS norms and optional weights",
+    summary="The cell of the Arctic LSTM speculator. f, i, o, g are the quarters of "
+    "states + alpha·z4; c = prev_cell·sigmoid(f) + act(g)·sigmoid(i), and h = act(c)·sigmoid(o). "
+    "act(x) is y·sigmoid(1.702·y) for y = x / sqrt(mean(x²) + eps) · w + b, with the cell's eps, "
+    "w and b for g, and the state's for c. Each w and b may be None",
     sizes={"batch": 32, "dim": 4096},
     options={**dict.fromkeys(_OPTIONAL, True), "alpha": 0.1, "eps_cell": 1e-6, "eps_state": 1e-6},
     arguments=arguments,

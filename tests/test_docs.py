@@ -1,0 +1,60 @@
+"""The docs' commands work, their links lead somewhere, and the generated pages are current."""
+
+import re
+import runpy
+
+import pytest
+
+from environments import ROOT
+from support import write
+
+DOCS = ROOT / "docs"
+README = ROOT / "README.md"
+RUNNERS = {"sh": "bash -eo pipefail", "python": "python"}
+
+
+def blocks(page):
+    return re.findall(r"^```(\w+)\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def file_named_by(block):
+    found = re.match(r"# (\S+\.\w+)\n", block)
+    return found and found[1]
+
+
+WITH_COMMANDS = [p for p in sorted(DOCS.glob("*.md")) if RUNNERS.keys() & dict(blocks(p)).keys()]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", WITH_COMMANDS, ids=lambda page: page.name)
+def test_every_command_succeeds(page, user, tmp_path):
+    printed = ""
+    for language, block in blocks(page):
+        if name := file_named_by(block):
+            write(tmp_path / name, block)
+        elif language in RUNNERS:
+            printed += user(f"{RUNNERS[language]} {write(tmp_path / 'block', block)}")
+        elif language == "console":
+            assert block in printed
+    assert "Traceback" not in printed
+
+
+@pytest.mark.slow
+def test_the_readme_shows_real_output(user):
+    (command,) = (block for _, block in blocks(README) if "leaky" in block and "\n\n" not in block)
+    assert dict(blocks(README))["console"] in user(command, status=1)
+
+
+def test_generated_pages_are_current():
+    for name, text in runpy.run_path(str(DOCS / "generate.py"))["pages"]().items():
+        assert (DOCS / name).read_text() == text, "run `make docs`"
+
+
+@pytest.mark.parametrize("page", [README, *sorted(DOCS.glob("*.md"))], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]

@@ -1,0 +1,55 @@
+"""hwbench and the example plugins, installed with pip and run away from the checkout."""
+
+import pytest
+
+from environments import ROOT, Environment, copy_of
+from support import results_in
+
+pytestmark = pytest.mark.slow
+
+MAIN_JOB = "hwbench run --backend npu --mode sim --json out.json"
+
+
+def assert_the_main_job_passed(path):
+    results = results_in(path)
+    assert {(result["kernel"], result["status"]) for result in results} == {("triton", "passed")}
+    assert len({result["op"] for result in results}) >= 9
+
+
+def test_the_wheel_runs_the_main_job(user, tmp_path):
+    user(MAIN_JOB)
+    assert_the_main_job_passed(tmp_path / "out.json")
+    assert "site-packages" in user("python -c 'import hwbench; print(hwbench.__file__)'")
+
+
+def test_a_git_url_with_no_extras_says_what_to_install(tmp_path):
+    shell = Environment.create(tmp_path / "env").shell
+    source = copy_of(ROOT, tmp_path / "source")
+    commit = "git -c user.name=test -c user.email=test@example.invalid commit -qm test"
+    shell(f"git init -q && git add -A && {commit}", source)
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    # torch's CUDA builds bring Triton along.
+    shell(f"pip install git+{source.as_uri()} && pip uninstall -y triton", elsewhere)
+
+    assert "27 passed" in shell("hwbench run --backend cpu --test precision", elsewhere)
+    assert "install hwbench-kernels[sim]" in shell(MAIN_JOB, elsewhere, status=2)
+    for backend in ("rocm", "npu"):
+        assert "install" in shell(f"hwbench run --backend {backend}", elsewhere, status=2)
+
+    shell(f"pip install 'hwbench-kernels[sim] @ git+{source.as_uri()}' && {MAIN_JOB}", elsewhere)
+    assert_the_main_job_passed(elsewhere / "out.json")
+
+
+def test_the_opencl_example_is_timed_by_its_events(user, tmp_path):
+    user("pip install ./examples/opencl && hwbench run --backend opencl --json out.json")
+    results = results_in(tmp_path / "out.json")
+    assert {result["op"] for result in results} == {"rms_norm", "softmax", "matmul"}
+    assert {(r["status"], r["timing"]["timer"]) for r in results} == {("passed", "OpenCL events")}
+    assert " passed" in user("cd examples/opencl && pytest -q").splitlines()[-1]
+
+
+def test_the_layer_norm_example_passes_its_own_tests(user):
+    user("pip install ./examples/layer_norm")
+    passed = user("cd examples/layer_norm && pytest -q -rp")
+    assert "::test_on_cpu[torch-layer_norm[" in passed
+    assert "::test_simulated[triton-layer_norm[" in passed
