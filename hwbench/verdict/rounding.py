@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -36,6 +37,8 @@ class Estimate:
 
     def errors(self) -> tuple[Tensor, Tensor]:
         """Noise and drift, with zeros for an exact value."""
+        if self.noise is not None and self.drift is not None:
+            return self.noise, self.drift
         zero = self.value.new_zeros((), dtype=torch.float64).expand(self.value.shape)
         return (
             zero if self.noise is None else self.noise,
@@ -70,12 +73,17 @@ def stored(estimate: Estimate, dtype: torch.dtype) -> Estimate:
 def distinct(value: Tensor, dtype: torch.dtype) -> float:
     """In effect, how many of the values round independently. Those that nearly agree do not."""
     flat = value.reshape(-1)
-    sample = flat[:: (flat.numel() // _SAMPLE) | 1]
-    cell = _half_step(sample.abs(), dtype) / 4
-    cells, counts = torch.unique(_finite((sample / cell).round_().mul_(cell)), return_counts=True)
+    # In NumPy, whose calls cost far less than torch's on so few elements.
+    sample, info = flat[:: (flat.numel() // _SAMPLE) | 1].numpy(force=True), torch.finfo(dtype)
     # Zeros and infinities, of which a mask makes many, are not rounded at all.
-    counts *= cells != 0
-    return max(1.0, (counts.sum() ** 2 / counts.square().sum().clamp(min=1)).item())
+    sample = sample[np.isfinite(sample)]
+    binade = (sample.view(np.int64) & _EXPONENT_BITS).view(np.float64)
+    cell = np.maximum(binade, info.tiny) * (info.eps / 8)
+    cells = np.sort(np.rint(sample / cell) * cell)
+    cells = cells[cells != 0]
+    # Each value counts the values in its cell, which makes the sum of the cells' squared counts.
+    squares = int((cells.searchsorted(cells, "right") - cells.searchsorted(cells)).sum())
+    return max(1.0, len(cells) ** 2 / max(squares, 1))
 
 
 def _half_step(size: Tensor, dtype: torch.dtype) -> Tensor:

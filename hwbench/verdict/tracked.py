@@ -6,13 +6,13 @@ This is how an op's plain reference yields a bound without its author writing on
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map
 
 from hwbench.verdict import rounding
 from hwbench.verdict.rounding import Estimate
@@ -56,14 +56,23 @@ class Tracked(Tensor):
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        dtypes = [leaf.stored_as for leaf in tree_leaves(args) if isinstance(leaf, Tracked)]
+        dtypes: list[torch.dtype] = []
+        _each(Tracked, lambda t: dtypes.append(t.stored_as), args)
         dtype = min(dtypes, key=lambda stored_as: stored_as.itemsize)
-        result = _apply(func, tree_map_only(Tracked, lambda t: t.estimate, args), kwargs, dtype)
+        result = _apply(func, _each(Tracked, lambda t: t.estimate, args), kwargs, dtype)
         if result is None:
             return _taken_apart(func, args, kwargs)
-        return tree_map_only(
+        return _each(
             Estimate, lambda e: cls(e, dtype) if e.value.is_floating_point() else e.value, result
         )
+
+
+def _each(kind: type, change: Callable[[Any], Any], nested: Any) -> Any:
+    """As torch's `tree_map_only`, which takes longer than a tiny operation does."""
+    if isinstance(nested, list | tuple):
+        changed = [_each(kind, change, part) for part in nested]
+        return changed if isinstance(nested, list) else tuple(changed)
+    return change(nested) if isinstance(nested, kind) else nested
 
 
 def _taken_apart(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -118,7 +127,7 @@ def _apply(func: Any, args: Sequence[Any], kwargs: dict[str, Any], dtype: torch.
 
 def _moved(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """An operation that only picks elements does the same to their errors."""
-    values = func(*tree_map_only(Estimate, lambda e: e.value, args), **kwargs)
+    values = func(*_each(Estimate, lambda e: e.value, args), **kwargs)
     estimates = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Estimate)]
     if all(e.noise is None and e.drift is None for e in estimates):
         return tree_map(Estimate, values)
