@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,22 @@ from hwbench.results import SCHEMA_VERSION, Report, Result, replace_file
 MOST_BYTES = 512 << 20
 
 
+def journal_path(result_file: Path) -> Path:
+    """Where a run keeps its results until it has written `result_file`."""
+    return Path(f"{result_file}.journal")
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+
+
 def write_report(path: Path, report: Report) -> None:
-    replace_file(path, report.model_dump_json(indent=1) + "\n")
+    with writing(path):
+        replace_file(path, report.model_dump_json(indent=1) + "\n")
 
 
 def read_reports(paths: Sequence[Path]) -> dict[str, Report]:
@@ -56,6 +71,12 @@ def read_report(path: Path) -> Report:
 
 def _parsed(path: Path) -> Any:
     try:
+        # The file, if there is one, is an older run's, and its passes may no longer hold.
+        if (journal := journal_path(path)).exists():
+            raise UsageError(
+                f"the run that writes {path} was killed, or is still going: "
+                f"finish it with --resume, or delete {journal}"
+            )
         if path.stat().st_size > MOST_BYTES:
             raise UsageError(f"{path}: a result file may be at most {MOST_BYTES >> 20} MiB")
         with path.open("rb") as file:

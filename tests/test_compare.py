@@ -104,12 +104,28 @@ def test_the_command_lists_every_kind_of_difference(tmp_path):
         (["unsupported"], ["failed"], 1),
         (["passed"], ["passed", "failed"], 1),
         (["failed"], ["crashed"], 0),
-        (["passed", "passed"], ["unsupported"], 0),
+        (["passed", "passed", "passed"], ["unsupported", "passed"], 0),
+        (["passed", "passed"], ["unsupported"], 2),
+        (["passed"], ["skipped"], 2),
     ],
 )
-def test_only_a_new_failure_fails(before, after, status):
+def test_only_a_new_failure_or_an_empty_run_fails(before, after, status):
     old, new = ([result(at, status=s) for at, s in enumerate(side)] for side in (before, after))
     assert compared(old, new).exit_status == status
+
+
+def test_an_unfinished_run_is_no_pass(tmp_path):
+    whole = saved(tmp_path / "whole.json", [result(1), result(2)])
+    part = saved(tmp_path / "part.json", [result(1)], interrupted=True)
+    status, output = invoke("compare", whole, part)
+    assert (status, "not a pass" in output) == (2, True)
+    assert invoke("compare", part, whole)[0] == 0
+
+
+def test_devices_that_shared_the_cases_are_told_to_replicate(tmp_path):
+    file = saved(tmp_path / "r.json", [result(1), result(2, device="cuda:1")])
+    with pytest.raises(UsageError, match="only with --replicate"):
+        invoke("compare", file, "--device", 0, "--device", 1)
 
 
 def test_kernels_and_devices_side_by_side(tmp_path):

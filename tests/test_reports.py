@@ -105,7 +105,8 @@ def test_markdown_fits_a_comment_and_leads_with_failures(tmp_path):
 
 def test_the_terminal_keeps_text_as_text(tmp_path):
     file = saved(tmp_path / "in.json", hostile_results(), model="\x1b[2J")
-    for arguments in (["report", file], ["compare", file, file]):
+    other = saved(tmp_path / "other.json", [result(4, kernel=HOSTILE[4])])
+    for arguments in (["report", file], ["compare", file, file], ["compare", other, file]):
         output = invoke(*arguments)[1]
         assert "\\x1b[2J" in output
         assert output.replace("\n", "").isprintable()

@@ -5,7 +5,7 @@ import jsonschema
 import pytest
 
 from hwbench import UsageError
-from hwbench.result_file import json_schema, read_report, write_report
+from hwbench.result_file import journal_path, json_schema, read_report, write_report
 from made_up import invoke
 
 # Written by a real run. It stands for users' stored files, so it must never be edited.
@@ -75,6 +75,19 @@ def test_a_bad_file_gets_one_line(tmp_path, old, new, message):
     with pytest.raises(UsageError, match=message) as raised:
         read_report(tmp_path / "r.json")
     assert "\n" not in str(raised.value)
+
+
+def test_an_older_file_does_not_stand_in_for_a_killed_run(tmp_path):
+    write_report(file := tmp_path / "r.json", read_report(SCHEMA_1))
+    journal_path(file).touch()
+    for arguments in (["report", file], ["compare", SCHEMA_1, file]):
+        with pytest.raises(UsageError, match=r"was killed.*--resume"):
+            invoke(*arguments)
+
+
+def test_a_file_that_cannot_be_written_gets_one_line(tmp_path):
+    with pytest.raises(UsageError, match=r"cannot write .*No such file"):
+        write_report(tmp_path / "gone" / "r.json", read_report(SCHEMA_1))
 
 
 def test_what_is_no_result_file_at_all(tmp_path):

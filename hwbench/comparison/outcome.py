@@ -39,7 +39,17 @@ class Comparison:
     @property
     def exit_status(self) -> int:
         slower = any(timed.change.verdict == "slower" for timed in self.timed)
-        return 1 if slower or self.new_failures else 0
+        return 1 if slower or self.new_failures else 2 if self.gap else 0
+
+    @property
+    def gap(self) -> str | None:
+        """Why finding nothing wrong would be no pass."""
+        new = self.matching.new
+        if new.report.interrupted:
+            return f"{new.name} is unfinished"
+        if all(result.status in ("unsupported", "skipped") for result in new.results):
+            return f"nothing was checked in {new.name}"
+        return None
 
     def _controls(self, timed: list[Pair]) -> list[float]:
         """How the baseline moved beside the other kernels, where its code is unchanged."""

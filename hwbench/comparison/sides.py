@@ -41,9 +41,13 @@ def match_files(paths: Sequence[Path], kernels: Sequence[str], devices: Sequence
     )
     matching = match(old, new, across_kernels=len(kernels) == 2)
     if not matching.pairs:
+        hint = ""
+        if {result.case for result in old.results} & {result.case for result in new.results}:
+            hint = ". To set unlike kernels side by side, give --kernel twice"
+        elif len(devices) == 2:
+            hint = ". Devices run the same cases only with --replicate"
         raise UsageError(
-            f"nothing was compared: {old.name} and {new.name} share no case and kernel. "
-            "To set unlike kernels side by side, give --kernel twice"
+            f"nothing was compared: {old.name} and {new.name} share no case and kernel{hint}"
         )
     return matching
 

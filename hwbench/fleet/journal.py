@@ -3,12 +3,13 @@
 The first line is a whole report. Each later line adds a device or a result, or replaces a result.
 """
 
+from contextlib import suppress
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from hwbench.errors import UsageError
-from hwbench.result_file import read_report
+from hwbench.result_file import journal_path, read_report, writing
 from hwbench.results import DeviceInfo, Record, Report, Result, replace_file
 
 
@@ -18,15 +19,12 @@ class _Entry(Record):
     result: Result | None = None
 
 
-def journal_path(result_file: Path) -> Path:
-    return result_file.with_name(f"{result_file.name}.journal")
-
-
 class Journal:
     def __init__(self, result_file: Path, report: Report) -> None:
         self._path = journal_path(result_file)
-        replace_file(self._path, report.model_dump_json() + "\n")
-        self._file = self._path.open("a", encoding="utf-8")
+        with writing(self._path):
+            replace_file(self._path, report.model_dump_json() + "\n")
+            self._file = self._path.open("a", encoding="utf-8")
 
     def add_device(self, device: DeviceInfo) -> None:
         self._append(_Entry(device=device))
@@ -35,11 +33,13 @@ class Journal:
         self._append(_Entry(slot=slot, result=result))
 
     def remove(self) -> None:
-        self._file.close()
+        with suppress(OSError):
+            self._file.close()
         self._path.unlink(missing_ok=True)
 
     def _append(self, entry: _Entry) -> None:
-        print(entry.model_dump_json(), file=self._file, flush=True)
+        with writing(self._path):
+            print(entry.model_dump_json(), file=self._file, flush=True)
 
 
 def earlier_report(result_file: Path) -> Report | None:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from hwbench.errors import UsageError
 from hwbench.reports.overview import Overview
-from hwbench.result_file import write_report
+from hwbench.result_file import write_report, writing
 from hwbench.results import Report, replace_file, require_writable
 
 
@@ -47,7 +47,5 @@ class Outputs:
     def write_views(self, overview: Overview) -> None:
         for name, path in self.views.items():
             text = import_module(f"hwbench.reports.{name}").render(overview)
-            try:
+            with writing(path):
                 replace_file(path, text)
-            except OSError as error:
-                raise UsageError(f"cannot write {path}: {error.strerror}") from None

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from hwbench.comparison.changes import CONFIDENCE, Drift
 from hwbench.comparison.outcome import Comparison, Timed
-from hwbench.reports.text import figure
+from hwbench.reports.text import figure, visible
 from hwbench.results import Result
 from hwbench.terminal.layout import case_table, wrapped
 from hwbench.terminal.output import line
@@ -39,6 +39,8 @@ def show_comparison(comparison: Comparison) -> None:
     _section("Added", [f"{named(new)}: {new.status}" for new in matching.added])
     line("")
     line(_summary(comparison), "bold")
+    if comparison.gap:
+        wrapped(f"not a pass: {comparison.gap}", "bold yellow")
 
 
 def _times(comparison: Comparison, several: bool) -> None:
@@ -85,7 +87,7 @@ def _section(title: str, entries: Sequence[str]) -> None:
         line("")
         line(title, "bold")
         for entry in entries:
-            line(f"  {entry}")
+            line(f"  {visible(entry)}")
 
 
 def _summary(comparison: Comparison) -> str:
