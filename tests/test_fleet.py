@@ -11,12 +11,13 @@ import pytest
 import hwbench
 from hwbench.fleet.crew import Crew
 from hwbench.fleet.demands import pools
-from hwbench.fleet.journal import Journal, earlier_report, journal_path
+from hwbench.fleet.journal import Journal, earlier_report
 from hwbench.fleet.lanes import LaneLost, Team
 from hwbench.fleet.ledger import Ledger
 from hwbench.fleet.placement import Placement
 from hwbench.fleet.sources import source_files
 from hwbench.plan import Step
+from hwbench.result_file import journal_path
 from hwbench.settings import Settings
 from made_up import report, result, softmax_cases
 from support import case_of, command, install, path_with, results_in, write
@@ -126,6 +127,24 @@ def test_resume_after_a_kill_loses_and_repeats_nothing(tmp_path):
     assert not journal_path(tmp_path / "out.json").exists()
 
 
+def test_a_job_that_is_ended_worker_first_blames_no_kernel(tmp_path):
+    source = """
+        import os, signal, subprocess
+
+        def softmax(x):
+            if len(x) == 2:
+                later = f"while kill -0 {os.getpid()}; do :; done; sleep 0.1; kill {os.getppid()}"
+                subprocess.Popen(later, shell=True, start_new_session=True)
+                os.kill(os.getpid(), signal.SIGTERM)
+            return x.softmax(-1)
+        """
+    write(tmp_path / "k.py", source)
+    run = ["run", "--backend", "cpu", "--test", "precision", "--kernel", "k.py:softmax"]
+    done = command(*run, *softmax_cases(1, 2, 3), "--json", "out.json", cwd=tmp_path)
+    assert done.returncode == 130
+    assert [found["status"] for found in results_in(tmp_path / "out.json")] == ["passed"]
+
+
 class ScriptedLane:
     """Passes every step, unless `mishap` raises."""
 
@@ -147,10 +166,10 @@ class ScriptedLane:
     close = abandon
 
 
-def ledger_of(*lanes, rows=(1, 2, 3)):
+def ledger_of(*lanes, rows=(1, 2, 3), replicate=False):
     steps = [Step(case_of(f"softmax[rows={count},cols=8]"), ["triton"], False) for count in rows]
     team = Team(lanes[0].environment, lanes, steps)
-    return Ledger(team.environment.model_copy(deep=True), [team], replicate=False, paired=False)
+    return Ledger(team.environment.model_copy(deep=True), [team], replicate, paired=False)
 
 
 def worked(ledger):
@@ -185,6 +204,19 @@ def test_a_case_that_keeps_losing_workers_becomes_a_crash():
     done = worked(ledger_of(ScriptedLane(0, mishap)))
     assert [found.status for found in done.results] == ["passed", "crashed", "passed"]
     assert tries == {1: 2, 2: 3, 3: 2}
+
+
+def test_no_device_stands_in_for_another_that_was_to_run_every_case():
+    def comes_back_elsewhere(step):
+        if step.case["rows"] == 2 and lane.environment.device_index == 0:
+            lane.environment = ScriptedLane(1).environment
+            raise LaneLost("the node died")
+
+    lane = ScriptedLane(0, comes_back_elsewhere)
+    ledger = ledger_of(lane, replicate=True)
+    with pytest.raises(hwbench.UsageError, match="cuda:0 was lost, and cuda:1 cannot"):
+        worked(ledger)
+    assert [found.device for found in ledger.report().results] == ["cuda:0"]
 
 
 def test_a_journal_cut_anywhere_keeps_its_whole_lines(tmp_path):
@@ -270,5 +302,8 @@ def test_a_mixed_cluster_has_a_pool_for_each_kind_of_device():
     assert sizes(accelerator_types=("H100",)) == {"GPU H100": 3}
     assert (sizes(simulated=True), sizes(simulated=True, jobs=3)) == ({"CPU": 12}, {"CPU": 3})
     assert (sizes(accelerator=False), sizes(nodes[:1])) == ({"CPU": 5}, {"CPU": 1})
+    large = [*nodes, {**nodes[2], "accelerator_type:H100-94G": 1}]
+    assert sizes(large, accelerator_types=("H100-94G",)) == {"GPU H100-94G": 1}
+    assert sizes(large, accelerator_types=("H100",)) == {"GPU H100": 3, "GPU H100-94G": 1}
     with pytest.raises(hwbench.UsageError, match="has a GPU or NPU"):
         sizes(nodes[:1], accelerator=True)

@@ -60,7 +60,8 @@ def two_nodes():
     with TemporaryDirectory() as name:
         folder = Path(name)
         install(folder / "site", "vendors", VENDORS)
-        with closing(LocalCluster(folder, PYTHONPATH=path_with(folder / "site"))) as cluster:
+        variables = {"PYTHONPATH": path_with(folder / "site"), "TMPDIR": name}
+        with closing(LocalCluster(folder, **variables)) as cluster:
             cluster.add_node("head", gpus=2, **{"accelerator_type:G1": 1})
             cluster.add_node("second", **{"NPU": 1, "accelerator_type:R1": 1})
             yield cluster
@@ -102,6 +103,30 @@ def test_one_command_covers_a_mixed_fleet(cluster, tmp_path, options, devices):
     for found, device in zip(results_in(tmp_path / "out.json"), devices * 2, strict=True):
         assert found["device"].startswith(f"{socket.gethostname()}/{device}")
     assert ("left out GPU G1" in done.stdout) == ("red" in options)
+    assert not list(cluster.folder.glob("hwbench-*"))
+
+
+def test_a_killed_worker_is_tried_again_and_no_failure_is_forgotten(cluster, tmp_path):
+    source = f"""
+        import os, pathlib, signal
+
+        KILLED = pathlib.Path({str(tmp_path / "killed")!r})
+
+        def wrong_at_first(x):
+            return x.softmax(-1) * KILLED.exists()
+
+        def killed_once(x):
+            if not KILLED.exists():
+                KILLED.touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+            return x.softmax(-1)
+        """
+    write(tmp_path / "k.py", source)
+    kernels = ["--kernel", "k.py:wrong_at_first", "--kernel", "k.py:killed_once"]
+    run_on(cluster, tmp_path, *kernels, "--backend", "red", "--test=precision", *softmax_cases(1))
+    wrong, killed = results_in(tmp_path / "out.json")
+    assert (wrong["status"], killed["status"]) == ("failed", "passed")
+    assert "killed by SIGKILL" in killed["notes"][-1]
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,7 @@ from hwbench.worker import Abandoned
 PLACEMENT_WAIT_S = 300.0
 _CONNECT_S = 10.0
 _POLL_S = 0.5
+_TIDY_S = 2.0
 _OPEN_TRIES = 3
 
 
@@ -74,8 +75,12 @@ class RayLane:
         self._abandoned = True
 
     def close(self) -> None:
-        actor, self._actor, self._environment, self._sent = self._actor, None, None, set()
+        actor, opened = self._actor, self._environment is not None
+        self._actor, self._environment, self._sent = None, None, set()
         if actor is not None:
+            if opened:
+                # A killed actor would leave its copies of the user's files on the node.
+                ray.wait([actor.answer.remote("close")], timeout=_TIDY_S)
             ray.kill(actor)
 
     def _opened(self) -> Environment:

@@ -72,7 +72,9 @@ class Crew:
         try:
             while self._unfinished[team]:
                 device = lane.open().first_device()
-                label = device.label
+                label, meant = device.label, self._teams[team].environment.label
+                if self._ledger.replicate and label != meant:
+                    raise UsageError(f"{meant} was lost, and {label} cannot run its cases for it")
                 with self._changed:
                     self._ledger.add_device(device)
                 self._take_steps(team, lane, label)

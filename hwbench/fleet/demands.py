@@ -46,11 +46,11 @@ def pools(
 
 
 def _of_types(nodes: Sequence[Resources], types: Sequence[str]) -> Sequence[Resources]:
-    present = sorted(set(filter(None, map(_type_of, nodes))))
+    present = sorted({name for node in nodes for name in _types_of(node)})
     for name in types:
         if name not in present:
             raise unknown("accelerator type in this Ray cluster", name, present)
-    return [node for node in nodes if not types or _type_of(node) in types]
+    return [node for node in nodes if not types or set(types) & set(_types_of(node))]
 
 
 def _simulators(nodes: Sequence[Resources], placement: Placement) -> dict[str, list[Demand]]:
@@ -87,8 +87,13 @@ def _kind(node: Resources) -> Resources:
     return {_TYPE + name if (name := _type_of(node)) else _address(node): _TOKEN}
 
 
+def _types_of(node: Resources) -> list[str]:
+    return sorted(name.removeprefix(_TYPE) for name in node if name.startswith(_TYPE))
+
+
 def _type_of(node: Resources) -> str | None:
-    return next((name.removeprefix(_TYPE) for name in node if name.startswith(_TYPE)), None)
+    """The most exact: an operator may add A100-80G beside the A100 that Ray finds."""
+    return max(_types_of(node), key=len, default=None)
 
 
 def _address(node: Resources) -> str:

@@ -12,6 +12,13 @@ class LaneLost(Exception):
     """The lane's machine or process went away, which says nothing about the kernel."""
 
 
+def killed_from_outside(result: Result) -> bool:
+    """These signals are how a machine or a job scheduler ends its processes."""
+    return result.reason.startswith(
+        ("the worker process was killed by SIGKILL", "the worker process was killed by SIGTERM")
+    )
+
+
 class Lane(Protocol):
     """One worker on one device. It takes one step at a time."""
 

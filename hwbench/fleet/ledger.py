@@ -19,7 +19,7 @@ class Ledger:
     ) -> None:
         self.environment, self.teams = environment, teams
         self.journal: Journal | None = None
-        self._replicate, self._paired = replicate, paired
+        self.replicate, self._paired = replicate, paired
         self._results: dict[tuple[int, int, str], Result] = {}
 
     def lacking(self, team: int, index: int) -> Step | None:
@@ -87,7 +87,7 @@ class Ledger:
             self._results[slots.pop(0)] = result
 
     def _team_name(self, device: DeviceInfo) -> str:
-        return device.label if self._replicate else device.pool
+        return device.label if self.replicate else device.pool
 
 
 def _difference(before: DeviceInfo, now: DeviceInfo) -> str | None:

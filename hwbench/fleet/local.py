@@ -1,21 +1,29 @@
 """The devices of this machine."""
 
 import os
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
 
 from hwbench.errors import UsageError
-from hwbench.fleet.lanes import Team
+from hwbench.fleet.lanes import Team, killed_from_outside
 from hwbench.fleet.placement import Placement
-from hwbench.results import Environment
+from hwbench.plan import Step
+from hwbench.results import Environment, Result
 from hwbench.runner import Runner
 from hwbench.settings import Settings
-from hwbench.worker import WorkerLost
+from hwbench.worker import Abandoned, WorkerLost
+
+_GRACE_S = 2.0
 
 
 class LocalLane(Runner):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._abandoned = threading.Event()
+
     @cached_property
     def _opened(self) -> Environment:
         return self.environment()
@@ -23,7 +31,15 @@ class LocalLane(Runner):
     def open(self) -> Environment:
         return self._opened
 
+    def results(self, step: Step) -> Iterator[Result]:
+        for result in super().results(step):
+            # If the whole job is being ended, and the worker only went first, this is no crash.
+            if killed_from_outside(result) and self._abandoned.wait(_GRACE_S):
+                raise Abandoned
+            yield result
+
     def abandon(self) -> None:
+        self._abandoned.set()
         self.worker.abandon()
 
 
@@ -60,9 +76,12 @@ class LocalFleet:
 
     def _lane(self, settings: Settings) -> LocalLane:
         lane = LocalLane(settings)
+        variables = lane.worker.default_variables
+        if not settings.timed:
+            # On a busy machine, threads that spin while they wait slow a small case tenfold.
+            variables["OMP_WAIT_POLICY"] = "PASSIVE"
         if (jobs := self.placement.jobs or 1) > 1:
-            threads = max(1, len(os.sched_getaffinity(0)) // jobs)
-            lane.worker.default_variables = {"OMP_NUM_THREADS": str(threads)}
+            variables["OMP_NUM_THREADS"] = str(max(1, len(os.sched_getaffinity(0)) // jobs))
         self._lanes.append(lane)
         return lane
 

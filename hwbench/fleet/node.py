@@ -14,15 +14,13 @@ import ray
 
 import hwbench
 from hwbench.errors import UsageError
+from hwbench.fleet.lanes import killed_from_outside
 from hwbench.fleet.sources import Bundle
 from hwbench.plan import Step
 from hwbench.plugins import DISABLED_VARIABLE
-from hwbench.results import Environment, Result
+from hwbench.results import BAD_STATUSES, Environment, Result
 from hwbench.runner import Runner
 from hwbench.settings import Settings
-
-# How a node that is shutting down ends its processes.
-_FROM_OUTSIDE = ("killed by SIGKILL", "killed by SIGTERM")
 
 
 class Node:
@@ -70,9 +68,9 @@ class Node:
 
     def results(self, step: Step) -> list[Result]:
         results = list(self._runner.results(step))
-        if any(sign in result.reason for result in results for sign in _FROM_OUTSIDE):
+        if any(map(killed_from_outside, results)):
             # If the kernel brought it on, it will do so again.
-            results = list(self._runner.results(step))
+            results = list(map(_of_two_tries, results, list(self._runner.results(step))))
         for result in results:
             if result.diagnosis and result.diagnosis.traceback:
                 result.diagnosis.traceback = result.diagnosis.traceback.replace(
@@ -80,8 +78,20 @@ class Node:
                 )
         return results
 
+    def close(self) -> None:
+        self._runner.close()
+        self._copies.cleanup()
+
     def _copy_of(self, absolute_path: str) -> Path:
         return Path(self._copies.name + absolute_path)
+
+
+def _of_two_tries(first: Result, second: Result) -> Result:
+    """A second try must not wipe out a fault that shows only sometimes."""
+    if not killed_from_outside(first):
+        return first if first.status in BAD_STATUSES else second
+    second.notes.append(f"tried twice: at first, {first.reason}")
+    return second
 
 
 def _index_of(device_id: str) -> int:
