@@ -41,7 +41,7 @@ def test_every_command_succeeds(page, user, tmp_path):
 
 @pytest.mark.slow
 def test_the_readme_shows_real_output(user):
-    (command,) = (block for _, block in blocks(README) if "leaky" in block and "\n\n" not in block)
+    (command,) = (block for _, block in blocks(README) if block.startswith("hwbench run"))
     assert dict(blocks(README))["console"] in user(command, status=1)
 
 

@@ -27,16 +27,17 @@ def test_a_git_url_with_no_extras_says_what_to_install(tmp_path):
     source = copy_of(ROOT, tmp_path / "source")
     commit = "git -c user.name=test -c user.email=test@example.invalid commit -qm test"
     shell(f"git init -q && git add -A && {commit}", source)
+    url = f"git+file://localhost{source}"
     (elsewhere := tmp_path / "elsewhere").mkdir()
     # torch's CUDA builds bring Triton along.
-    shell(f"pip install git+{source.as_uri()} && pip uninstall -y triton", elsewhere)
+    shell(f"pip install {url} && pip uninstall -y triton", elsewhere)
 
     assert "27 passed" in shell("hwbench run --backend cpu --test precision", elsewhere)
     assert "install hwbench-kernels[sim]" in shell(MAIN_JOB, elsewhere, status=2)
     for backend in ("rocm", "npu"):
         assert "install" in shell(f"hwbench run --backend {backend}", elsewhere, status=2)
 
-    shell(f"pip install 'hwbench-kernels[sim] @ git+{source.as_uri()}' && {MAIN_JOB}", elsewhere)
+    shell(f"pip install 'hwbench-kernels[sim] @ {url}' && {MAIN_JOB}", elsewhere)
     assert_the_main_job_passed(elsewhere / "out.json")
 
 
