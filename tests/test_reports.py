@@ -125,6 +125,7 @@ def test_simulation_is_marked(tmp_path, option):
         (["--html", "other.json"], "named like results"),
         (["--csv", "out", "--junit", "./out"], "also the file for --csv"),
         (["--csv", "out", "missing.json"], "cannot read"),
+        (["--csv", "x" * 300], "cannot write .* too long"),
     ],
 )
 def test_nothing_is_overwritten_by_mistake(tmp_path, monkeypatch, options, message):

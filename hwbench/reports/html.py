@@ -102,7 +102,7 @@ def _number(value: float | None) -> float | str | None:
     if value is None or math.isnan(value):
         return None
     # JSON has no infinity, and JavaScript reads this word as it.
-    return float(f"{value:.5g}") if math.isfinite(value) else "Infinity"
+    return float(f"{value:.7g}") if math.isfinite(value) else "Infinity"
 
 
 def _mood(results: Sequence[Result]) -> str:

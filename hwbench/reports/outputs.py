@@ -28,7 +28,8 @@ class Outputs:
     def check(self, inputs: Iterable[Path] = ()) -> None:
         taken = {path.resolve(): "is also an input" for path in inputs}
         for name, path in {**({"json": self.json} if self.json else {}), **self.views}.items():
-            require_writable(path)
+            with writing(path):
+                require_writable(path)
             if clash := taken.get(path.resolve()):
                 raise UsageError(f"--{name} would overwrite {path}, which {clash}")
             # As in `report --html *.json`, where the option has taken a result file's name.
