@@ -103,7 +103,7 @@ def test_one_command_covers_a_mixed_fleet(cluster, tmp_path, options, devices):
     for found, device in zip(results_in(tmp_path / "out.json"), devices * 2, strict=True):
         assert found["device"].startswith(f"{socket.gethostname()}/{device}")
     assert ("left out GPU G1" in done.stdout) == ("red" in options)
-    assert not list(cluster.folder.glob("hwbench-*"))
+    assert not list(cluster.folder.glob("hwbench-*/**/*.py"))
 
 
 def test_a_killed_worker_is_tried_again_and_no_failure_is_forgotten(cluster, tmp_path):

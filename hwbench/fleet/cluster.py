@@ -48,7 +48,7 @@ class RayLane:
         self._actor: Any = None
         self._environment: Environment | None = None
         self._sent: set[str] = set()
-        self._abandoned = False
+        self._placed = self._abandoned = False
 
     def open(self) -> Environment:
         tries = 0
@@ -75,10 +75,10 @@ class RayLane:
         self._abandoned = True
 
     def close(self) -> None:
-        actor, opened = self._actor, self._environment is not None
-        self._actor, self._environment, self._sent = None, None, set()
+        actor, placed = self._actor, self._placed
+        self._actor, self._placed, self._environment, self._sent = None, False, None, set()
         if actor is not None:
-            if opened:
+            if placed:
                 # A killed actor would leave its copies of the user's files on the node.
                 ray.wait([actor.answer.remote("close")], timeout=_TIDY_S)
             ray.kill(actor)
@@ -92,6 +92,7 @@ class RayLane:
         ).remote(self.settings, folders, os.environ.get(DISABLED_VARIABLE, ""))
         deadline = time.monotonic() + PLACEMENT_WAIT_S
         self._ask("placed", while_waiting=lambda: self._require_hope(deadline))
+        self._placed = True
         environment: Environment = self._ask("environment", self._demand.resource)
         environment.pool = self._pool
         theirs, ours = environment.versions["hwbench"], version(DISTRIBUTION)
