@@ -16,6 +16,10 @@ class KernelFault(Exception):
     """The kernel did something wrong, which makes its result `failed`."""
 
 
+class BrokenReference(Exception):
+    """An op's reference raised, so nothing is known about the kernel."""
+
+
 def unknown(kind: str, name: object, valid: Iterable[str]) -> UsageError:
     """The error for a name that does not exist, with the nearest ones that do."""
     choices = list(valid)

@@ -102,9 +102,10 @@ class Op:
     """Right kernels that round in different ways, which they must accept."""
     invalid: Callable[[Case], str | None] | None = None
     """Why these parameters make no sense together, if they do not."""
-    recorded_from: Mapping[Any, Callable[..., Mapping[str, Any]]] = field(default_factory=dict)
+    recorded_from: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
     """For `hwbench.record`. Keys are torch functions, or endings of module class names. Values take
-    the call's arguments, and give a case's parameters or raise `NotImplementedError`."""
+    the function's arguments, or the module and its output. They give a case's parameters or a list
+    of such, or raise `NotImplementedError`."""
 
     in_float32 = staticmethod(in_float32)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hwbench.backend import Backend
-from hwbench.case import Case, parse_case
+from hwbench.case import Case
 from hwbench.errors import UsageError, unknown
 from hwbench.kernels import is_user_kernel
 from hwbench.plugins import registry
@@ -27,7 +27,7 @@ class Selection:
         self, ops: Names = (), cases: Names = (), suites: Names = (), kernels: Names = ()
     ) -> None:
         self.named_ops = [registry().op(name).name for name in _listed(ops)]
-        self.cases = [parse_case(text, registry().ops) for text in _listed(cases)]
+        self.cases = [registry().case(text) for text in _listed(cases)]
         self.suites = _listed(suites)
         self.kernels = _listed(kernels)
         for case in self.cases:

@@ -5,15 +5,18 @@ from __future__ import annotations
 import importlib
 import os
 import sys
+import traceback
 from collections.abc import Iterator
 from functools import cache, cached_property
 from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
 from typing import Any, TypeVar
 
 import pluggy
 
 from hwbench import hookspecs
 from hwbench.backend import Backend, Kernel
+from hwbench.case import Case, parse_case
 from hwbench.errors import UsageError, describe, unknown
 from hwbench.op import Op
 from hwbench.suites import SUITES, suite_cases
@@ -54,7 +57,7 @@ class Registry:
             self.manager.check_pending()
         except (Exception, SystemExit) as error:
             self.manager.unregister(name=entry.name)
-            self.problems[f"plugin {entry.name}"] = describe(error)
+            self.problems[f"plugin {entry.name}"] = _located(error)
 
     @cached_property
     def backends(self) -> dict[str, Backend]:
@@ -70,6 +73,11 @@ class Registry:
 
     def op(self, name: str) -> Op:
         return self._named("op", name, self.ops)
+
+    def case(self, text: str) -> Case:
+        if (name := text.partition("[")[0].strip()).isidentifier():
+            self.op(name)
+        return parse_case(text, self.ops)
 
     def _named(self, kind: str, name: str, found: dict[str, _Item]) -> _Item:
         if name not in found:
@@ -125,9 +133,19 @@ class Registry:
                 for item in items:
                     _validate(item, hook)
             except Exception as error:
-                self.problems[plugin] = describe(error)
+                self.problems[plugin] = _located(error)
                 continue
             yield from ((plugin, item) for item in items)
+
+
+def _located(error: BaseException) -> str:
+    """With the plugin's last line that ran, if one did."""
+    ours = (str(Path(__file__).parent) + os.sep, str(Path(pluggy.__file__).parent), "<")
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [
+        f for f in frames if not f.filename.startswith(ours) and "importlib" not in f.filename
+    ]
+    return describe(error) + "".join(f" ({f.filename}:{f.lineno})" for f in theirs[-1:])
 
 
 def _validate(item: Any, hook: str) -> None:

@@ -109,6 +109,9 @@ def _marked(item: pytest.Item) -> list[str]:
 def _place_of(item: pytest.Item) -> Settings:
     option, marked = item.config.option, _marked(item)
     backends = [name for name in marked if name != "sim"]
+    if len(backends) > 1:
+        mode = "sim" if "sim" in marked else option.hw_mode
+        backends.sort(key=lambda name: bool(_absent(_located(name, mode))))
     name = backends[0] if backends and option.hw_backend not in backends else option.hw_backend
     if "sim" in marked and not backends and name and not registry().backend(name).targets:
         name = None

@@ -3,6 +3,7 @@
 import keyword
 import re
 from importlib.resources import files
+from importlib.util import find_spec
 from pathlib import Path
 from string import Template
 
@@ -25,7 +26,9 @@ def new_plugin(given: str) -> Path:
         raise UsageError(
             f"{given!r} cannot name a backend: use a letter, then letters, digits or _"
         )
-    if name in (*registry().backends, *registry().names, "sim", "kernels"):
+    if name in (*registry().backends, *registry().names, "sim", "kernels") or find_spec(
+        f"hwbench_{name}"
+    ):
         raise UsageError(f"the name {name!r} is taken")
     folder = Path(given)
     names = {"name": name, "Name": name.title().replace("_", ""), "dashed": name.replace("_", "-")}

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hwbench.bench import Bench
+from hwbench.errors import BrokenReference, UsageError
 from hwbench.op import Op
 from hwbench.results import Result
 from hwbench.settings import Settings
@@ -49,6 +50,8 @@ def selftest(op: Op, settings: Settings, seeds: Iterable[int]) -> Outcome:
                     outcome.killed_by.setdefault(name, case.id)
             for name in outcome.false_alarms:
                 result = bench.evaluate(case, name, timed=False)
+                if result.reason.startswith(BrokenReference.__name__):
+                    raise UsageError(f"{case.id}: {result.reason}")
                 _note_variant(outcome, result, seed)
                 if result.status == "passed":
                     never_passed.discard(name)

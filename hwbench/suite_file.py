@@ -15,7 +15,7 @@ from pathlib import Path
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
-from hwbench.case import Case, make_case, parse_case, read_number, read_parameter, read_size
+from hwbench.case import Case, make_case, read_number, read_parameter, read_size
 from hwbench.errors import UsageError, unknown
 from hwbench.kernels import is_user_kernel
 from hwbench.plugins import registry
@@ -99,7 +99,7 @@ class _Reader:
         if isinstance(entry, ScalarNode):
             fields, text = shared, self._text(entry)
             with self._at(entry):
-                cases = [parse_case(text, registry().ops)]
+                cases = [registry().case(text)]
         else:
             fields = {**shared, **self._fields(entry)}
             cases = self._cases(entry, fields)

@@ -5,8 +5,10 @@ import pytest
 import torch
 
 import hwbench
+from hwbench.bench import Bench
 from hwbench.plugins import registry
-from hwbench.settings import Tolerance
+from hwbench.selftest import selftest
+from hwbench.settings import Settings, Tolerance
 from hwbench.verdict.rounding import Estimate
 from hwbench.verdict.tracked import Tracked
 from support import bench, evaluate, rms_norm, softmax
@@ -169,6 +171,10 @@ def test_an_overridden_bound_is_used_and_declared():
         lambda x: x.log_softmax(-1)[:, :5].T,
         lambda x: torch.einsum("ik,jk->ij", x.tanh(), x),
         lambda x: torch.where(x > 0, x.exp(), x * 3).amax(-1),
+        lambda x: x.square().cumsum(-1),
+        lambda x: x.new_zeros(2, 96).index_add(0, torch.arange(16) % 2, x),
+        lambda x: torch.nn.functional.pad(x * 3, (1, 1), value=1024).sort(dim=0)[0],
+        lambda x: x.exp().max(-1)[0] + x.min(),
     ],
 )
 def test_bounds_follow_from_ordinary_torch_code(formula):
@@ -179,6 +185,53 @@ def test_bounds_follow_from_ordinary_torch_code(formula):
     torch.testing.assert_close(derived.value, formula(x.double()))
     assert ((formula(x).double() - derived.value).abs() <= bound).all()
     assert bound.median() < 0.1 * derived.value.abs().median()
+
+
+def elementwise_op(monkeypatch, reference):
+    op = hwbench.Op(
+        name="own",
+        summary="",
+        sizes={"rows": 8},
+        arguments=lambda case: {"x": hwbench.Input((case["rows"], 64), case["dtype"])},
+        outputs=lambda case: {"y": hwbench.Output((case["rows"], 64), case["dtype"])},
+        reference=lambda x: reference(x),
+        differentiable=True,
+        flops=lambda case: 1,
+        suites={"smoke": [{}]},
+        edge_sizes={"rows": [3]},
+        mutants=[],
+        variants=[lambda x: x],
+    )
+    monkeypatch.setitem(registry().ops, "own", op)
+    return op
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "formula",
+    [
+        torch.nn.functional.gelu,
+        torch.nn.functional.mish,
+        torch.nn.functional.normalize,
+        lambda x: x.cumsum(-1),
+        lambda x: x[torch.arange(8) % 3],
+        lambda x: x.scatter_add(0, torch.zeros(8, 64, dtype=torch.int64), x),
+    ],
+)
+def test_a_new_op_accepts_float32_and_rejects_an_error(monkeypatch, formula, dtype):
+    elementwise_op(monkeypatch, formula)
+    on, case = Bench(Settings("cpu")), f"own[dtype={dtype},grad=true]"
+    assert evaluate(case, lambda x: formula(x.float()).to(x.dtype), on).reason == ""
+    assert evaluate(case, lambda x: (formula(x.float()) * 1.02).to(x.dtype), on).status == "failed"
+
+
+def test_a_reference_that_fails_is_not_blamed_on_the_kernel(monkeypatch):
+    op = elementwise_op(monkeypatch, lambda x: x.float())
+    result = evaluate("own", lambda x: x.clone(), Bench(Settings("cpu")))
+    assert result.status == "crashed"
+    assert "own's reference failed, not the kernel: TypeError: it converts to" in result.reason
+    with pytest.raises(hwbench.UsageError, match="own's reference failed"):
+        selftest(op, Settings("cpu"), seeds=[0])
 
 
 def test_an_operation_with_no_rule_is_refused():

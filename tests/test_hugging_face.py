@@ -115,6 +115,24 @@ def test_record_sees_each_way_of_writing_an_op_once(tmp_path):
     assert "# Left out (1x) softmax: it is not over the last axis" in path.read_text()
 
 
+def test_record_sees_inside_torchs_attention_and_counts_a_wrapped_norm_once(tmp_path):
+    class MyRMSNorm(torch.nn.Module):
+        def forward(self, x):
+            return torch.nn.functional.rms_norm(x, (32,))
+
+    x, path = torch.ones(2, 8, 32), tmp_path / "suite.yaml"
+    with hwbench.record(path), torch.no_grad():
+        torch.nn.MultiheadAttention(32, 4, batch_first=True)(x, x, MyRMSNorm()(x=x))
+        torch.einsum("bik,bjk->bij", x, x[:, :3]), torch.einsum("...k->k", x)
+    assert recorded(path) == [
+        ("matmul[m=16,n=32,k=32,dtype=float32]", 4),
+        ("matmul[m=8,n=3,k=32,dtype=float32]", 2),
+        ("rms_norm[rows=16,cols=32,dtype=float32]", 1),
+        ("attention[batch=2,seq=8,heads=4,kv_heads=4,head_dim=8,dtype=float32,causal=false]", 1),
+    ]
+    assert "# Left out (1x) matmul: the einsum ...k->k" in path.read_text()
+
+
 def test_record_leaves_an_earlier_file_alone_when_it_sees_nothing(tmp_path):
     path = tmp_path / "suite.yaml"
     path.write_text("earlier")

@@ -29,6 +29,14 @@ def test_every_default_kernel_passes_the_edge_suite(backend, op, dtype):
 
 
 @pytest.mark.sim
+def test_second_order_gradients_are_refused():
+    x = torch.ones(2, 3, requires_grad=True)
+    y = hwbench.open_backend("npu", mode="sim").ops.softmax(x=x)
+    with pytest.raises(NotImplementedError, match="second-order"):
+        torch.autograd.grad(y, x, torch.ones(2, 3), create_graph=True)
+
+
+@pytest.mark.sim
 def test_an_index_out_of_range_gives_nan_and_reads_nothing():
     ops, x, ids = (
         hwbench.open_backend("npu", mode="sim").ops,

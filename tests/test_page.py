@@ -1,4 +1,4 @@
-"""The HTML report in headless Chromium. `.ci/fleet` installs what it needs."""
+"""The HTML report in headless Chromium. `.ci/install` installs what it needs."""
 
 import shutil
 

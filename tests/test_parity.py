@@ -15,7 +15,7 @@ from hwbench_models.parity import command as parity
 from hwbench_models.parity.bounds import expectations
 from hwbench_models.parity.dump import read_dump, write_dump
 from hwbench_models.parity.evaluation import evaluate, random_dump
-from hwbench_models.parity.text import number
+from hwbench_models.parity.text import number, read_numbers
 from hwbench_models.transformer import References
 from support import command
 
@@ -199,10 +199,26 @@ def test_usual_spellings_of_a_number(value):
     assert {number(spelling) for spelling in spellings} == {value}
 
 
+def test_one_decimal_comma_settles_the_others_in_its_file(tmp_path):
+    path = tmp_path / "values.txt"
+    path.write_text("-1,366\n0,25\n1,5e-3\n")
+    assert read_numbers(path, 3, "it").tolist() == [-1.366, 0.25, 0.0015]
+    path.write_text("-1,366\n2\n")
+    with pytest.raises(hwbench.UsageError, match="line 1: '-1,366' is ambiguous"):
+        read_numbers(path, 2, "it")
+
+
+def test_nine_digits_show_a_wrong_eps(judged, tmp_path):
+    dump_from(References(), Config(eps=1e-6), tmp_path)
+    edit(tmp_path / "config.txt", lambda text: text.replace("1e-06", "1e-05"))
+    assert judged(tmp_path)[0] == 1
+
+
 def test_six_digits_are_enough_and_too_few_decimals_are_named(judged, folder):
-    for path in folder.glob("[gwl][_o]*"):
-        respell(path, "{:g}".format)
-    assert judged(folder)[0] == 0
+    for pattern in ("g_*", "w_l0*", "lo*", "w_*"):
+        for path in folder.glob(pattern):
+            respell(path, "{:g}".format)
+        assert judged(folder)[0] == 0
     respell(folder / "g_l0_wq.txt", "{:.4f}".format)
     assert "printed with only 4 decimals" in judged(folder)[1]
 

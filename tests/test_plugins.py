@@ -19,7 +19,7 @@ BROKEN = {
     "exits": ("raise SystemExit(3)", "SystemExit"),
     "too_new": ("import hwbench\nhwbench.require_api(99)", "needs API version 99"),
     "misspelt": (HOOK + "def hwbench_opz(): ...", "unknown hook 'hwbench_opz'"),
-    "hook_raises": (HOOK + "def hwbench_ops(): 1 / 0", "ZeroDivisionError"),
+    "hook_raises": (HOOK + "def hwbench_ops(): 1 / 0", "aaa_hook_raises.py:3)"),
     "wrong_type": (HOOK + "def hwbench_backends(): return ['tpu']", "not a hwbench.Backend"),
     "same_backend": (
         HOOK + "def hwbench_backends():\n import hwbench_cpu\n return [hwbench_cpu.Cpu()]",
@@ -47,6 +47,8 @@ def test_a_broken_plugin_is_named_and_the_rest_load(tmp_path, monkeypatch, name)
         kernel.op == "softmax" and kernel.baseline for kernel in found.kernels(found.backend("cpu"))
     )
     assert cause in found.problems[f"plugin aaa_{name}"]
+    with pytest.raises(hwbench.UsageError, match=f"unknown op 'theirs'.*aaa_{name} is broken"):
+        found.case("theirs[rows=1]")
 
 
 def test_a_plugin_can_be_disabled(monkeypatch):
@@ -145,7 +147,13 @@ def test_the_op_interface_allocates_for_a_kernel_that_fills(remote):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("../up", "cannot name"), ("9x", "cannot name"), ("cuda", "taken"), ("there", "File exists")],
+    [
+        ("../up", "cannot name"),
+        ("9x", "cannot name"),
+        ("cuda", "taken"),
+        ("models", "taken"),
+        ("there", "File exists"),
+    ],
 )
 def test_new_plugin_refuses(tmp_path, monkeypatch, name, message):
     (tmp_path / "there").mkdir()

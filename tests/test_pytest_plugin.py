@@ -32,6 +32,7 @@ def test_markers_and_the_fixture_under_xdist(pytester):
         def test_absent(): assert False
 
         @pytest.mark.cpu
+        @pytest.mark.npu
         def test_real(backend):
             assert (backend.name, backend.mode) == ("cpu", "device")
             hwbench.check("softmax", lambda x: x.softmax(-1), backend=backend, case="softmax")
@@ -80,16 +81,21 @@ def test_conformance_gives_separate_tests_with_diagnoses(pytester):
             if x.shape[1] == 1000:
                 raise NotImplementedError("not this width")
             return x.softmax(-1) * (2 if x.shape[1] == 257 else 1)
+
+        def lazy_softmax(x):
+            raise NotImplementedError("never")
         """,
         test_mine="""
         import hwbench
 
         test_all = hwbench.conformance(backend="cpu", kernel="mine.py:softmax", suite="smoke")
+        test_lazy = hwbench.conformance(backend="cpu", kernel="mine.py:lazy_softmax", suite="smoke")
         test_npu = hwbench.conformance(backend="npu", op="softmax", kernel="torch", suite="smoke")
         """,
     )
     outcome = pytester.runpytest_subprocess()
-    outcome.assert_outcomes(passed=1, failed=1, skipped=4)
+    outcome.assert_outcomes(passed=2, failed=2, skipped=8)
+    outcome.stdout.fnmatch_lines(["nothing was checked: never"])
     assert (
         "test_all[mine.py:softmax-softmax[rows=5,cols=257,dtype=float32]]" in outcome.stdout.str()
     )

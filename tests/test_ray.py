@@ -1,4 +1,4 @@
-"""`--ray` on a real cluster of two nodes. `.ci/fleet` installs Ray."""
+"""`--ray` on a real cluster of two nodes. `.ci/install` installs Ray."""
 
 import json
 import socket

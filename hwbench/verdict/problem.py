@@ -1,6 +1,7 @@
 """One case made concrete: its tensors, its input values, and what the outputs should be."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from hwbench.case import Case
 from hwbench.device import Device
+from hwbench.errors import BrokenReference, describe
 from hwbench.op import Input, Op, Output, gradient_of
 from hwbench.verdict import rounding
 from hwbench.verdict.buffers import Placement, place
@@ -178,7 +180,7 @@ class Problem:
         self, tensors: Mapping[str, Tensor], keywords: Mapping[str, Any]
     ) -> dict[str, Estimate]:
         arguments = {name: tensors.get(name, given) for name, given in self.arguments.items()}
-        with torch.enable_grad():
+        with torch.enable_grad(), self._blamed_on_the_op():
             results = as_tuple(self.op.reference(**arguments, **keywords))
             if self.differentiated:
                 results += torch.autograd.grad(
@@ -195,6 +197,16 @@ class Problem:
                 estimate = rounding.stored(estimate, dtype)
             estimates[name] = estimate
         return estimates
+
+    @contextmanager
+    def _blamed_on_the_op(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            what = "reference or its gradient" if self.differentiated else "reference"
+            raise BrokenReference(
+                f"{self.op.name}'s {what} failed, not the kernel: {describe(error)}"
+            ) from error
 
 
 def _added(first: Estimate, second: Estimate) -> Estimate:

@@ -182,6 +182,13 @@ def added_by_index(terms: Estimate, index: Tensor, rows: int) -> Estimate:
     return Estimate(value, noise, plus(drift, inherited))
 
 
+def accumulated(sums: Estimate, squares: Tensor, terms: Tensor) -> Estimate:
+    """Adds the error of summing. `terms` are typical ones, as many as in the longest sum."""
+    scale = squares.sqrt().add_(sums.value.abs())
+    drift = scale.mul_(_accumulation_error(terms[None]))
+    return Estimate(sums.value, sums.noise, plus(drift, sums.drift))
+
+
 def _summed_drift(total: Tensor, sizes: Tensor, drifts: Tensor, squares: Tensor) -> Tensor:
     """The share of drift that the terms have in common scales the total. The rest wanders."""
     common = _finite(total.abs() / sizes) * drifts

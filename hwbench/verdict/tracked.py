@@ -28,12 +28,20 @@ _RESHAPES = _packets("view _unsafe_view reshape")
 _MOVES = _packets(
     "alias detach clone contiguous expand t transpose permute squeeze unsqueeze slice select split "
     "split_with_sizes unbind cat stack flip roll repeat index index_select gather embedding "
-    "tril triu slice_backward select_backward amax amin scatter_add"
+    "tril triu slice_backward select_backward amax amin constant_pad_nd diagonal unfold"
 )
+# Each element of the result is a sum of elements of the arguments.
+_ACCUMULATIONS = _packets("scatter_add index_add index_put cumsum")
+_RANKINGS = _packets("sort topk")
 _EXACT = _packets("neg abs where masked_fill maximum minimum clamp relu")
 _CREATORS = _packets("ones_like zeros_like full_like empty_like new_zeros new_ones new_full")
 # Kernels build these from one another, which leaves an absolute error where the result is near 0.
 _SATURATING = _packets("sigmoid tanh erf")
+# torch calls these pointwise, but kernels build them from several steps.
+_COMPOSITE = _packets(
+    "gelu gelu_backward silu silu_backward mish mish_backward softplus softplus_backward "
+    "elu elu_backward"
+)
 
 
 class Tracked(Tensor):
@@ -81,30 +89,47 @@ def _taken_apart(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         terms, axes, correction = (*args, kwargs.get("correction", 1))[:3]
         count = math.prod(terms.shape[axis] for axis in axes)
         return (terms - terms.mean(axes, keepdim=True)).square().sum(axes) / (count - correction)
+    if func in (aten.max.default, aten.min.default):
+        return args[0].amax() if func is aten.max.default else args[0].amin()
+    if func in (aten.max.dim, aten.min.dim):
+        best = aten.amax if func is aten.max.dim else aten.amin
+        return best(args[0], [args[1]], *args[2:]), func(args[0].estimate.value, *args[1:])[1]
+    if func.overloadpacket in _RANKINGS:
+        order = func(args[0].estimate.value, *args[1:], **kwargs)[1]
+        axis = args[2:3] if func.overloadpacket is aten.topk else args[1:2]
+        return args[0].gather(kwargs.get("dim", (*axis, -1)[0]), order), order
+    if func is aten.masked_fill_.Scalar and not torch.is_grad_enabled():
+        # torch's own backward formulas do this to temporaries, which nothing else views.
+        args[0].estimate = args[0].masked_fill(*args[1:]).estimate
+        return args[0]
     if func.namespace == "prims" and hasattr(aten, func.overloadpacket.__name__):
         return getattr(aten, func.overloadpacket.__name__)(*args)
     result = NotImplemented
     if func.namespace == "aten" and not func._schema.is_mutable:
         result = decomposition_table.get(func, func.decompose)(*args, **kwargs)
     if result is NotImplemented:
-        raise TypeError(f"no error bound can be derived through {func} in a reference")
+        raise TypeError(f"no error bound can be derived through {func}")
     return result
 
 
 def _apply(func: Any, args: Sequence[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
     """The operation on estimates, or None if it has to be taken apart first."""
     packet = func.overloadpacket
-    if func._schema.is_mutable:
+    if func._schema.is_mutable or packet in _COMPOSITE:
         return None
     if packet in _RESHAPES:
         return args[0].map(lambda part: part.reshape(args[1]))
     if packet is torch.ops.prims.broadcast_in_dim:
         return args[0].map(lambda part: func(part, *args[1:]))
-    if packet in _MOVES:
+    if packet in _MOVES or func is aten.scatter.src:
         return _moved(func, args, kwargs)
     if packet in _CREATORS or packet in (aten.argmax, aten.argmin):
         return Estimate(func(args[0].value, *args[1:], **kwargs))
-    if packet is aten._to_copy and kwargs.get("dtype", torch.float64) == torch.float64:
+    if packet in _ACCUMULATIONS:
+        return _accumulated(func, args, kwargs, dtype)
+    if packet is aten._to_copy and (target := kwargs.get("dtype", torch.float64)).is_floating_point:
+        if target != torch.float64:
+            raise TypeError(f"it converts to {target}, and has to stay in the float64 that it gets")
         return args[0]
     if packet in (aten.sum, aten.mean):
         return rounding.stored(_reduced(packet is aten.mean, *args), dtype)
@@ -140,9 +165,25 @@ def _moved(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
                 return torch.zeros_like(leaf)
             return leaf.errors()[which] if isinstance(leaf, Estimate) else leaf
 
-        return move(*tree_map(of, args), **kwargs)
+        padding = func.overloadpacket is aten.constant_pad_nd
+        return move(*tree_map(of, args[:2] if padding else args), **kwargs)
 
     return tree_map(Estimate, values, errors(0), errors(1))
+
+
+def _accumulated(func: Any, args: Sequence[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
+    if kwargs.get("alpha", 1) != 1:
+        raise TypeError(f"no error bound can be derived through the alpha of {func}")
+    args = [Estimate(a) if isinstance(a, Tensor) and a.is_floating_point() else a for a in args]
+
+    def total(change: Callable[[Tensor], Tensor]) -> Tensor:
+        return func(*_each(Estimate, lambda e: change(e.value), args), **kwargs)
+
+    moved, most = _moved(func, args, kwargs), int(total(lambda v: (v != 0).double()).max())
+    if most <= 1:
+        return moved
+    terms = [part for part in args if isinstance(part, Estimate)][-1].value.flatten()[:most]
+    return rounding.stored(rounding.accumulated(moved, total(torch.square), terms), dtype)
 
 
 def _reduced(

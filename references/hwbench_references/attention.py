@@ -41,10 +41,12 @@ def arguments(case: Case) -> dict[str, Any]:
         return lambda normal, _: normal * factor + shift
 
     name, low = case["values"], 12 / case["head_dim"] ** 0.25
+    # Scores near −30,000, below a mask's usual stand-in for −∞. Only float32 still resolves those.
+    lowest = 14.5 * low if case["causal"] and case["dtype"] == "float32" else low
     patterns: dict[str, tuple[Any, Any, Any]] = {
         # Scores whose exponentials overflow float32, and scores whose exponentials are all 0.
         "large": (scaled(8), scaled(8), "large"),
-        "low": (scaled(0.1, low), scaled(0.1, -low), "normal"),
+        "low": (scaled(0.1, lowest), scaled(0.1, -lowest), "normal"),
         # Scores below the zero that a padding lane has.
         "offset": (scaled(0.3, low / 4), scaled(0.3, -low / 4), "offset"),
         # Whether a masked key's NaN spreads depends on the tiling, so only q has one.
@@ -75,7 +77,11 @@ def recorded(
     is_causal: bool = False,
     **_: Any,
 ) -> dict[str, Any]:
-    if query.dim() != 4 or query.shape[2:] != value.shape[2:]:
+    if query.dim() == 3:
+        query, key, value = query[None], key[None], value[None]
+    if query.dim() != 4:
+        raise NotImplementedError(f"its queries have {query.dim()} axes")
+    if query.shape[2:] != value.shape[2:]:
         raise NotImplementedError("its keys are not as many as its queries, as with a kv cache")
     batch, heads, seq, head_dim = query.shape
     if attn_mask is not None and attn_mask.shape[-2:] == (seq, seq):
@@ -83,6 +89,14 @@ def recorded(
         is_causal = not visible.triu(1).any()
     sizes = {"batch": batch, "seq": seq, "heads": heads, "head_dim": head_dim}
     return {**sizes, "kv_heads": key.shape[1], "causal": is_causal}
+
+
+def recorded_layer(
+    query: Tensor, key: Tensor, _: Tensor, width: int, heads: int, *__: Any, **options: Any
+) -> dict[str, Any]:
+    """Of torch.nn.MultiheadAttention, which passes [seq, batch, width]."""
+    q, k = (x.reshape(len(x), -1, heads, width // heads).permute(1, 2, 0, 3) for x in (query, key))
+    return recorded(q, k, k, options.get("attn_mask"), is_causal=bool(options.get("is_causal")))
 
 
 def _plain(
@@ -123,6 +137,10 @@ def kv_heads_tiled(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
 
 def mask_lets_the_next_key_through(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
     return _plain(q, k, v, causal, ahead=1)
+
+
+def mask_is_minus_10000(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    return _plain(q, k, v, causal, lambda s: s.masked_fill(s == -torch.inf, -1e4).softmax(-1))
 
 
 def scale_from_the_padded_width(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
@@ -247,6 +265,9 @@ OP = Op(
             _sized(1, 67, 2, 1, 16, dtype="float32", values="low", causal=False, grad=True),
             _sized(1, 1031, 1, 1, 16, causal=False),
             _sized(1, 1031, 1, 1, 16, dtype="bfloat16"),
+            _sized(1, 1031, 1, 1, 16, grad=True),
+            _sized(1, 19, 8, 1, 16, grad=True),
+            _sized(1, 5, 34, 2, 16, dtype="float32", grad=True),
         ],
     },
     edge_sizes={
@@ -259,6 +280,7 @@ OP = Op(
     mutants=[
         kv_heads_tiled,
         mask_lets_the_next_key_through,
+        mask_is_minus_10000,
         scale_from_the_padded_width,
         padding_keys_score_zero,
         running_maximum_starts_at_zero,
@@ -268,5 +290,8 @@ OP = Op(
     ],
     variants=[rounded_once, scores_and_weights_rounded, fused],
     invalid=lambda case: "kv_heads must divide heads" if case["heads"] % case["kv_heads"] else None,
-    recorded_from={torch.nn.functional.scaled_dot_product_attention: recorded},
+    recorded_from={
+        torch.nn.functional.scaled_dot_product_attention: recorded,
+        torch.nn.functional.multi_head_attention_forward: recorded_layer,
+    },
 )

@@ -172,5 +172,7 @@ OP = Op(
         backward_leaves_out_the_target,
     ],
     variants=[rounded_once, log_softmax_rounded, exp2_and_running_totals],
-    recorded_from={torch.nn.functional.cross_entropy: recorded},
+    recorded_from=dict.fromkeys(
+        [torch.nn.functional.cross_entropy, torch.nn.functional.nll_loss], recorded
+    ),
 )

@@ -1,5 +1,7 @@
 """matmul(a, b) -> c"""
 
+import math
+import re
 from typing import Any
 
 import torch
@@ -34,7 +36,8 @@ def arguments(case: Case) -> dict[str, Any]:
     }
 
 
-def recorded(input: Tensor, other: Tensor, **_: Any) -> dict[str, Any]:
+def recorded(input: Tensor, other: Any = None, **named: Any) -> dict[str, Any]:
+    other = named.get("mat2", other)
     k, n = other.shape[-2:] if other.dim() > 1 else (len(other), 1)
     if other.dim() <= 2:
         return {"m": input.numel() // k, "n": n, "k": k}
@@ -44,6 +47,34 @@ def recorded(input: Tensor, other: Tensor, **_: Any) -> dict[str, Any]:
 
 def recorded_linear(input: Tensor, weight: Tensor, bias: Any = None) -> dict[str, Any]:
     return recorded(input, weight.t())
+
+
+def recorded_einsum(equation: str, *operands: Any) -> dict[str, Any]:
+    operands = operands[0] if len(operands) == 1 else operands
+    found = re.fullmatch(r"(\w+),(\w+)->(\w*)", equation.replace(" ", ""))
+    if not found:
+        raise NotImplementedError(f"the einsum {equation} is not of the form ab,bc->ac")
+    left, right, kept = map(set, found.groups())
+    sizes = dict(zip(found[1] + found[2], operands[0].shape + operands[1].shape, strict=True))
+    if not left & right - kept:
+        raise NotImplementedError(f"the einsum {equation} sums no products")
+    axes = {"m": left - right, "n": right - left, "k": left & right - kept}
+    axes["calls"] = left & right & kept
+    return {name: math.prod(sizes[axis] for axis in group) for name, group in axes.items()}
+
+
+def recorded_projections(*operands: Any, **_: Any) -> list[dict[str, Any]]:
+    """Of torch.nn.MultiheadAttention: its queries, keys, values and output."""
+    query, key, value, width = operands[:4]
+    return [
+        {"m": x.shape[:-1].numel(), "n": width, "k": x.shape[-1]}
+        for x in (query, key, value, query)
+    ]
+
+
+def recorded_tensordot(a: Tensor, b: Tensor, dims: Any = 2, **_: Any) -> dict[str, Any]:
+    k = math.prod(b.shape[:dims] if isinstance(dims, int) else (b.shape[i] for i in dims[1]))
+    return {"m": a.numel() // k, "n": b.numel() // k, "k": k}
 
 
 def _in_slices(a: Tensor, b: Tensor, width: int, accumulator: torch.dtype) -> Tensor:
@@ -169,6 +200,10 @@ OP = Op(
             )
             for name in names
         },
+        torch.linalg.matmul: recorded,
+        torch.einsum: recorded_einsum,
+        torch.tensordot: recorded_tensordot,
         torch.nn.functional.linear: recorded_linear,
+        torch.nn.functional.multi_head_attention_forward: recorded_projections,
     },
 )

@@ -34,9 +34,9 @@ def recorded(
     return {"rows": input.numel() // cols, "cols": cols, **({} if eps is None else {"eps": eps})}
 
 
-def recorded_module(module: torch.nn.Module, x: Tensor) -> dict[str, Any]:
+def recorded_module(module: torch.nn.Module, y: Tensor) -> dict[str, Any]:
     eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
-    return recorded(x, x.shape[-1:], eps=eps)
+    return recorded(y, y.shape[-1:], eps=eps)
 
 
 def _finish(x: Tensor, mean_square: Tensor, weight: Tensor, eps: float) -> Tensor:

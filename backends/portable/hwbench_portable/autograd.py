@@ -40,8 +40,9 @@ class _Differentiable(torch.autograd.Function):
         return output
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise NotImplementedError("the Triton kernels have no second-order gradients")
         # Autograd calls this later, and a simulator has to be watching then too.
         with ctx.device.observe():
             return None, None, None, *ctx.kernel(gradient, *ctx.saved_tensors)

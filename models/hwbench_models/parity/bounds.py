@@ -20,9 +20,10 @@ from hwbench_models.parity.evaluation import evaluate
 aten = torch.ops.aten
 
 _RUNS = 4
-# Relative errors: an operation good to two units in the last place, and a number printed with %g.
+# The relative error of an operation that is good to two units in the last place.
 _OPERATION = 2.0**-22
-_PRINTED = 5e-6
+_LEAST_DIGITS = 6
+_VALUES_LOOKED_AT = 64
 # The bounds, in deviations of the spread: on a tensor's L2 norm, and on one element.
 _OVERALL, _ELEMENT = 4.0, 10.0
 # A bound wider than this would let a result that is 1% off pass.
@@ -74,11 +75,13 @@ class Verdict:
 class Expected:
     value: Tensor
     variance: Tensor
+    printed: float
+    """The relative error from printing."""
 
     @property
     def bound(self) -> float:
         """On the L2 norm of the error."""
-        return (_OVERALL * self.variance.sum().sqrt() + _PRINTED * self.value.norm()).item()
+        return (_OVERALL * self.variance.sum().sqrt() + self.printed * self.value.norm()).item()
 
     @property
     def is_blurred(self) -> bool:
@@ -92,7 +95,7 @@ class Expected:
             return Verdict(math.nan, math.inf, f"{broken} of {got.numel()} values NaN or infinite")
         error = (got - self.value).abs()
         overall = error.norm().nan_to_num(math.inf).item() / max(self.bound, 1e-300)
-        bounds = _ELEMENT * self._pooled_variance().sqrt() + _PRINTED * self.value.abs()
+        bounds = _ELEMENT * self._pooled_variance().sqrt() + self.printed * self.value.abs()
         ratios = (error / bounds.clamp(min=1e-300)).nan_to_num(math.inf)
         ratio = max(overall, ratios.max().item())
         verdict = Verdict((error.norm() / self.value.norm()).nan_to_num().item(), ratio)
@@ -130,14 +133,24 @@ class Expected:
         return None
 
 
+def _printing_error(tensor: Tensor) -> float:
+    """From the most significant digits that its values have. %g gives the least allowed."""
+    values = tensor[tensor.isfinite() & (tensor != 0)][:_VALUES_LOOKED_AT].tolist()
+    for digits in (_LEAST_DIGITS, 7):
+        if all(float(f"{x:.{digits}g}") == x for x in values):
+            return 5 * 10.0**-digits
+    return 2.0**-23
+
+
 def expectations(dump: Dump, ops: Any) -> dict[str, Expected]:
     exact, mode = evaluate(dump, ops), _Disturbed()
     variances = {name: torch.zeros_like(value) for name, value in exact.items()}
+    printed = {name: _printing_error(t) for name, t in (dump.weights | dump.results).items()}
     for _ in range(_RUNS):
         # The framework's own weights had more digits than it may have printed.
-        weights = {name: w + mode.errors(w * _PRINTED / 3) for name, w in dump.weights.items()}
+        weights = {n: w + mode.errors(w * printed[n] / 3) for n, w in dump.weights.items()}
         with mode:
             disturbed = evaluate(replace(dump, weights=weights), ops)
         for name, value in disturbed.items():
             variances[name] += (value - exact[name]).square() / _RUNS
-    return {name: Expected(value, variances[name]) for name, value in exact.items()}
+    return {name: Expected(value, variances[name], printed[name]) for name, value in exact.items()}

@@ -83,7 +83,11 @@ def _show(title: str, results: Mapping[str, Tensor], expected: Mapping[str, Expe
     line(counts + (f", {blurred} inconclusive" if blurred else ""), "bold")
     if failed:
         line(f"failed: {_listed(failed)}", "red")
-        line(_extent_of_agreement(list(verdicts), failed))
+        if verdicts[failed[0]].reason.startswith("printed"):
+            line("Print at least six significant digits, as with %g or %e.")
+        else:
+            caveat = " Inconclusive tensors agree only within wide bounds." * bool(blurred)
+            line(_extent_of_agreement(list(verdicts), failed) + caveat)
     return failed
 
 

@@ -51,9 +51,9 @@ def _setting(text: str, kinds: dict[str, Any]) -> tuple[str, float]:
     found = _KEY_AND_VALUE.fullmatch(text)
     if not found:
         raise UsageError(f"expected `key value`, not {text[:40]!r}")
-    key, value = found[1].lower(), number(found[2])
-    if key not in kinds:
+    if (key := found[1].lower()) not in kinds:
         raise unknown("key", found[1], kinds)
+    value = number(found[2])
     if not math.isfinite(value) or kinds[key](value) != value:
         kind = "whole" if kinds[key] is int else "finite"
         raise UsageError(f"{key} must be a {kind} number, not {found[2][:40]}")

@@ -14,20 +14,27 @@ from hwbench import UsageError
 
 _BATCH_BYTES = 1 << 20
 _SHAPE = re.compile(r"#\s*shape\b(.*)", re.IGNORECASE)
+# Each starts with a literal, which lets a whole batch of lines be searched quickly.
 _RESPELLINGS = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
         ("−", "-"),
+        ("∞", "inf"),
         # C runtimes print a NaN's payload, and Microsoft's has spellings of its own.
-        (r"nan\(\w*\)|1\.#(ind|qnan|snan)0*", "nan"),
-        (r"1\.#inf0*|∞", "inf"),
-        # C's 1.5f, Julia's 1.5f-3 and Fortran's 1.5d-3.
-        (r"(?<=[\d.])f$", ""),
-        (r"(?<=[\d.])[df](?=[-+]?\d+$)", "e"),
-        # A decimal comma, where it cannot be separating thousands.
-        (r"^(?![-+]?[1-9]\d{0,2},\d{3}$)([-+]?\d+),(?=\d+(e[-+]?\d+)?$)", r"\1."),
+        (r"nan\(\w*\)", "nan"),
+        (r"1\.#(ind|qnan|snan)0*", "nan"),
+        (r"1\.#inf0*", "inf"),
+        (r"#.*", ""),
+        # Julia's 1.5f-3, Fortran's 1.5d-3 and C's 1.5f.
+        (r"f(?<=[\d.]f)(?=[-+]?\d)", "e"),
+        (r"d(?<=[\d.]d)(?=[-+]?\d)", "e"),
+        (r"f(?<=[\d.]f)\b", ""),
     )
 ]
+# One such number shows that a file's commas do not separate thousands.
+_DECIMAL_COMMA = re.compile(
+    r"^\s*(?![-+]?[1-9]\d{0,2},\d{3}\s*$)[-+]?\d+,\d+(e[-+]?\d+)?\s*$", re.M
+)
 
 
 @contextmanager
@@ -44,13 +51,20 @@ def opened(path: Path) -> Iterator[TextIO]:
         raise UsageError(f"{path}: {error}") from None
 
 
-def number(text: str) -> float:
-    spelling = text.strip().lower()
+def _respelt(text: str) -> str:
+    text = text.lower()
+    for pattern, replacement in _RESPELLINGS:
+        text = pattern.sub(replacement, text)
+    return text
+
+
+def number(text: str, decimal_comma: bool = False) -> float:
+    spelling = _respelt(text).strip()
     try:
         if "0x" in spelling:
-            return float.fromhex(spelling)
-        for pattern, replacement in _RESPELLINGS:
-            spelling = pattern.sub(replacement, spelling)
+            return float.fromhex(text.partition("#")[0])
+        if decimal_comma or _DECIMAL_COMMA.match(spelling):
+            spelling = spelling.replace(",", ".")
         return float(spelling)
     except (ValueError, OverflowError):
         ambiguous = re.fullmatch(r"[-+]?\d+,\d{3}", spelling)
@@ -65,35 +79,38 @@ def declared_shape(path: Path) -> tuple[int, ...] | None:
             if not line.startswith("#"):
                 break
             if found := _SHAPE.fullmatch(line):
-                return tuple(int(size) for size in re.findall(r"-?\d{1,18}", found[1]))
+                return tuple(int(size) for size in re.findall(r"-?\b\d{1,18}", found[1]))
     return None
 
 
 def read_numbers(path: Path, count: int, why: str) -> Tensor:
     """Exactly `count` numbers, one a line. Memory follows the file's size, not the count."""
-    values, lines_read = array("d"), 0
+    values, lines_read, decimal_comma = array("d"), 0, False
     with opened(path) as file:
         while lines := file.readlines(_BATCH_BYTES):
             try:
                 values += array("d", map(float, lines))
             except ValueError:
-                values.extend(_numbers_in(lines, lines_read + 1))
+                text = _respelt("".join(lines))
+                decimal_comma = decimal_comma or ("," in text and bool(_DECIMAL_COMMA.search(text)))
+                respelt = (text.replace(",", ".") if decimal_comma else text).split("\n")
+                try:
+                    values += array("d", map(float, filter(str.strip, respelt)))
+                except ValueError:
+                    values.extend(_one_by_one(lines, respelt, lines_read + 1, decimal_comma))
             lines_read += len(lines)
         if len(values) != count:
             raise UsageError(f"it holds {len(values):,} values, but {why} needs {count:,}")
     return torch.frombuffer(values, dtype=torch.float64)
 
 
-def _numbers_in(lines: list[str], first_line: int) -> Iterator[float]:
-    for at, line in enumerate(lines, first_line):
-        if text := line.partition("#")[0].strip():
-            try:
-                yield float(line)
-            except ValueError:
-                try:
-                    yield number(line if ".#" in line else text)
-                except UsageError as error:
-                    raise UsageError(f"line {at}: {error}") from None
+def _one_by_one(lines: list[str], respelt: list[str], first: int, comma: bool) -> Iterator[float]:
+    for at, (line, text) in enumerate(zip(lines, respelt, strict=False), first):
+        try:
+            if text.strip():
+                yield float.fromhex(line.partition("#")[0]) if "0x" in text else number(line, comma)
+        except (ValueError, OverflowError) as error:
+            raise UsageError(f"line {at}: {error}") from None
 
 
 def write_numbers(path: Path, values: Tensor, with_shape: bool) -> None:
