@@ -147,8 +147,11 @@ class Problem:
 
     def _evaluated_chunks(self, draw: int) -> Iterator[tuple[str, tuple[slice, ...], Estimate]]:
         values, chunks = self.values(draw), self._chunks
-        given = {name: values.get(name, argument) for name, argument in self.arguments.items()}
-        keywords = self.op.shared_by_chunks(**given) if self.op.shared_by_chunks else {}
+        keywords: Mapping[str, Any] = {}
+        if self.op.shared_by_chunks:
+            home = self.device.reference_device
+            given = {n: values[n].to(home) if n in values else a for n, a in self.arguments.items()}
+            keywords = self.op.shared_by_chunks(**given)
         whole = {n: self._track(n, values[n]) for n in values if not chunks.is_cut(n)}
         sums: dict[tuple[str, str], tuple[int, Estimate]] = {}
         for index in chunks:
