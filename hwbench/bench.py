@@ -19,7 +19,7 @@ from hwbench.errors import KernelFault, Unavailable, describe
 from hwbench.kernels import is_user_kernel, load_user_kernel, ops_implemented
 from hwbench.opening import open_device, try_open
 from hwbench.plugins import DISTRIBUTION, registry
-from hwbench.results import Diagnosis, Environment, Result, Roof, Traffic, blank_result
+from hwbench.results import Build, Diagnosis, Environment, Result, Roof, Traffic, blank_result
 from hwbench.settings import Settings
 from hwbench.timing.trials import TrialTimer, least_traffic
 from hwbench.verdict.allocations import warm_up_dispatch
@@ -151,6 +151,7 @@ class Bench:
         result.error_ratio = trial.error_ratio
         if seen := trial.observation:
             result.notes += seen.notes
+            result.builds = [Build(**build) for build in seen.builds]
             result.traffic = Traffic(
                 launches=seen.launches,
                 bytes_loaded=seen.bytes_loaded,

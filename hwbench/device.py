@@ -46,6 +46,8 @@ class Observation:
     bytes_loaded: int = 0
     bytes_stored: int = 0
     notes: list[str] = field(default_factory=list)
+    builds: list[Mapping[str, Any]] = field(default_factory=list)
+    """What the chip's compiler said of each kernel, as the `builds` of a result."""
 
 
 class Device:
@@ -99,6 +101,14 @@ class Device:
                 held += event.nbytes()
                 peak = max(peak, held)
         return peak
+
+    def load_source(self, path: Path, entry: str) -> Callable[..., None]:
+        """A kernel in the device's own language, as `launch(grid, block, arguments, shared_bytes)`.
+
+        Arguments are tensors, NumPy scalars, or None for a null pointer. Raises `UsageError`,
+        quoting the compiler, for a file that does not build.
+        """
+        raise Unavailable(f"{self.name} does not run {path.suffix} files")
 
     @contextmanager
     def observe(self) -> Iterator[Observation | None]:

@@ -27,6 +27,8 @@ class Output:
 
     shape: tuple[int, ...]
     dtype: str
+    unspecified: tuple[int, ...] = field(default=(), kw_only=True)
+    """Positions along the last axis that may hold anything, and are never compared."""
 
     @property
     def numel(self) -> int:

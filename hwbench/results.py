@@ -94,6 +94,18 @@ class Traffic(Record):
     least_bytes: int
 
 
+class Build(Record):
+    """A device function that the chip's compiler accepted. It may not give the figures."""
+
+    function: str
+    compiler: str
+    registers: int | None = None
+    scalar_registers: int | None = None
+    shared_bytes: int | None = None
+    spills: int | None = None
+    matrix_instructions: int | None = None
+
+
 class Result(Record):
     case: str
     op: str
@@ -109,6 +121,7 @@ class Result(Record):
     notes: list[str] = []
     diagnosis: Diagnosis | None = None
     traffic: Traffic | None = None
+    builds: list[Build] = []
     timing: Timing | None = None
 
     def explain(self) -> list[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -38,6 +38,13 @@ def size_in_bytes(specs: Iterable[Output]) -> int:
 
 def as_tuple(returned: Any) -> tuple[Any, ...]:
     return tuple(returned) if isinstance(returned, tuple | list) else (returned,)
+
+
+def specified(spec: Output, tensor: Tensor) -> Tensor:
+    """With zeros where the op leaves the values open."""
+    if not spec.unspecified:
+        return tensor
+    return tensor.index_fill(-1, torch.tensor(spec.unspecified, device=tensor.device), 0)
 
 
 class Problem:
@@ -198,7 +205,7 @@ class Problem:
             rounded = isinstance(result, Tracked) and spec.dtype == self.case["dtype"]
             if dtype.is_floating_point and not rounded:
                 estimate = rounding.stored(estimate, dtype)
-            estimates[name] = estimate
+            estimates[name] = estimate.map(partial(specified, spec))
         return estimates
 
     @contextmanager

@@ -17,7 +17,7 @@ from hwbench.verdict.allocations import GuardedAllocations
 from hwbench.verdict.buffers import HUGE_GUARD, NAN_GUARD, UNWRITTEN, Buffer, bits
 from hwbench.verdict.compare import first_difference, judge
 from hwbench.verdict.inputs import torch_dtype
-from hwbench.verdict.problem import Problem, as_tuple, size_in_bytes
+from hwbench.verdict.problem import Problem, as_tuple, size_in_bytes, specified
 
 _REPEATS = 2
 
@@ -100,6 +100,7 @@ class Trial:
 
     def accept(self, outputs: Mapping[str, Tensor]) -> None:
         """Judge the outputs of the last call, unless the same bytes have already passed."""
+        outputs = {name: specified(self.problem.judged[name], t) for name, t in outputs.items()}
         known = self.accepted.get(self._draw)
         if known is not None:
             same = all(torch.equal(bits(outputs[name]), bits(known[name])) for name in known)

@@ -1,6 +1,7 @@
 """The built-in ops. Each file holds one: arguments, cases, reference, cost and mutants."""
 
 from importlib import import_module
+from importlib.util import find_spec
 
 import hwbench
 
@@ -14,9 +15,16 @@ _OPS = (
     "attention",
     "swiglu",
     "cross_entropy",
+    "dequantize",
+    "quantize_q8_1",
+    "quant_matvec",
+    "expert_grouped",
+    "swin_stage",
 )
 
 
 @hwbench.hookimpl
 def hwbench_ops() -> list[hwbench.Op]:
-    return [import_module(f"{__name__}.{name}").OP for name in _OPS]
+    return [
+        import_module(f"{__name__}.{name}").OP for name in _OPS if find_spec(f"{__name__}.{name}")
+    ]

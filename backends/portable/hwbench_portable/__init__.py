@@ -18,6 +18,11 @@ _OPS = (
     "attention",
     "swiglu",
     "cross_entropy",
+    "dequantize",
+    "quantize_q8_1",
+    "quant_matvec",
+    "expert_grouped",
+    "swin_stage",
 )
 # The vendors' matrix libraries are faster than our Triton kernel.
 _TORCH_PREFERRED = ("matmul",)

@@ -17,21 +17,21 @@ class SimulatedDevice(Device):
     def __init__(self, chip: Chip) -> None:
         self.chip, self.name, self.limits = chip, chip.name, chip.limits
         self.details = {"triton": triton.__version__}
-        self._observing = False
+        self.monitor: Monitor | None = None
+        """Of the call that is being observed."""
         canary(chip)
 
     @contextmanager
     def observe(self) -> Iterator[Observation | None]:
-        if self._observing:
+        if self.monitor:
             yield None
             return
-        monitor = Monitor(self.chip)
-        self._observing = True
+        monitor = self.monitor = Monitor(self.chip)
         try:
             with interpreting(monitor), monitor.provenance:
                 yield monitor.observation
         finally:
-            self._observing = False
+            self.monitor = None
             if monitor.fault:
                 raise monitor.fault
         _require_simulated(monitor)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -13,6 +14,10 @@ from hwbench import Device
 from hwbench_portable.autograd import differentiable, differentiable_product
 from hwbench_portable.operands import aligned
 
+_ELSEWHERE = {
+    "swin_stage": "image",
+    **dict.fromkeys(["dequantize", "quantize_q8_1", "quant_matvec", "expert_grouped"], "quantised"),
+}
 _LONGEST_STRIDE = 1 << 24
 _FULL_PRECISION: dict[str, object] = {
     "allow_fp16_reduced_precision_reduction": False,
@@ -114,7 +119,13 @@ def eager(op: str, device: Device) -> Callable[..., Any]:
     if op == "matmul":
         # Autograd's own backward pass would run under torch's global flags.
         return partial(differentiable_product, device, matmul)
-    return partial(_trainable_embedding, device) if op == "embedding" else globals()[op]
+    return partial(_trainable_embedding, device) if op == "embedding" else _function(op)
+
+
+def _function(op: str) -> Callable[..., Any]:
+    if op in _ELSEWHERE:
+        return getattr(import_module(f"{__name__}.{_ELSEWHERE[op]}"), op)
+    return globals()[op]
 
 
 @contextmanager
@@ -140,4 +151,4 @@ def compiled(op: str) -> Callable[..., Any]:
     if op == "matmul":
         product = torch.compile(lambda a, b: a @ b, fullgraph=True, dynamic=False)
         return _full_precision()(lambda a, b: product(a, b))
-    return torch.compile(globals()[op], fullgraph=True, dynamic=False)
+    return torch.compile(_function(op), fullgraph=True, dynamic=False)
