@@ -1,11 +1,14 @@
 """Checks on a kernel's arguments, shared by the Triton and the native kernels."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from hwbench import Device
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_VECTOR_BYTES = 16
 
 
 def require(device: Device, *expected: tuple[Tensor | None, tuple[int, ...]]) -> None:
@@ -46,6 +49,18 @@ def aligned(x: Tensor) -> Tensor:
     """Contiguous, and starting on the 16 bytes that vendors' libraries assume."""
     fits = x.is_contiguous() and x.data_ptr() % 16 == 0
     return x if fits else x.clone(memory_format=torch.contiguous_format)
+
+
+def vector_width(cols: int, tensors: Sequence[Tensor | None]) -> int:
+    """Whole vectors if every row of every tensor starts and ends on one, else single elements."""
+    given = [tensor for tensor in tensors if tensor is not None]
+    width = _VECTOR_BYTES // given[0].element_size()
+    aligned = cols % width == 0 and all(
+        tensor.data_ptr() % _VECTOR_BYTES == 0
+        and (tensor.dim() == 1 or tensor.stride(0) % width == 0)
+        for tensor in given
+    )
+    return width if aligned else 1
 
 
 def decline_gradients(*tensors: Tensor | None) -> None:

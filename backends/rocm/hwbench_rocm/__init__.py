@@ -1,29 +1,21 @@
-"""AMD GPUs, through torch's ROCm build."""
+"""AMD GPUs, through torch's ROCm build: the portable kernels, and HIP C++."""
+
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from typing import Any
 
 import hwbench
-import hwbench_portable
-from hwbench_portable.chips import MODEST_LIMITS, Chip, Limits
+from hwbench_portable.chips import require_triton
+from hwbench_rocm.targets import SIMULATED, Target
 
-_LANES = {"gfx1201": 32, "gfx1100": 32, "gfx942": 64, "gfx950": 64}
-# HIP counts a launch in threads, in 32 bits, and a program has up to 1024 of them.
-_PROGRAMS = 2**32 // 1024 - 1
-
-
-def limits(lanes: int, cores: int = MODEST_LIMITS["cores"]) -> Limits:
-    return MODEST_LIMITS | {
-        "programs": _PROGRAMS,
-        "cores": cores,
-        "row_block": 8192,
-        "lanes": lanes,
-        # Two stages of this tile fit the 64 KB of LDS.
-        "matmul_tile": (128, 128, 32),
-    }
+_NATIVE_OPS = ("sum_lstm", "rms_norm", "quant_matvec", "swin_stage")
 
 
 class Rocm(hwbench.Backend):
     name = "rocm"
-    languages = ("torch", "triton")
-    targets = tuple(_LANES)
+    languages = ("torch", "triton", "hip")
+    targets = SIMULATED
 
     def open(self, index: int | None) -> hwbench.Device:
         import torch
@@ -34,30 +26,35 @@ class Rocm(hwbench.Backend):
             )
         if not torch.cuda.is_available():
             raise hwbench.Unavailable("torch finds no AMD GPU: check the driver and /dev/kfd")
-        from hwbench_portable.accelerator import TritonDevice
+        from hwbench_rocm.device import RocmDevice
 
-        # On ROCm, torch calls the device "cuda".
-        device = TritonDevice("cuda", index)
-        target = device.properties.gcnArchName.partition(":")[0]
-        device.details = {**device.details, "hip": torch.version.hip, "target": target}
-        device.limits = limits(
-            64 if target.startswith("gfx9") else 32, device.properties.multi_processor_count
-        )
-        # torch reports only the L2. Behind it lies a cache of up to 256 MB.
-        device.cache_bytes = max(device.cache_bytes, 256 << 20)
-        return device
+        return RocmDevice(index)
 
     def simulate(self, target: str) -> hwbench.Device:
-        return hwbench_portable.simulate(
-            Chip(
-                target,
-                limits(_LANES[target]),
-                max_grid=(2**31 - 1, 65535, 65535),
-                dot_precisions=("ieee", "tf32") if target == "gfx942" else ("ieee",),
-            )
-        )
+        require_triton()
+        from hwbench_rocm.simulator.device import SimulatedRocm
+
+        return SimulatedRocm(Target(target))
 
 
 @hwbench.hookimpl
 def hwbench_backends() -> list[hwbench.Backend]:
     return [Rocm()]
+
+
+@hwbench.hookimpl
+def hwbench_kernels(backend: hwbench.Backend) -> list[hwbench.Kernel]:
+    # Behind Triton, since no measurement says that they are faster.
+    return [
+        hwbench.Kernel(op=op, name="hip", load=partial(_load, op), simulated=True, priority=5)
+        for op in (_NATIVE_OPS if "hip" in backend.languages else ())
+    ]
+
+
+def _load(op: str, device: hwbench.Device) -> Callable[..., Any]:
+    from hwbench_rocm.programs import HipDevice
+
+    if not isinstance(device, HipDevice) or not device.target.has_matrix_tiles:
+        raise hwbench.Unavailable("the HIP kernels need a CDNA chip, gfx11 or gfx120x")
+    device.require_compiler()
+    return partial(getattr(import_module(f"{__name__}.kernels.{op}"), op), device)

@@ -1,0 +1,39 @@
+"""An AMD device, with HIP kernels compiled by hipRTC and launched on torch's stream."""
+
+from collections.abc import Sequence
+
+import torch
+
+from hwbench_portable.accelerator import TritonDevice
+from hwbench_rocm import runtime
+from hwbench_rocm.programs import Argument, HipDevice, Program, Sides
+from hwbench_rocm.targets import Target
+
+
+class RocmDevice(TritonDevice, HipDevice):
+    def __init__(self, index: int | None) -> None:
+        # On ROCm, torch calls the device "cuda".
+        super().__init__("cuda", index)
+        self.target = Target(self.properties.gcnArchName.partition(":")[0])
+        self.details = {**self.details, "hip": str(torch.version.hip), "target": self.target.name}
+        self.limits = self.target.limits(self.properties.multi_processor_count)
+        # torch reports only the L2. Behind it lies a cache of up to 256 MB.
+        self.cache_bytes = max(self.cache_bytes, 256 << 20)
+        self._functions: dict[Program, runtime.Function] = {}
+
+    def require_compiler(self) -> None:
+        runtime.library("hiprtc")
+
+    def build(self, program: Program) -> runtime.Function:
+        if program not in self._functions:
+            compiled = runtime.compile_program(program, self.target.name)
+            with self.module.device(self.index):
+                self._functions[program] = runtime.Function(*compiled)
+        return self._functions[program]
+
+    def start(
+        self, program: Program, grid: Sides, block: Sides, arguments: Sequence[Argument], lds: int
+    ) -> None:
+        stream = self.module.current_stream(self.index).cuda_stream
+        with self.module.device(self.index):
+            self.build(program).launch(grid, block, arguments, lds, stream)

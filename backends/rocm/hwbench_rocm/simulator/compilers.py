@@ -1,0 +1,66 @@
+"""Finds and runs the C++ compilers, and keeps what they build."""
+
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from hwbench import UsageError
+
+INCLUDE = Path(__file__).with_name("include")
+_NEWEST_CLANG, _OLDEST_CLANG = 30, 15
+
+
+class Rejected(UsageError):
+    """The message is the compiler's own."""
+
+
+@dataclass(frozen=True)
+class Compiler:
+    path: str
+    banner: str
+
+    @property
+    def name(self) -> str:
+        version = re.search(r"\d+\.\d+\.\d+", self.banner)
+        return f"{'clang' if self.is_clang else 'g++'} {version[0] if version else ''}".strip()
+
+    @property
+    def is_clang(self) -> bool:
+        return "clang" in self.banner
+
+    def run(self, *arguments: str | Path, source: bytes = b"") -> bytes:
+        done = subprocess.run([self.path, *arguments], input=source, capture_output=True)
+        if done.returncode:
+            lines = done.stderr.decode(errors="replace").splitlines()
+            errors = [line for line in lines if re.search("error|undefined", line)] or lines
+            raise Rejected(f"{self.name} says: {'; '.join(errors[:3])[:1500]}")
+        return done.stdout
+
+
+def candidates(*others: str) -> Iterator[Compiler]:
+    """Each clang that is installed, newest first, then `others`. HWBENCH_CXX names the only one."""
+    numbered = [f"clang-{number}" for number in range(_NEWEST_CLANG, _OLDEST_CLANG - 1, -1)]
+    names = [*numbered, "amdclang", "/opt/rocm/llvm/bin/clang", "clang", *others]
+    chosen = os.environ.get("HWBENCH_CXX")
+    for path in filter(None, map(shutil.which, [chosen] if chosen else names)):
+        banner = subprocess.run([path, "--version"], capture_output=True, text=True).stdout
+        yield Compiler(path, banner.partition("\n")[0])
+
+
+def kept(key: Sequence[object], suffix: str, build: Callable[[Path], object]) -> Path:
+    """The file that `build` writes, from the cache if it has been built for this key before."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hwbench" / "hip"
+    path = folder / (hashlib.sha256(repr(key).encode()).hexdigest() + suffix)
+    if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        # Moved in whole, since other workers may be after the same one.
+        with TemporaryDirectory(dir=folder) as scratch:
+            build(draft := Path(scratch) / path.name)
+            draft.replace(path)
+    return path

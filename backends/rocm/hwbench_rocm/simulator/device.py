@@ -1,0 +1,109 @@
+"""The simulated AMD device: Triton's simulator, and HIP kernels run lane by lane."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+from torch import Tensor
+
+from hwbench import KernelFault, UsageError
+from hwbench_portable.chips import Chip
+from hwbench_portable.simulator.device import SimulatedDevice
+from hwbench_portable.simulator.monitor import Monitor
+from hwbench_rocm.programs import Argument, HipDevice, Program, Sides
+from hwbench_rocm.simulator import host
+from hwbench_rocm.simulator.code_objects import compile_for_chip, cross_compiler
+from hwbench_rocm.simulator.compilers import Rejected
+from hwbench_rocm.targets import MOST_THREADS, Target
+
+
+@dataclass(frozen=True)
+class _Built:
+    kernel: host.HostKernel
+    figures: dict[str, Any]
+    """Of its code object, if there is a compiler for the chip."""
+
+
+class SimulatedRocm(SimulatedDevice, HipDevice):
+    def __init__(self, target: Target) -> None:
+        precisions = ("ieee", "tf32") if target.name == "gfx942" else ("ieee",)
+        grid = (2**31 - 1, 65535, 65535)
+        super().__init__(Chip(target.name, target.limits(), grid, dot_precisions=precisions))
+        self.target = target
+        self._built: dict[Program, _Built] = {}
+
+    def require_compiler(self) -> None:
+        host.require_host()
+
+    def build(self, program: Program) -> _Built:
+        if program not in self._built:
+            figures, compiler = {}, cross_compiler(self.target)
+            try:
+                if compiler:
+                    figures = compile_for_chip(compiler, program, self.target)
+                    figures.update(function=program.entry, compiler=compiler.name)
+                self._built[program] = _Built(host.HostKernel(program, self.target), figures)
+            except Rejected as error:
+                where = "the simulator" if figures or not compiler else self.name
+                raise UsageError(
+                    f"{program.path.name} does not compile for {where}: {error}"
+                ) from None
+        return self._built[program]
+
+    def start(
+        self, program: Program, grid: Sides, block: Sides, arguments: Sequence[Argument], lds: int
+    ) -> None:
+        built, monitor = self.build(program), self.monitor or Monitor(self.chip)
+        tensors = {f"argument {n}": a for n, a in enumerate(arguments, 1) if isinstance(a, Tensor)}
+        monitor.launch(program.entry, grid, tensors)
+        self._require_room(monitor, program.entry, dict(built.figures), math.prod(block), lds)
+        ran = built.kernel.run(grid, block, arguments, lds, list(map(_extent, tensors.values())))
+
+        monitor.observation.bytes_loaded += ran.bytes_loaded
+        monitor.observation.bytes_stored += ran.bytes_stored
+        for position, tensor in enumerate(tensors.values()):
+            if ran.tensors[position].stored:
+                monitor.provenance.stored(tensor)
+        message, where = f"{program.entry} {ran.message.decode()}", tuple(ran.failed_block)
+        if ran.outcome == host.UNSUPPORTED:
+            raise NotImplementedError(message)
+        if ran.outcome in (host.LOADED_OUTSIDE, host.STORED_OUTSIDE):
+            # Byte by byte, so that the monitor names the first one that is outside.
+            addresses = np.arange(min(ran.address_bytes, 1 << 20), dtype=np.uint64) + ran.address
+            stores = ran.outcome == host.STORED_OUTSIDE
+            monitor.access(addresses, 1, not stores, stores, where)
+            message += "makes one access that runs from one tensor into the next"
+        if ran.outcome != host.FINISHED:
+            _fail(monitor, f"{message}, in block {where}")
+
+    def _require_room(
+        self, monitor: Monitor, entry: str, figures: dict[str, Any], threads: int, lds: int
+    ) -> None:
+        most_threads, lds = (
+            figures.pop("most_threads", MOST_THREADS),
+            lds + figures.get("shared_bytes", 0),
+        )
+        if not figures:
+            monitor.note(
+                f"its HIP source was not compiled for {self.name}, so its registers and LDS are "
+                "unknown: install clang and lld, 20 or later"
+            )
+        elif (build := {**figures, "shared_bytes": lds}) not in monitor.observation.builds:
+            monitor.observation.builds.append(build)
+        if threads > most_threads:
+            _fail(monitor, f"{entry} has {threads} threads, and __launch_bounds__({most_threads})")
+        if lds > (most := self.target.lds_bytes):
+            _fail(monitor, f"{entry} needs {lds} bytes of LDS, and {self.name} has {most}")
+
+
+def _extent(tensor: Tensor) -> tuple[int, int]:
+    last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    length = (last + 1) * tensor.element_size() if tensor.numel() else 0
+    return tensor.data_ptr(), tensor.data_ptr() + length
+
+
+def _fail(monitor: Monitor, message: str) -> NoReturn:
+    monitor.fault = monitor.fault or KernelFault(message)
+    raise monitor.fault
