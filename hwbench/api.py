@@ -41,6 +41,7 @@ def run(
     ray: str | None = None,
     accelerator_type: str | Sequence[str] = (),
     resume: bool = False,
+    capture: str | os.PathLike[str] | None = None,
     json: str | os.PathLike[str] | None = None,
     html: str | os.PathLike[str] | None = None,
     markdown: str | os.PathLike[str] | None = None,
@@ -54,6 +55,7 @@ def run(
 
     tolerance = Tolerance.given(rtol, atol)
     settings = Settings(backend, mode, target, None, test, cache, seed, timeout, tolerance, bitwise)
+    settings = settings.capturing(capture)
     placement = placed(settings, device, replicate, jobs, ray, accelerator_type)
     outputs = Outputs.given(json=json, html=html, markdown=markdown, csv=csv, junit=junit)
     return execute(

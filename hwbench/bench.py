@@ -13,9 +13,14 @@ from typing import Any
 
 import torch
 
+from hwbench.captures.manifest import Manifest
+from hwbench.captures.native import is_native, load_native
+from hwbench.captures.outcome import Outcome
+from hwbench.captures.replay import Replay, replay_of
+from hwbench.captures.saving import save
 from hwbench.case import Case
 from hwbench.device import TorchDevice
-from hwbench.errors import KernelFault, Unavailable, describe
+from hwbench.errors import KernelFault, Unavailable, UsageError, describe
 from hwbench.kernels import is_user_kernel, load_user_kernel, ops_implemented
 from hwbench.opening import open_device, try_open
 from hwbench.plugins import DISTRIBUTION, registry
@@ -30,6 +35,7 @@ from hwbench.verdict.trial import Trial
 
 _HOST_FOLDER = str(Path(__file__).parent)
 _MOST_DEVICES = 64
+_NOT_BITWISE = "not bitwise equal"
 
 
 class Bench:
@@ -42,6 +48,9 @@ class Bench:
         self._timer = TrialTimer(self.device, settings.cache)
         self._last_problem: Problem | None = None
         self._last_free = 0
+        self._draws_reached: dict[tuple[Case, str], int] = {}
+        """The values that each kernel was given last, which are those that a capture saves."""
+        self._replay: Replay | None = None
 
     def environment(self) -> Environment:
         registry().kernels(self.backend)
@@ -139,6 +148,40 @@ class Bench:
         smallest, conditions = shrink(registry().op(case.op), case, fails)
         return smallest.id, conditions
 
+    def capture(self, settings: Settings, case: Case, result: Result, folder: Path) -> None:
+        if result.reason.startswith(_NOT_BITWISE):
+            raise UsageError("each of the two kernels passes alone, as it would in a replay")
+        self.settings = settings
+        with _as_usage_error():
+            draw = self._draws_reached.get((case, result.kernel), 0)
+            save(self._problem(case), draw, result, settings, folder)
+
+    def prepare_replay(self, manifest: Manifest, kernel: str) -> None:
+        """Read the buffers and build the kernel, which does not count against its timeout."""
+        self._replay = None
+        with _as_usage_error():
+            warm_up_dispatch()
+            if is_native(kernel):
+                function = load_native(kernel, manifest, self.device)
+            else:
+                function = self.function(manifest.op or "", kernel)
+            self._replay = replay_of(
+                manifest, function, self.device, self.settings.tolerance, self._require_memory
+            )
+
+    def replay(self, kernel: str) -> Outcome:
+        trial, self._replay = self._replay, None
+        assert trial is not None
+        result = self._result(trial.problem.case, kernel)
+        with _recorded(result):
+            trial.verify()
+            if self.settings.timed:
+                result.timing = trial.time(self._timer._sampler, self.settings.cache)
+            result.error_ratio, result.deterministic = trial.error_ratio, trial.deterministic
+            result.notes += trial.observation.notes if trial.observation else []
+        with _as_usage_error():
+            return trial.outcome(result)
+
     def _result(self, case: Case, kernel: str) -> Result:
         return blank_result(case, kernel, self.settings, "passed")
 
@@ -148,6 +191,7 @@ class Bench:
             trial.verify()
         finally:
             result.deterministic = trial.deterministic
+            self._draws_reached[case, kernel] = trial._draw
         result.error_ratio = trial.error_ratio
         if seen := trial.observation:
             result.notes += seen.notes
@@ -161,7 +205,12 @@ class Bench:
         return trial
 
     def _time(self, trials: Sequence[Trial], results: Sequence[Result]) -> None:
-        for trial, result, timing in zip(trials, results, self._timer.time(trials), strict=True):
+        try:
+            timings = self._timer.time(trials)
+        finally:
+            for trial, result in zip(trials, results, strict=True):
+                self._draws_reached[trial.problem.case, result.kernel] = trial._draw
+        for trial, result, timing in zip(trials, results, timings, strict=True):
             result.error_ratio, result.deterministic = trial.error_ratio, trial.deterministic
             result.timing = timing
             if timing is None:
@@ -211,13 +260,26 @@ class Bench:
 def _require_same_bits(trials: Sequence[Trial], kernels: Sequence[str]) -> None:
     for trial, kernel in zip(trials, kernels, strict=True):
         if trial.deterministic is False:
-            raise KernelFault(f"not bitwise equal: {kernel} differs from itself from call to call")
+            raise KernelFault(f"{_NOT_BITWISE}: {kernel} differs from itself from call to call")
     first, second = (trial.accepted for trial in trials)
     for draw in first.keys() & second.keys():
         for name, tensor in first[draw].items():
             if difference := first_difference(tensor, second[draw][name]):
                 pair = " and ".join(kernels)
-                raise KernelFault(f"not bitwise equal: {pair} differ in {name}, in {difference}")
+                raise KernelFault(f"{_NOT_BITWISE}: {pair} differ in {name}, in {difference}")
+
+
+@contextmanager
+def _as_usage_error() -> Iterator[None]:
+    """For work that is ours and not the kernel's. The worker survives only this error."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except NotImplementedError as error:
+        raise Unavailable(str(error)) from None
+    except Exception as error:
+        raise UsageError(_storable(describe(error))) from None
 
 
 @contextmanager

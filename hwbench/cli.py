@@ -24,6 +24,16 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+BackendName = Annotated[
+    str | None, Option(metavar="NAME", help="Default: the accelerator present, else cpu.")
+]
+Mode = Annotated[str, Option(metavar="device|sim", help="sim needs no hardware.")]
+Target = Annotated[str | None, Option(metavar="CHIP", help="The chip to simulate.")]
+Test = Annotated[
+    str, Option(metavar="precision|performance|all", help="What is timed is always checked.")
+]
+Cache = Annotated[str, Option(metavar="cold|warm", help="The cache before a call.")]
+Timeout = Annotated[float, Option(metavar="SECONDS", help="For one kernel on one case.")]
 Ops = Annotated[list[str] | None, Option("--op", metavar="OP", help="Only this op. Repeatable.")]
 Suites = Annotated[
     list[str] | None,
@@ -54,11 +64,9 @@ def options(disable_plugin: Disabled = None) -> None:
 
 @app.command()
 def run(
-    backend: Annotated[
-        str | None, Option(metavar="NAME", help="Default: the accelerator present, else cpu.")
-    ] = None,
-    mode: Annotated[str, Option(metavar="device|sim", help="sim needs no hardware.")] = "device",
-    target: Annotated[str | None, Option(metavar="CHIP", help="The chip to simulate.")] = None,
+    backend: BackendName = None,
+    mode: Mode = "device",
+    target: Target = None,
     device: Annotated[
         str | None, Option(metavar="N|N,M|all", help="The device, or several that share the cases.")
     ] = None,
@@ -71,19 +79,15 @@ def run(
         list[str] | None,
         Option(metavar="NAME", help="A name, FILE.py:FUNCTION or MODULE:FUNCTION. Repeatable."),
     ] = None,
-    test: Annotated[
-        str, Option(metavar="precision|performance|all", help="What is timed is always checked.")
-    ] = "all",
-    cache: Annotated[str, Option(metavar="cold|warm", help="The cache before a call.")] = "cold",
+    test: Test = "all",
+    cache: Cache = "cold",
     bitwise: Annotated[
         bool, Option("--bitwise", help="Require identical bytes from two kernels.")
     ] = False,
     rtol: Annotated[float | None, Option(help="Replace the derived bound: relative part.")] = None,
     atol: Annotated[float | None, Option(help="Replace the derived bound: absolute part.")] = None,
     seed: Annotated[int, Option(metavar="N", help="Chooses the input values.")] = 0,
-    timeout: Annotated[
-        float, Option(metavar="SECONDS", help="For one kernel on one case.")
-    ] = DEFAULT_TIMEOUT_S,
+    timeout: Timeout = DEFAULT_TIMEOUT_S,
     replicate: Annotated[
         bool, Option("--replicate", help="Run every case on each of the devices.")
     ] = False,
@@ -97,6 +101,9 @@ def run(
     resume: Annotated[
         bool, Option("--resume", help="Carry on the run that was writing the --json file.")
     ] = False,
+    capture: Annotated[
+        Path | None, Option(metavar="DIR", help="Save each failing case here, for `replay`.")
+    ] = None,
     json: Annotated[Path | None, Option(metavar="FILE", help="Write the results here.")] = None,
     html: Html = None,
     markdown: Markdown = None,
@@ -113,6 +120,7 @@ def run(
 
     tolerance = Tolerance.given(rtol, atol)
     settings = Settings(backend, mode, target, None, test, cache, seed, timeout, tolerance, bitwise)
+    settings = settings.capturing(capture)
     placement = placed(settings, device, replicate, jobs, ray, accelerator_type or ())
     outputs = Outputs.given(json=json, html=html, markdown=markdown, csv=csv, junit=junit)
     # A job scheduler's SIGTERM deserves the finished results as much as Ctrl-C does.
@@ -141,6 +149,36 @@ def run(
     if report.exit_status == 2:
         raise UsageError("nothing was checked: every result is unsupported or skipped")
     raise typer.Exit(report.exit_status)
+
+
+@app.command()
+def replay(
+    folder: Annotated[Path, Argument(metavar="DIR")],
+    kernel: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME",
+            help="A name, FILE.py:FUNCTION, MODULE:FUNCTION, FILE.cu:ENTRY or FILE.hip:ENTRY. "
+            "Repeatable.",
+        ),
+    ] = None,
+    backend: BackendName = None,
+    mode: Mode = "device",
+    target: Target = None,
+    device: Annotated[int | None, Option(metavar="N", help="The device.")] = None,
+    test: Test = "all",
+    cache: Cache = "cold",
+    rtol: Annotated[float | None, Option(help="Replace the tolerance: relative part.")] = None,
+    atol: Annotated[float | None, Option(help="Replace the tolerance: absolute part.")] = None,
+    timeout: Timeout = DEFAULT_TIMEOUT_S,
+    disable_plugin: Disabled = None,
+) -> None:
+    """Run a kernel on saved buffers, and compare what it writes. Exits 1 if that is different."""
+    from hwbench.captures.command import replay_folder
+
+    tolerance = Tolerance.given(rtol, atol)
+    settings = Settings(backend, mode, target, device, test, cache, 0, timeout, tolerance)
+    raise typer.Exit(replay_folder(folder, kernel or (), settings))
 
 
 @app.command()

@@ -10,7 +10,8 @@ def command_line(settings: Settings, **selected: Sequence[str]) -> str:
     """`selected` gives the values of each repeatable option, such as `case=[...]`."""
     words = ["hwbench", "run"]
     for name, value in vars(settings).items():
-        if value == getattr(Settings, name):
+        # Like the files for results, the folder for captures is no part of what is repeated.
+        if value == getattr(Settings, name) or name == "capture":
             continue
         if name == "tolerance":
             words += _options(vars(value).items())

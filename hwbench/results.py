@@ -55,6 +55,7 @@ class Diagnosis(Record):
     traceback: str | None = None
     smallest_case: str | None = None
     rerun: str | None = None
+    capture: str | None = None
 
 
 class Roof(Record):
@@ -134,6 +135,7 @@ class Result(Record):
                 [f"smallest failing case: {found.smallest_case}"] if found.smallest_case else []
             )
             lines += [f"rerun: {found.rerun}"] if found.rerun else []
+            lines += [f"captured in: {found.capture}"] if found.capture else []
         return lines
 
     def failure_text(self) -> str:

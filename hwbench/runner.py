@@ -5,7 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
+from hwbench.captures.folders import new_folder
 from hwbench.command import command_line
 from hwbench.errors import UsageError
 from hwbench.plan import Step
@@ -15,6 +17,7 @@ from hwbench.worker import Worker, WorkerLost
 
 SHRINK_S = 3.0
 _SHRINK_S_PER_KERNEL = 10.0
+_CAPTURE_S = 300.0
 
 
 class Runner:
@@ -49,6 +52,8 @@ class Runner:
                 result.diagnosis = result.diagnosis or Diagnosis()
                 result.diagnosis.rerun = self._rerun(step, result)
             yield result
+            if self.settings.capture and result.diagnosis:
+                self._capture(step, result, result.diagnosis, self.settings.capture)
             if result.status == "failed" and result.diagnosis:
                 self._shrink(step, result.kernel, result.diagnosis)
 
@@ -114,6 +119,16 @@ class Runner:
         if settings.timed and not step.timed:
             settings = replace(settings, test="precision")
         return command_line(settings, kernel=kernels, case=[step.case.id])
+
+    def _capture(self, step: Step, result: Result, diagnosis: Diagnosis, root: Path) -> None:
+        settings = replace(self.settings, tolerance=step.tolerance)
+        try:
+            with new_folder(root, result) as folder:
+                timeout = max(settings.timeout, _CAPTURE_S)
+                self.worker.call("capture", settings, step.case, result, folder, timeout=timeout)
+            diagnosis.capture = str(folder)
+        except (UsageError, WorkerLost) as error:
+            result.notes.append(f"not captured: {error}")
 
     def _shrink(self, step: Step, kernel: str, diagnosis: Diagnosis) -> None:
         key = (step.case.op, kernel)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
+from hwbench.captures.folders import prepare_root, without_uncaptured
 from hwbench.command import command_line
 from hwbench.errors import UsageError
 from hwbench.fleet.crew import Crew, Progress
@@ -58,6 +59,14 @@ def execute(
     if resume and outputs.json is None:
         raise UsageError("--resume carries on the run that wrote --json FILE: name that file")
     earlier = earlier_report(outputs.json) if resume and outputs.json else None
+    if settings.capture:
+        if placement.ray is not None:
+            raise UsageError(
+                "--capture writes on the machine that runs the case, so it does not go with --ray: "
+                "add it to the failure's rerun command there"
+            )
+        prepare_root(settings.capture)
+        earlier = earlier and without_uncaptured(earlier)
     with closing(_fleet(settings, placement)) as fleet:
         # The workers import torch while we do.
         fleet.start()

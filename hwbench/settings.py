@@ -1,7 +1,9 @@
 """The options that apply to a whole run."""
 
 import math
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from hwbench.errors import UsageError, unknown
 
@@ -45,6 +47,7 @@ class Settings:
     timeout: float = DEFAULT_TIMEOUT_S
     tolerance: Tolerance | None = None
     bitwise: bool = False
+    capture: Path | None = None
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -62,6 +65,9 @@ class Settings:
             )
         if self.target and not self.simulated:
             raise UsageError("--target names a chip to simulate: add --mode sim")
+
+    def capturing(self, folder: str | os.PathLike[str] | None) -> "Settings":
+        return replace(self, capture=None if folder is None else Path(folder).expanduser())
 
     @property
     def simulated(self) -> bool:

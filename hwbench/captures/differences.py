@@ -1,0 +1,73 @@
+"""Counts the bytes in which a buffer differs from what was expected, and says where they are."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from hwbench.captures.outcome import Difference
+from hwbench.verdict.buffers import UNWRITTEN, bits, repeated
+from hwbench.verdict.compare import _describe, _unravel
+
+Regions = Sequence[tuple[int, range]]
+
+
+def blanked(tensor: Tensor, ignored: Regions) -> Tensor:
+    """A dense copy, with zeros in what is left out."""
+    words = bits(tensor).clone(memory_format=torch.contiguous_format)
+    for axis, span in ignored:
+        words.narrow(axis, span.start, len(span)).zero_()
+    return words.view(tensor.dtype)
+
+
+def compared_elements(shape: Sequence[int], ignored: Regions) -> int:
+    count = 1
+    for axis, size in enumerate(shape):
+        end = 0
+        for span in sorted((s for at, s in ignored if at == axis), key=lambda s: s.start):
+            size -= max(0, span.stop - max(span.start, end))
+            end = max(end, span.stop)
+        count *= size
+    return count
+
+
+def difference(name: str, got: Tensor, expected: Tensor, ignored: Regions) -> Difference:
+    got, expected = blanked(got.cpu(), ignored), blanked(expected.cpu(), ignored)
+    size = got.element_size()
+    compared = compared_elements(got.shape, ignored) * size
+    left_out = got.numel() * size - compared
+    differs = got.reshape(-1).view(torch.uint8) != expected.reshape(-1).view(torch.uint8)
+    if not differs.any():
+        return Difference(name, compared, 0, left_out)
+
+    offset = int(differs.byte().argmax())
+    index = _unravel(offset // size, got.shape)
+    wrong = bits(got) != bits(expected)
+    places = _pattern(wrong)
+    if unwritten := int((wrong & (bits(got) == repeated(UNWRITTEN, size))).count_nonzero()):
+        places.append(f"{unwritten:,} still as poisoned, so never written")
+    shown, wanted = (_spelled(tensor[tuple(index)]) for tensor in (got, expected))
+    where = (
+        f"in {int(wrong.count_nonzero()):,} of {compared // size:,} elements: {', '.join(places)}",
+        f"the first is byte {offset:,}: {name}{index or ''} is {shown}, expected {wanted}",
+    )
+    return Difference(name, compared, int(differs.count_nonzero()), left_out, where)
+
+
+def _pattern(wrong: Tensor) -> list[str]:
+    nouns = {1: ["element"], 2: ["row", "column"]}.get(wrong.dim())
+    places = (
+        _describe(
+            nouns[axis] if nouns else f"axis-{axis} position",
+            wrong.movedim(axis, 0).reshape(size, -1).any(1),
+        )
+        for axis, size in enumerate(wrong.shape)
+    )
+    return [place for place in places if place] or ["throughout"]
+
+
+def _spelled(element: Tensor) -> str:
+    """With its bits, which tell apart zeros and NaNs that read alike."""
+    size, value = element.element_size(), element.item()
+    text = f"{value:.{17 if size == 8 else 8}g}" if isinstance(value, float) else str(value)
+    return f"{text} (0x{int(bits(element)) % 256**size:0{2 * size}x})"

@@ -1,0 +1,199 @@
+"""A trial on saved buffers. It runs in the worker."""
+
+from collections.abc import Callable, Iterator, Mapping
+from itertools import cycle
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hwbench.captures.differences import blanked, difference
+from hwbench.captures.manifest import Manifest
+from hwbench.captures.outcome import Difference, Outcome
+from hwbench.captures.problems import SavedProblem, dumped_problem, rounded_reference, saved_case
+from hwbench.device import Device
+from hwbench.errors import KernelFault, UsageError
+from hwbench.kernels import misfit
+from hwbench.results import Result, Timing
+from hwbench.settings import Tolerance
+from hwbench.timing.sampler import Sampler
+from hwbench.timing.timers import Subject
+from hwbench.verdict.allocations import GuardedAllocations
+from hwbench.verdict.buffers import HUGE_GUARD, NAN_GUARD, bits
+from hwbench.verdict.compare import Mismatch, judge
+from hwbench.verdict.problem import Piece
+from hwbench.verdict.rounding import Estimate
+from hwbench.verdict.trial import Trial, in_context
+
+_REPEATS = 2
+_PIECE_ELEMENTS = 1 << 20
+_JUDGED_AS_THEY_ARE = (torch.float16, torch.bfloat16, torch.float32)
+
+
+class Replay(Trial):
+    """It keeps the outputs whose bytes are to be shown: those that failed, if any did."""
+
+    problem: SavedProblem
+
+    def __init__(
+        self, problem: SavedProblem, function: Callable[..., Any], tolerance: Tolerance | None
+    ) -> None:
+        super().__init__(problem, function, tolerance)
+        self._latest: Mapping[str, Tensor] = {}
+        self._shown: Mapping[str, Tensor] = {}
+
+    def load(self, draw: int) -> None:
+        self._latest = {}
+        super().load(draw)
+
+    def outputs_of(self, returned: Any) -> dict[str, Tensor]:
+        self._latest = outputs = super().outputs_of(returned)
+        return outputs
+
+    def time(self, sampler: Sampler, cache: str) -> Timing | None:
+        """Loading restores what a call changes in place, and every timed call is checked."""
+        manifest = self.problem.manifest
+        draws = cycle({2: None, 1: None, manifest.draw: None} if manifest.case else [0])
+        subject = Subject(
+            prepare=lambda: self.load(next(draws)),
+            run=self.call,
+            finish=lambda returned: self.accept(self.outputs_of(returned)),
+        )
+        try:
+            (timing,) = sampler.measure([subject], cache)
+            self.check_memory()
+        except KernelFault as fault:
+            raise in_context(fault, "right when checked, wrong on a timed call") from None
+        return timing if timing.median_us > 0 else None
+
+    def outcome(self, result: Result) -> Outcome:
+        outputs, expected = self._shown, self.problem.saved_outputs
+        if result.status != "passed":
+            outputs = self._latest if result.status == "failed" else {}
+            expected = self._expected_now() if outputs else {}
+        differences = [
+            difference(name, tensor, expected[name], self.problem.ignored(name))
+            if name in expected
+            else Difference(name, 0)
+            for name, tensor in outputs.items()
+        ]
+        derived = self.problem.manifest.case and not self.tolerance
+        return Outcome(result, differences, "bound" if derived else "tolerance")
+
+    def _expected_now(self) -> Mapping[str, Tensor]:
+        return self.problem.saved_outputs
+
+    def _keep(self, outputs: Mapping[str, Tensor]) -> None:
+        """One call that is not identical is enough for the replay not to be."""
+        if not self._shown or self._is_identical(self._shown):
+            self._shown = {name: tensor.detach().clone() for name, tensor in outputs.items()}
+
+    def _is_identical(self, outputs: Mapping[str, Tensor]) -> bool:
+        return all(self._matches(name, outputs[name]) for name in self.problem.saved_outputs)
+
+    def _matches(self, name: str, tensor: Tensor) -> bool:
+        got, expected = (
+            bits(blanked(one.to(tensor.device), self.problem.ignored(name)))
+            for one in (tensor, self.problem.saved_outputs[name])
+        )
+        return torch.equal(got, expected)
+
+
+class CaseReplay(Replay):
+    """Makes the calls that `hwbench run` made, and judges them as it did."""
+
+    def verify(self) -> None:
+        super().verify()
+        if not self._shown:
+            self._checked_call(self.problem.manifest.draw)
+
+    def accept(self, outputs: Mapping[str, Tensor]) -> None:
+        super().accept(outputs)
+        if self._draw == self.problem.manifest.draw:
+            self._keep(outputs)
+            # A trial forgets draw 0, which it does not time.
+            if self._draw not in self.accepted:
+                self.accepted[self._draw] = {
+                    name: blanked(tensor, self.problem.ignored(name))
+                    for name, tensor in outputs.items()
+                }
+
+    def _expected_now(self) -> Mapping[str, Tensor]:
+        if self._draw == self.problem.manifest.draw:
+            return self.problem.saved_outputs
+        return rounded_reference(self.problem, self._draw)
+
+
+class DumpReplay(Replay):
+    """The saved outputs are the answer: byte for byte, unless there is a tolerance."""
+
+    def verify(self) -> None:
+        self._guard(NAN_GUARD)
+        self._poison_outputs()
+        self.observation = self._checked_call(0, GuardedAllocations(self.device.torch_device))
+        # This fills the outputs with other bytes, so none can match by never being written.
+        self._guard(HUGE_GUARD)
+        for _ in range(1 + (0 if self.observation else _REPEATS)):
+            try:
+                self._checked_call(0)
+            except KernelFault as fault:
+                raise in_context(fault, "right at first, wrong on a repeat call") from None
+            self._poison_outputs()
+
+    def accept(self, outputs: Mapping[str, Tensor]) -> None:
+        for name, expected in self.problem.saved_outputs.items():
+            got = outputs[name]
+            if self._matches(name, got) or (
+                self._shown and torch.equal(bits(got), bits(self._shown[name]))
+            ):
+                continue
+            if (tolerance := self._tolerance_of(name, got)) is None:
+                raise KernelFault(f"{name} must match byte for byte")
+            got, expected = (blanked(one, self.problem.ignored(name)) for one in (got, expected))
+            if got.dtype not in _JUDGED_AS_THEY_ARE:
+                got = got.cpu().double()
+            ratio = judge({name: got}, _pieces(name, expected), tolerance)
+            self.error_ratio = max(self.error_ratio, ratio)
+        self._keep(outputs)
+
+    def _tolerance_of(self, name: str, tensor: Tensor) -> Tolerance | None:
+        manifest = self.problem.manifest
+        own = manifest.buffers[name].tolerance
+        # A tolerance meant for values must not pass an index that is nearly right.
+        return (self.tolerance or own or manifest.tolerance) if tensor.is_floating_point() else own
+
+
+def replay_of(
+    manifest: Manifest,
+    function: Callable[..., Any],
+    device: Device,
+    tolerance: Tolerance | None,
+    require_memory: Callable[[int], None],
+) -> Replay:
+    case = manifest.case
+    problem = saved_case(manifest, case, device) if case else dumped_problem(manifest, device)
+    if reason := misfit(function, problem.op):
+        raise UsageError(f"the kernel has the wrong parameters: {reason}")
+    require_memory(problem.bytes_needed())
+    # Now, so that a bad file is never taken for a crash of the kernel.
+    _, expected = problem.saved_inputs, problem.saved_outputs
+    if not case:
+        return DumpReplay(problem, function, tolerance)
+    try:
+        blank = {name: blanked(tensor, problem.ignored(name)) for name, tensor in expected.items()}
+        judge(blank, problem.expected(manifest.draw), None)
+    except Mismatch as mismatch:
+        raise UsageError(
+            f"{manifest.path}: the saved outputs are not what {case.op} gives "
+            f"for the saved inputs: {mismatch}"
+        ) from None
+    return CaseReplay(problem, function, tolerance or manifest.tolerance)
+
+
+def _pieces(name: str, expected: Tensor) -> Iterator[Piece]:
+    if not expected.dim():
+        yield name, 0, Estimate(expected.double())
+        return
+    step = max(1, _PIECE_ELEMENTS // expected[0].numel())
+    for first in range(0, len(expected), step):
+        yield name, first, Estimate(expected[first : first + step].double())
