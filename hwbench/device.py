@@ -46,6 +46,7 @@ class Observation:
     bytes_loaded: int = 0
     bytes_stored: int = 0
     notes: list[str] = field(default_factory=list)
+    """One that begins "not compiler-checked: " is shown once for the run, in its summary."""
     builds: list[Mapping[str, Any]] = field(default_factory=list)
     """What the chip's compiler said of each kernel, as the `builds` of a result."""
 
@@ -109,6 +110,10 @@ class Device:
         quoting the compiler, for a file that does not build.
         """
         raise Unavailable(f"{self.name} does not run {path.suffix} files")
+
+    def findings(self) -> Iterable[tuple[str, bool, str]]:
+        """Further rows for `doctor`: a part such as a compiler, whether it works, and details."""
+        return ()
 
     @contextmanager
     def observe(self) -> Iterator[Observation | None]:

@@ -20,13 +20,15 @@ def findings(backend: Backend) -> Iterator[tuple[str, bool, str]]:
         details = ", ".join(f"{name} {value}" for name, value in device.details.items())
         yield "device", True, f"{device.name} ({details})" if details else device.name
         yield from _kernel_findings(backend, device)
+        yield from device.findings()
     if backend.targets:
         try:
-            backend.simulate(backend.targets[0])
+            simulated = backend.simulate(backend.targets[0])
         except Exception as error:
             yield "simulator", False, _cause(error)
         else:
             yield "simulator", True, f"--mode sim --target {' | '.join(backend.targets)}"
+            yield from simulated.findings()
 
 
 def _kernel_findings(backend: Backend, device: Device) -> Iterator[tuple[str, bool, str]]:

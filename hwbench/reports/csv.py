@@ -5,7 +5,7 @@ import io
 import re
 
 from hwbench.reports.overview import Overview
-from hwbench.reports.text import remarks, visible
+from hwbench.reports.text import BUILD_FIGURES, build_figure, compiler_remarks, remarks, visible
 from hwbench.results import Result
 
 _OF_RESULT = ("case", "op", "kernel", "backend", "mode", "device", "status", "error_ratio", "bound")
@@ -28,7 +28,7 @@ _FORMULA = re.compile(r'(^|;)(?=[ "]*[=+\-@])')
 def render(overview: Overview) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow([*_OF_RESULT, *_OF_TIMING, *_OTHERS])
+    writer.writerow([*_OF_RESULT, *_OF_TIMING, *_OTHERS, *BUILD_FIGURES])
     writer.writerows(map(_inert, _cells(result, overview)) for result in overview.results)
     return text.getvalue()
 
@@ -41,8 +41,9 @@ def _cells(result: Result, overview: Overview) -> list[object]:
         *(timing.interval_us if timing else (None, None)),
         overview.devices[result.device].device,
         result.reason,
-        " | ".join(remarks(result)),
+        " | ".join(remarks(result) + compiler_remarks(result)),
         result.diagnosis and result.diagnosis.rerun,
+        *(build_figure(result, name) for name in BUILD_FIGURES),
     ]
 
 

@@ -3,7 +3,7 @@
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from hwbench.reports.overview import Overview, grouped
-from hwbench.reports.text import remarks, visible, visible_lines
+from hwbench.reports.text import compiler_remarks, remarks, visible, visible_lines
 from hwbench.results import Result
 
 _TAGS = {
@@ -53,7 +53,7 @@ def _add_test(suite: Element, result: Result) -> None:
     if tag := _TAGS.get(result.status):
         outcome = _child(test, tag, type=result.status, message=result.reason)
         outcome.text = visible_lines(result.explain())
-    elif said := remarks(result):
+    elif said := remarks(result) + compiler_remarks(result):
         _child(test, "system-out").text = visible_lines(said)
 
 

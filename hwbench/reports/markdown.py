@@ -59,7 +59,8 @@ def _results(overview: Overview) -> Iterator[str]:
             cells += [show(timing) for show in (text.rate, text.floor_share, text.speedup)]
         names = [result.case, result.kernel, *[result.device] * several]
         verdict = [_emphasised(_status(result), [result]), text.error_share(result.error_ratio)]
-        yield _row([*map(_cell, names), *verdict, *cells, _cell("; ".join(text.remarks(result)))])
+        said = text.remarks(result) + (text.compiler_remarks(result) if result.builds else [])
+        yield _row([*map(_cell, names), *verdict, *cells, _cell("; ".join(said))])
 
 
 def _devices(overview: Overview) -> Iterator[str]:

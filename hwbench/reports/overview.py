@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from statistics import geometric_mean, median
 from typing import TypeVar
 
+from hwbench.reports import text
 from hwbench.results import BAD_STATUSES, DeviceInfo, Report, Result
 
 _Key = TypeVar("_Key", bound=Hashable)
 SIMULATED = (
-    "Simulated results were interpreted on a CPU. They check the kernel's logic, "
-    "and say nothing of its speed or of the real chip's compiler."
+    "Simulated results were worked out on a CPU. They check the kernel's logic, "
+    "and say nothing of its speed. The chip's compiler saw only those marked compiler-checked."
 )
 
 
@@ -76,6 +77,7 @@ class Overview:
         """What a reader must know before trusting the verdict."""
         said = [f"{name} is unfinished: some of its cases did not run" for name in self.unfinished]
         said += [f"the error bound was {r.bound}" for r in self.results if r.bound != "derived"]
+        said += text.unchecked(self.results)
         for report in self.runs.values():
             problems = report.environment.problems.items()
             said += [f"{name} is broken: {problem}" for name, problem in problems]

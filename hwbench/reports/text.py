@@ -3,7 +3,10 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from hwbench.results import Result, Timing
+from hwbench.results import Build, Result, Timing
+
+_UNCHECKED = "not compiler-checked: "
+BUILD_FIGURES = ("registers", "shared_bytes", "spills")
 
 
 def visible(text: str) -> str:
@@ -53,4 +56,40 @@ def remarks(result: Result) -> list[str]:
     if result.status == "passed" and result.deterministic is False:
         said.append("not deterministic: the same input gave different bits, all within the bound")
     warnings = result.timing.warnings if result.timing else []
-    return [*said, *result.notes, *(f"! {warning}" for warning in warnings)]
+    notes = [note for note in result.notes if not note.startswith(_UNCHECKED)]
+    return [*said, *notes, *(f"! {warning}" for warning in warnings)]
+
+
+def unchecked(results: Iterable[Result]) -> list[str]:
+    """Why the chip's compiler did not see some results' kernels: each cause once."""
+    causes = Counter(n for result in results for n in result.notes if n.startswith(_UNCHECKED))
+    return [f"{_results(count)} {cause}" for cause, count in causes.items()]
+
+
+def checked(results: Iterable[Result]) -> list[str]:
+    """Which compilers saw the kernels: each once."""
+    names = Counter(name for result in results for name in _compilers(result.builds))
+    return [f"{_results(count)} compiler-checked by {name}" for name, count in names.items()]
+
+
+def build_figure(result: Result, name: str) -> int | None:
+    """The largest among the functions that it launched."""
+    given = (getattr(build, name) for build in result.builds)
+    return max((value for value in given if value is not None), default=None)
+
+
+def compiler_remarks(result: Result) -> list[str]:
+    """Whether this one result was compiler-checked, and what the compiler reported."""
+    if not result.builds:
+        return [note for note in result.notes if note.startswith(_UNCHECKED)]
+    figures = ((build_figure(result, name), name.replace("_", " ")) for name in BUILD_FIGURES)
+    listed = ", ".join(f"{value} {name}" for value, name in figures if value is not None)
+    return [f"compiler-checked: {listed}" if listed else "compiler-checked"]
+
+
+def _compilers(builds: Iterable[Build]) -> list[str]:
+    return list(dict.fromkeys(build.compiler for build in builds))
+
+
+def _results(count: int) -> str:
+    return "1 result was" if count == 1 else f"{count} results were"

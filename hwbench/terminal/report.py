@@ -38,6 +38,10 @@ def show(report: Report) -> None:
     if several:
         _devices(report)
     line("")
+    for summary in text.checked(results):
+        wrapped(f"{summary}.")
+    for summary in text.unchecked(results):
+        wrapped(summary, "yellow")
     line(text.tally(results) + "; unfinished" * report.interrupted, "bold")
 
 
@@ -47,8 +51,26 @@ def _table(results: Sequence[Result], several: bool) -> None:
         headers += ["time µs", "host µs", "rate", "floor", "extra", "vs torch"]
     elif results[0].mode == "sim":
         headers += ["loaded", "stored", "traffic"]
-    rows = [(_cells(r)[: len(headers)], _STYLES.get(r.status, "bold red")) for r in results]
+    cells = [(_cells(result) + [""] * len(headers))[: len(headers)] for result in results]
+    # Beside times, the compiler's figures would not fit.
+    for header, column in _build_columns(results).items() if results[0].mode == "sim" else ():
+        headers.append(header)
+        cells = [[*row, cell] for row, cell in zip(cells, column, strict=True)]
+    rows = list(zip(cells, (_STYLES.get(r.status, "bold red") for r in results), strict=True))
     case_table(headers, rows, [result.device for result in results] if several else None)
+
+
+def _build_columns(results: Sequence[Result]) -> dict[str, list[str]]:
+    """Those with anything to show. Where only some passes were checked, they must tell which."""
+    columns = {}
+    for header, name in zip(("regs", "shared", "spills"), text.BUILD_FIGURES, strict=True):
+        show = _size if name.endswith("bytes") else str
+        figures = (text.build_figure(result, name) for result in results)
+        columns[header] = ["" if figure is None else show(figure) for figure in figures]
+    mixed = any(result.status == "passed" and not result.builds for result in results)
+    if mixed and not any(map(any, columns.values())):
+        columns["compiler"] = ["checked" * bool(result.builds) for result in results]
+    return {header: column for header, column in columns.items() if any(column)}
 
 
 def _cells(result: Result) -> list[str]:
@@ -89,10 +111,16 @@ def _legend(results: Sequence[Result]) -> None:
         )
     if results[0].mode == "sim":
         wrapped(
-            "Interpreted on this CPU, so nothing is timed. "
+            "Simulated on this CPU, so nothing is timed. "
             "traffic: bytes loaded and stored, over the least that the op needs.",
             "dim",
         )
+        if "regs" in _build_columns(results):
+            wrapped(
+                "regs, shared (memory or LDS) and spills: the most that any function launched "
+                "needs, as the chip's compiler reports them.",
+                "dim",
+            )
     for bound in dict.fromkeys(result.bound for result in results if result.bound != "derived"):
         line(f"The error bound was {bound}.", "yellow")
 

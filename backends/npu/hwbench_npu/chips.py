@@ -16,10 +16,14 @@ def limits(vector_cores: int) -> Limits:
 
 
 def chip(target: str) -> Chip:
+    from hwbench_npu.toolchain import find
+    from hwbench_portable.compiler import Compiler
+
     return Chip(
         target,
         limits(VECTOR_CORES[target]),
         max_grid=(_MOST_PROGRAMS,) * 3,
         max_programs=_MOST_PROGRAMS,
         missing_dtypes=("fp64", "uint32", "fp8"),
+        compiler=Compiler(target, find),
     )

@@ -4,9 +4,12 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import NamedTuple, TypedDict
+from typing import TYPE_CHECKING, NamedTuple, TypedDict
 
 from hwbench import Unavailable
+
+if TYPE_CHECKING:
+    from hwbench_portable.compiler import Compiler
 
 
 class AttentionTile(NamedTuple):
@@ -62,6 +65,8 @@ class Chip:
     """In Triton's spelling. "fp8" stands for all of that kind."""
     dot_precisions: tuple[str, ...] = ("ieee",)
     """What `tl.dot` may do with float32 operands, default first."""
+    compiler: "Compiler | None" = None
+    """It is shown each launch before the interpreter runs it."""
 
 
 def require_triton(compiled: bool = False) -> None:

@@ -1,7 +1,8 @@
 """The simulated device."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 import torch
 import triton
@@ -17,9 +18,21 @@ class SimulatedDevice(Device):
     def __init__(self, chip: Chip) -> None:
         self.chip, self.name, self.limits = chip, chip.name, chip.limits
         self.details = {"triton": triton.__version__}
+        with suppress(Unavailable):
+            if chip.compiler:
+                self.details = {**self.details, "compiler": chip.compiler.toolchain().name}
         self.monitor: Monitor | None = None
         """Of the call that is being observed."""
-        canary(chip)
+        canary(replace(chip, compiler=None))
+
+    def findings(self) -> Iterator[tuple[str, bool, str]]:
+        if compiler := self.chip.compiler:
+            try:
+                compiler.require_working()
+            except Unavailable as cause:
+                yield "compiler check", False, str(cause)
+            else:
+                yield "compiler check", True, compiler.toolchain().name
 
     @contextmanager
     def observe(self) -> Iterator[Observation | None]:

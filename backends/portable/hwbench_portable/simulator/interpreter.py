@@ -26,6 +26,8 @@ from triton.runtime import interpreter
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
+from hwbench_portable.compiler import Rejected
+from hwbench_portable.compiler.description import describe
 from hwbench_portable.simulator.monitor import Monitor
 from hwbench_portable.simulator.patching import ImportedNames, restored, wrap
 
@@ -224,15 +226,16 @@ def _redirect_launches(monitor: Monitor, imported: ImportedNames) -> None:
                 "the simulator compiles nothing, so it cannot warm up a kernel"
             )
         signature = inspect.signature(kernel.fn)
-        monitor.launch_options(kwargs.keys() - signature.parameters.keys())
-        bound = signature.bind(
-            *args, **{n: v for n, v in kwargs.items() if n in signature.parameters}
-        )
+        options = {name: kwargs.pop(name) for name in kwargs.keys() - signature.parameters.keys()}
+        bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
         sides = tuple(
             int(side) for side in (grid(dict(bound.arguments)) if callable(grid) else grid)
         )
         monitor.launch(kernel.fn.__name__, sides, dict(_tensors(bound.arguments)))
+        described = partial(describe, kernel, bound.arguments, options, imported.origin)
+        if not monitor.compiler_check(described):
+            monitor.launch_options(options)
         try:
             executor = interpreter.GridExecutor(rewritten(kernel), list(bound.arguments), sides)
             with torch._C._DisableTorchDispatch():
@@ -248,10 +251,19 @@ def _redirect_launches(monitor: Monitor, imported: ImportedNames) -> None:
         if len(tuner.configs) > 1:
             monitor.note("of an autotuned kernel's configurations, only the first was simulated")
         tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
-        config = tuner.best_config = tuner.prune_configs(kwargs)[0]
-        if config.pre_hook:
-            config.pre_hook({**tuner.nargs, **kwargs, **config.all_kwargs()})
-        return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+        configs, fault = tuner.prune_configs(kwargs), monitor.fault
+        for config in configs:
+            tuner.best_config = config
+            if config.pre_hook:
+                config.pre_hook({**tuner.nargs, **kwargs, **config.all_kwargs()})
+            try:
+                return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+            except Rejected as rejection:
+                # A device's autotuner passes over those that do not fit, and over no others.
+                if config is configs[-1] or "overflow" not in str(rejection):
+                    raise
+                monitor.fault = fault
+                monitor.note(f"the configuration {config.kwargs} overflows, and was passed over")
 
     for kind in (JITFunction, interpreter.InterpretedFunction):
         kind.run = launch

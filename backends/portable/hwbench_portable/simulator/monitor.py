@@ -2,18 +2,19 @@
 
 import difflib
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from hwbench import KernelFault, Observation
+from hwbench import KernelFault, Observation, Unavailable
 from hwbench_portable.chips import Chip
+from hwbench_portable.compiler import UNCHECKED, Rejected
 from hwbench_portable.simulator.provenance import Provenance
 
 _TRITON_NAMES = {torch.float64: "fp64", torch.uint32: "uint32"}
@@ -38,6 +39,7 @@ class Monitor:
         self.fault: KernelFault | None = None
         """Kept, because the kernel's Python half may catch the exception and carry on."""
         self._kernel = ""
+        self._all_checked = True
         self._missing_dtypes = chip.missing_dtypes
         self._extents: list[_Extent] = []
 
@@ -70,7 +72,29 @@ class Monitor:
                 _Extent(name, tensor, tensor.data_ptr(), tensor.data_ptr() + length)
             )
 
+    def compiler_check(self, describe: Callable[[], Mapping[str, Any]]) -> bool:
+        """Whether the chip's compiler saw the launch. A result has builds only if it saw all."""
+        compiler, builds = self.chip.compiler, self.observation.builds
+        if compiler is None:
+            return False
+        try:
+            # First, so that nothing is described for a compiler that is not there.
+            compiler.toolchain()
+            build = compiler.check(describe())
+        except Rejected as rejection:
+            self.fault = self.fault or rejection
+            raise
+        except Unavailable as cause:
+            self.note(f"{UNCHECKED}{cause}")
+            self._all_checked = False
+            builds.clear()
+            return False
+        if self._all_checked and build not in builds:
+            builds.append(build)
+        return True
+
     def launch_options(self, names: Iterable[str]) -> None:
+        """For a launch that no compiler saw."""
         for name in sorted(set(names).difference(_LAUNCH_OPTIONS)):
             if meant := difflib.get_close_matches(name, _LAUNCH_OPTIONS, n=1, cutoff=0.85):
                 raise TypeError(f"Triton has no launch option {name}. Did you mean {meant[0]}?")

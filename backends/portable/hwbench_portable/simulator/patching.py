@@ -1,7 +1,9 @@
 """Changes to other libraries that last only while a kernel is simulated."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -37,6 +39,8 @@ class ImportedNames(ExitStack):
             for name, value in vars(module).items()
             if callable(value)
         }
+        self._modules = modules
+        self._replaced: dict[tuple[int, str], Any] = {}
         self._followed = {id(vars(module)) for module in modules}
 
     def follow_patches(self, namespace: dict[str, Any]) -> None:
@@ -46,5 +50,18 @@ class ImportedNames(ExitStack):
         for alias, value in list(namespace.items()):
             if id(value) in self._sources:
                 module, name, _ = self._sources[id(value)]
+                self._replaced[id(namespace), alias] = value
                 namespace[alias] = getattr(module, name)
                 self.callback(namespace.__setitem__, alias, value)
+
+    def origin(self, namespace: dict[str, Any], alias: str) -> tuple[str, str] | None:
+        """The module and the name that it was taken from, whether before the patches or since."""
+        value = self._replaced.get((id(namespace), alias), namespace[alias])
+        if id(value) in self._sources:
+            module, name, _ = self._sources[id(value)]
+            return module.__name__, name
+        if inspect.isfunction(value) or isinstance(value, partial):
+            for module in self._modules:
+                for name in (name for name, member in vars(module).items() if member is value):
+                    return module.__name__, name
+        return None

@@ -1,0 +1,111 @@
+"""Shows each simulated launch to the chip's own Triton compiler.
+
+`description` turns a launch into JSON, which is also its key in the cache. `server` rebuilds it in
+the toolchain's Python, and `process` keeps that server alive.
+"""
+
+import atexit
+import hashlib
+import json
+import os
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from hwbench import KernelFault, Unavailable
+from hwbench_portable.compiler.process import SERVER, Answer, Process
+
+UNCHECKED = "not compiler-checked: "
+"""How a note begins that the reports gather into their summary."""
+
+
+class Rejected(KernelFault):
+    """The compiler does not take this launch."""
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    name: str
+    """With every version that its answers depend on."""
+    python: Path
+    adapter: Path
+    """A file that this Python can import. `server` says what it defines."""
+    path: tuple[str, ...] = ()
+    """Further folders to import from: the server ignores PYTHONPATH and the user's packages."""
+
+    def process(self) -> Process:
+        arguments = [str(SERVER), str(self.adapter), *self.path]
+        return Process(self.name, [str(self.python), "-I", *arguments])
+
+
+def require_checks_on() -> None:
+    if os.environ.get("HWBENCH_COMPILER_CHECKS", "").strip() == "0":
+        raise Unavailable("HWBENCH_COMPILER_CHECKS is 0")
+
+
+class Compiler:
+    """Its methods raise `Unavailable`, with the cause, where the check cannot be made."""
+
+    def __init__(self, target: str, find: Callable[[], Toolchain]) -> None:
+        self._target, self._find = target, cache(find)
+        self._answers: dict[str, Answer] = {}
+
+    def toolchain(self) -> Toolchain:
+        require_checks_on()
+        return self._find()
+
+    def require_working(self) -> None:
+        _process(self.toolchain()).require_working(self._target)
+
+    def check(self, launch: Mapping[str, Any]) -> dict[str, Any]:
+        """The entry for `Observation.builds` of a launch that `description` gave."""
+        toolchain, function = self.toolchain(), launch["functions"][0]["name"]
+        request = json.dumps({"target": self._target, **launch})
+        key = hashlib.sha256(_identity(toolchain) + request.encode()).hexdigest()
+        if key not in self._answers:
+            self._answers[key] = self._answer(toolchain, request, _cache_folder() / f"{key}.json")
+        match self._answers[key]:
+            case {"accepted": figures}:
+                return {"function": function, "compiler": toolchain.name, **figures}
+            case {"rejected": quote}:
+                raise Rejected(
+                    f"{function} is rejected for {self._target} by {toolchain.name}: {quote}"
+                )
+            case answer:
+                raise Unavailable(f"{toolchain.name} gave no verdict: {answer['undecided']}")
+
+    def _answer(self, toolchain: Toolchain, request: str, file: Path) -> Answer:
+        with suppress(OSError, ValueError):
+            match json.loads(file.read_bytes()):
+                case {"accepted": dict()} | {"rejected": str()} as kept:
+                    return dict(kept)
+        answer = _process(toolchain).ask(request)
+        if "accepted" not in answer:
+            # A toolchain that rejects everything says nothing about this kernel.
+            self.require_working()
+        if "undecided" not in answer:
+            # A reader takes half a file for none, and a cache that cannot be written costs time.
+            with suppress(OSError):
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.write_text(json.dumps(answer), encoding="utf-8")
+        return answer
+
+
+def _cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hwbench/compiler"
+
+
+@cache
+def _identity(toolchain: Toolchain) -> bytes:
+    driving = SERVER.read_bytes() + toolchain.adapter.read_bytes()
+    return hashlib.sha256(toolchain.name.encode() + driving).digest()
+
+
+@cache
+def _process(toolchain: Toolchain) -> Process:
+    process = toolchain.process()
+    atexit.register(process.close)
+    return process

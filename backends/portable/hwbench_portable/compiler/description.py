@@ -1,0 +1,208 @@
+"""A launch as JSON: the kernel's source with all that it calls and reads, and its specialisation.
+
+The toolchain's Python has no torch and may be older than ours, so it cannot import the kernel's
+file. A value is a JSON scalar, or a list whose first item names its kind for `server`.
+"""
+
+import ast
+import enum
+import inspect
+import linecache
+import sys
+import textwrap
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import cache
+from types import FunctionType, ModuleType
+from typing import Any
+
+import triton.language as tl
+
+from hwbench import Unavailable
+
+# Given a namespace and a name in it: the module and the name in Triton that it was imported from.
+Origin = Callable[[dict[str, Any], str], tuple[str, str] | None]
+_DECORATORS = {
+    "JITFunction": "jit",
+    "InterpretedFunction": "jit",
+    "ConstexprFunction": "constexpr_function",
+}
+
+
+def describe(
+    kernel: Any,
+    arguments: Mapping[str, Any],
+    options: Mapping[str, Any],
+    origin: Origin = lambda namespace, name: None,
+) -> dict[str, Any]:
+    """Launches that Triton's JIT would compile once have equal descriptions."""
+    values = _Values(origin)
+    values.encode(kernel)
+    unspecialised = values.functions[0]["settings"].get("do_not_specialize", ())
+    given = {}
+    for at, (name, value) in enumerate(arguments.items()):
+        if "constexpr" in str(kernel.fn.__annotations__.get(name)):
+            given[name] = values.encode(value)
+        else:
+            given[name] = values.stand_in(value, not {at, name}.intersection(unspecialised))
+    chosen = {name: values.encode(options[name]) for name in sorted(options)}
+    return {"arguments": given, "options": chosen, "functions": values.functions}
+
+
+class _Values:
+    def __init__(self, origin: Origin) -> None:
+        self.functions: list[dict[str, Any]] = []
+        self._origin = origin
+        self._numbers: dict[int, int] = {}
+
+    def stand_in(self, value: Any, specialised: bool) -> Any:
+        """One value for all those of the same type and alignment, which is all the JIT looks at."""
+        if type(value) is int and not (specialised and value == 1):
+            wide = 2**63 if value >= 2**63 else 16 if -(2**31) <= value < 2**31 else 2**32
+            return wide + (not specialised or value % 16 != 0)
+        if isinstance(value, float):
+            return 0.5
+        if hasattr(value, "data_ptr"):
+            # Some chips address a buffer of under 2 GiB with 32 bits.
+            small = getattr(value, "base", value).untyped_storage().nbytes() < 2**31
+            return ["tensor", str(value.dtype), value.data_ptr() % 16 == 0, small]
+        if hasattr(value, "block_shape"):
+            return ["descriptor", self.stand_in(value.base, True), list(value.block_shape)]
+        if isinstance(value, tuple):
+            return _sequence(value, [self.stand_in(item, specialised) for item in value])
+        return self.encode(value)
+
+    def encode(self, value: Any) -> Any:
+        if value is None or type(value) in (bool, int, float, str):
+            return value
+        if isinstance(value, tl.constexpr):
+            return ["constexpr", self.encode(value.value)]
+        if isinstance(value, tl.pointer_type):
+            return ["pointer", self.encode(value.element_ty)]
+        if isinstance(value, tl.dtype):
+            return ["dtype", value.name]
+        if isinstance(value, tuple | list):
+            return _sequence(value, [self.encode(item) for item in value])
+        if isinstance(value, enum.Enum):
+            return ["member", self.encode(type(value)), value.name]
+        if isinstance(value, float):
+            return float(value)
+        if isinstance(value, ModuleType) and _is_shared(value.__name__):
+            return ["import", value.__name__]
+        if source := self._origin({"": value}, ""):
+            return ["import", *source]
+        module, name = getattr(value, "__module__", ""), getattr(value, "__name__", "")
+        if name and _is_shared(module):
+            public = getattr(tl, name, None) is value
+            return ["import", tl.__name__ if public else module, name]
+        if isinstance(value, enum.EnumMeta):
+            members: Mapping[str, Any] = value.__members__
+            listed = {key: self.encode(member.value) for key, member in members.items()}
+            return ["enum", name, issubclass(value, int), listed]
+        if type(value).__name__ in _DECORATORS or isinstance(value, FunctionType):
+            return ["function", self._number(value)]
+        raise Unavailable(f"a {type(value).__name__} cannot be passed on to the compiler")
+
+    def _number(self, wrapper: Any) -> int:
+        if id(wrapper) not in self._numbers:
+            self._numbers[id(wrapper)] = len(self.functions)
+            self.functions.append(entry := {})
+            entry.update(self._function(wrapper))
+        return self._numbers[id(wrapper)]
+
+    def _function(self, wrapper: Any) -> dict[str, Any]:
+        function = getattr(wrapper, "fn", wrapper)
+        source, chains = _source(function)
+        scope, enclosed = function.__globals__, {}
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            with suppress(ValueError):
+                enclosed[name] = cell.cell_contents
+        settings = getattr(wrapper, "kwargs", None) or vars(wrapper)
+        kept = ("do_not_specialize", "do_not_specialize_on_alignment", "noinline", "debug")
+        declared = scope.get("__annotations__", {})
+        return {
+            "name": function.__name__,
+            "source": source,
+            "decorator": _DECORATORS.get(type(wrapper).__name__),
+            "settings": {name: settings[name] for name in kept if settings.get(name)},
+            "imports": _triton_imports(function.__code__.co_filename),
+            "globals": self._read(scope, {n: c for n, c in chains.items() if n not in enclosed}),
+            "constexprs": [name for name in chains if "constexpr" in str(declared.get(name))],
+            "enclosed": self._read(enclosed, chains),
+            "defaults": self.encode(function.__defaults__),
+            "annotations": {
+                name: self.encode(kind if isinstance(kind, tl.dtype) else _spelled(kind))
+                for name, kind in function.__annotations__.items()
+            },
+        }
+
+    def _read(self, namespace: dict[str, Any], chains: Mapping[str, Any]) -> dict[str, Any]:
+        """Of a module that the toolchain lacks, only the attributes that are read."""
+        found = {}
+        for name in (name for name in chains if name in namespace):
+            value = namespace[name]
+            if source := self._origin(namespace, name):
+                found[name] = ["import", *source]
+            elif isinstance(value, ModuleType) and not _is_shared(value.__name__):
+                found[name] = ["module", self._read(vars(value), chains[name])]
+            else:
+                found[name] = self.encode(value)
+        return found
+
+
+def _is_shared(module: str | None) -> bool:
+    package = str(module).partition(".")[0]
+    return package == "triton" or package in sys.stdlib_module_names
+
+
+def _spelled(annotation: Any) -> str:
+    return getattr(annotation, "__name__", str(annotation))
+
+
+def _sequence(like: Any, items: list[Any]) -> list[Any]:
+    if hasattr(like, "_fields"):
+        return ["record", dict(zip(like._fields, items, strict=True))]
+    return ["tuple" if isinstance(like, tuple) else "list", *items]
+
+
+@cache
+def _source(function: FunctionType) -> tuple[str, dict[str, Any]]:
+    """Its text without decorators, and a tree of the outside names and attributes that it reads."""
+    try:
+        text = textwrap.dedent(inspect.getsource(function))
+        (definition,) = ast.parse(text).body
+    except (OSError, SyntaxError, ValueError):
+        definition = None
+    if not isinstance(definition, ast.FunctionDef):
+        raise Unavailable(f"the source of {function.__name__} cannot be read")
+    definition.decorator_list = []
+    code, chains = function.__code__, dict[str, Any]()
+    for node in ast.walk(definition):
+        names = list(_dotted(node))
+        if names and names[0] not in code.co_varnames + code.co_cellvars:
+            branch = chains
+            for name in names:
+                branch = branch.setdefault(name, {})
+    return "\n".join(text.split("\n")[definition.lineno - 1 :]), chains
+
+
+def _dotted(node: ast.AST) -> Iterator[str]:
+    if isinstance(node, ast.Name):
+        yield node.id
+    elif isinstance(node, ast.Attribute) and (start := list(_dotted(node.value))):
+        yield from (*start, node.attr)
+
+
+@cache
+def _triton_imports(file: str) -> list[str]:
+    """What the file always imports from Triton. Without these it would not even load."""
+    found = []
+    with suppress(SyntaxError):
+        for node in ast.parse("".join(linecache.getlines(file))).body:
+            if isinstance(node, ast.Import):
+                found += [f"import {alias.name}" for alias in node.names]
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                found += [f"from {node.module} import {alias.name}" for alias in node.names]
+    return [line for line in found if line.split()[1].partition(".")[0] == "triton"]
