@@ -7,6 +7,13 @@ from environments import ROOT, Environment, copy_of
 
 # Two test processes share two cores, and threads that spin would slow both.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# A compilation takes seconds, so only the tests of the compilers ask for them.
+os.environ["HWBENCH_COMPILER_CHECKS"] = "0"
+
+
+@pytest.fixture
+def compiler_checks(monkeypatch):
+    monkeypatch.delenv("HWBENCH_COMPILER_CHECKS")
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -70,9 +70,7 @@ def test_a_missing_barrier_is_named(run, either_compiler, missing):
     source = re.sub("FIRST|SECOND", lambda m: "__syncthreads()" * (m[0] != missing), REVERSE)
     x = torch.arange(128.0)
     if missing:
-        with pytest.raises(
-            KernelFault, match=r"lacks a barrier: thread \d+ \w+ LDS that thread"
-        ):
+        with pytest.raises(KernelFault, match=r"lacks a barrier: thread \d+ \w+ LDS that thread"):
             run(source, x, block=[128])
     else:
         seen = run(source, x, block=[128])
@@ -242,7 +240,7 @@ def test_arguments_must_be_what_the_kernel_declares(run):
         run(source, y)
 
 
-def test_a_launch_must_fit_the_chip(run):
+def test_a_launch_must_fit_the_chip(run, compiler_checks):
     need_cross_compiler()
     source = """
         __global__ void __launch_bounds__(64) kernel(float* y) {
@@ -263,7 +261,7 @@ def test_a_launch_must_fit_the_chip(run):
         run(source, y, block=[32, 33])
 
 
-def test_spills_are_counted(run):
+def test_spills_are_counted(run, compiler_checks):
     need_cross_compiler()
     source = """
         __global__ void kernel(float* y, int n) {
@@ -283,10 +281,10 @@ def test_an_edit_to_a_header_is_seen(run, tmp_path):
         assert y.item() == value
 
 
-def test_without_a_compiler_for_the_chip_the_result_says_so(run, monkeypatch):
-    monkeypatch.setattr("hwbench_rocm.simulator.device.cross_compiler", lambda target: None)
+def test_without_a_compiler_for_the_chip_the_result_says_so(run, monkeypatch, compiler_checks):
+    monkeypatch.setattr("hwbench_rocm.simulator.code_objects.cross_compiler", lambda target: None)
     seen = run("__global__ void kernel(float* y) { *y = 1; }", torch.zeros(1))
-    assert not seen.builds and "not compiled for gfx1201" in seen.notes[0]
+    assert not seen.builds and seen.notes[0].startswith("not compiler-checked: no clang builds")
 
 
 def test_without_a_host_compiler_hip_kernels_are_skipped(tmp_path):

@@ -83,7 +83,7 @@ def reference(
     x: Tensor,
     colour: Tensor,
     shift: tuple[int, int],
-    steps: _Steps = _Steps(),  # noqa: B008
+    steps: _Steps = _Steps(),
     **weights: Tensor,
 ) -> Outputs:
     height, width, _ = x.shape

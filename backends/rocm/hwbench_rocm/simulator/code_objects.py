@@ -1,41 +1,28 @@
-"""Compiles HIP for the real chip with clang, and reads what a code object uses."""
+"""Compiles HIP and Triton kernels for the real chip."""
 
-import re
+import sys
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import yaml
+import triton
 
+from hwbench import Unavailable
+from hwbench_portable.compiler import Toolchain, require_checks_on
 from hwbench_rocm.programs import Program
+from hwbench_rocm.simulator.assembly import figures
 from hwbench_rocm.simulator.compilers import INCLUDE, Compiler, Rejected, candidates, kept
 from hwbench_rocm.targets import Target
 
-_FIGURES = {
-    "registers": "vgpr_count",
-    "scalar_registers": "sgpr_count",
-    "shared_bytes": "group_segment_fixed_size",
-    "spills": "vgpr_spill_count",
-    "most_threads": "max_flat_workgroup_size",
-}
 _HIP = ("-xhip", "--offload-device-only", "--no-gpu-bundle-output", "-nogpulib", "-nogpuinc", "-O3")
 _SHIM = (f"-I{INCLUDE}", "-include", "hip/hip_runtime.h")
 
 
-def figures(assembly: str, entry: str) -> dict[str, Any]:
-    """From the metadata that ends a code object's assembly, and from the kernel's instructions."""
-    metadata = assembly.partition(".amdgpu_metadata")[2].partition(".end_amdgpu_metadata")[0]
-    kernels = {k[".name"]: k for k in yaml.safe_load(metadata.rstrip())["amdhsa.kernels"]}
-    plain = entry.partition("<")[0].rpartition("::")[2]
-    mangled = (symbol for symbol in kernels if f"{len(plain)}{plain}" in symbol)
-    if (symbol := entry if entry in kernels else next(mangled, None)) is None:
-        raise Rejected(f"{entry} is not a __global__ function")
-    found = {name: kernels[symbol][f".{key}"] for name, key in _FIGURES.items()}
-    # An array that did not fit in registers lies in the same scratch memory, and costs the same.
-    found["spills"] = max(found["spills"], kernels[symbol][".private_segment_fixed_size"] // 4)
-    body = assembly.partition(f"\n{symbol}:")[2].partition(".Lfunc_end")[0]
-    return {**found, "matrix_instructions": len(re.findall(r"\n\s+v_(?:wmma|mfma)", body))}
+def triton_toolchain() -> Toolchain:
+    """Any build of Triton has AMD's back end and linker in it."""
+    adapter = Path(__file__).with_name("triton_adapter.py")
+    return Toolchain(f"Triton {triton.__version__}", Path(sys.executable), adapter, (*sys.path,))
 
 
 @cache
@@ -48,12 +35,23 @@ def cross_compiler(target: Target) -> Compiler | None:
     return None
 
 
-def compile_for_chip(compiler: Compiler, program: Program, target: Target) -> dict[str, Any]:
+def require_cross_compiler(target: Target) -> Compiler:
+    require_checks_on()
+    if compiler := cross_compiler(target):
+        return compiler
+    raise Unavailable(f"no clang builds HIP for {target.name}: install clang and lld, 20 or later")
+
+
+def compile_for_chip(program: Program, target: Target) -> dict[str, Any]:
+    """The entry for `Observation.builds`, and `most_threads`."""
+    compiler = require_cross_compiler(target)
     chip = f"--offload-arch={target.name}"
     text = compiler.run(*_HIP, chip, *program.options(), *_SHIM, "-E", program.path)
     # Naming a template's instance makes the compiler build it.
     text += f"\nauto* hwbench_entry = &{program.entry};\n".encode()
-    return figures(_assembly(compiler, text, target), program.entry)
+    if found := figures(_assembly(compiler, text, target), program.entry):
+        return {"function": program.entry, "compiler": compiler.name, **found}
+    raise Rejected(f"{program.entry} is not a __global__ function")
 
 
 def _assembly(compiler: Compiler, source: bytes, target: Target) -> str:

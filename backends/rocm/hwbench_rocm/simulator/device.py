@@ -1,20 +1,25 @@
 """The simulated AMD device: Triton's simulator, and HIP kernels run lane by lane."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
 from torch import Tensor
 
-from hwbench import KernelFault, UsageError
+from hwbench import KernelFault, Unavailable, UsageError
 from hwbench_portable.chips import Chip
+from hwbench_portable.compiler import UNCHECKED, Compiler
 from hwbench_portable.simulator.device import SimulatedDevice
 from hwbench_portable.simulator.monitor import Monitor
 from hwbench_rocm.programs import Argument, HipDevice, Program, Sides
 from hwbench_rocm.simulator import host
-from hwbench_rocm.simulator.code_objects import compile_for_chip, cross_compiler
+from hwbench_rocm.simulator.code_objects import (
+    compile_for_chip,
+    require_cross_compiler,
+    triton_toolchain,
+)
 from hwbench_rocm.simulator.compilers import Rejected
 from hwbench_rocm.targets import MOST_THREADS, Target
 
@@ -22,33 +27,48 @@ from hwbench_rocm.targets import MOST_THREADS, Target
 @dataclass(frozen=True)
 class _Built:
     kernel: host.HostKernel
-    figures: dict[str, Any]
-    """Of its code object, if there is a compiler for the chip."""
+    figures: dict[str, Any] | Unavailable
+    """Of its code object, or why there is none."""
 
 
 class SimulatedRocm(SimulatedDevice, HipDevice):
     def __init__(self, target: Target) -> None:
         precisions = ("ieee", "tf32") if target.name == "gfx942" else ("ieee",)
         grid = (2**31 - 1, 65535, 65535)
-        super().__init__(Chip(target.name, target.limits(), grid, dot_precisions=precisions))
+        compiler = Compiler(target.name, triton_toolchain)
+        super().__init__(
+            Chip(target.name, target.limits(), grid, dot_precisions=precisions, compiler=compiler)
+        )
         self.target = target
         self._built: dict[Program, _Built] = {}
 
     def require_compiler(self) -> None:
         host.require_host()
 
+    def findings(self) -> Iterator[tuple[str, bool, str]]:
+        yield from super().findings()
+        for what, find in (
+            ("HIP on this CPU", lambda: host.require_host().compiler),
+            ("HIP for the chip", lambda: require_cross_compiler(self.target)),
+        ):
+            try:
+                yield what, True, find().name
+            except Unavailable as cause:
+                yield what, False, str(cause)
+
     def build(self, program: Program) -> _Built:
         if program not in self._built:
-            figures, compiler = {}, cross_compiler(self.target)
+            figures: dict[str, Any] | Unavailable
             try:
-                if compiler:
-                    figures = compile_for_chip(compiler, program, self.target)
-                    figures.update(function=program.entry, compiler=compiler.name)
+                try:
+                    figures = compile_for_chip(program, self.target)
+                except Unavailable as cause:
+                    figures = cause
                 self._built[program] = _Built(host.HostKernel(program, self.target), figures)
             except Rejected as error:
-                where = "the simulator" if figures or not compiler else self.name
                 raise UsageError(
-                    f"{program.path.name} does not compile for {where}: {error}"
+                    f"{program.path.name} does not compile for {self.name} with the simulator's "
+                    f"HIP headers: {error}"
                 ) from None
         return self._built[program]
 
@@ -58,7 +78,7 @@ class SimulatedRocm(SimulatedDevice, HipDevice):
         built, monitor = self.build(program), self.monitor or Monitor(self.chip)
         tensors = {f"argument {n}": a for n, a in enumerate(arguments, 1) if isinstance(a, Tensor)}
         monitor.launch(program.entry, grid, tensors)
-        self._require_room(monitor, program.entry, dict(built.figures), math.prod(block), lds)
+        self._require_room(monitor, program.entry, built, math.prod(block), lds)
         ran = built.kernel.run(grid, block, arguments, lds, list(map(_extent, tensors.values())))
 
         monitor.observation.bytes_loaded += ran.bytes_loaded
@@ -79,19 +99,17 @@ class SimulatedRocm(SimulatedDevice, HipDevice):
             _fail(monitor, f"{message}, in block {where}")
 
     def _require_room(
-        self, monitor: Monitor, entry: str, figures: dict[str, Any], threads: int, lds: int
+        self, monitor: Monitor, entry: str, built: _Built, threads: int, lds: int
     ) -> None:
-        most_threads, lds = (
-            figures.pop("most_threads", MOST_THREADS),
-            lds + figures.get("shared_bytes", 0),
-        )
-        if not figures:
-            monitor.note(
-                f"its HIP source was not compiled for {self.name}, so its registers and LDS are "
-                "unknown: install clang and lld, 20 or later"
-            )
-        elif (build := {**figures, "shared_bytes": lds}) not in monitor.observation.builds:
-            monitor.observation.builds.append(build)
+        most_threads = MOST_THREADS
+        if isinstance(built.figures, Unavailable):
+            monitor.note(f"{UNCHECKED}{built.figures}")
+        else:
+            lds += built.figures["shared_bytes"]
+            build = {**built.figures, "shared_bytes": lds}
+            most_threads = build.pop("most_threads")
+            if build not in monitor.observation.builds:
+                monitor.observation.builds.append(build)
         if threads > most_threads:
             _fail(monitor, f"{entry} has {threads} threads, and __launch_bounds__({most_threads})")
         if lds > (most := self.target.lds_bytes):
