@@ -179,13 +179,18 @@ def _answer(build: Callable[..., Any], request: dict[str, Any]) -> dict[str, Any
         return {"rejected": _quote(error)}
 
 
+def _without_torch(name: str, *_: Any) -> None:
+    # Triton would load it only to ask whether an argument is a tensor.
+    if name == "torch":
+        raise ModuleNotFoundError("the compiler runs without torch", name=name)
+
+
 def _serve(adapter: str, *path: str) -> None:
     # Compilers print, and that must not reach the answers.
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     sys.path += path
-    # Triton would load it only to ask whether an argument is a tensor.
-    sys.modules["torch"] = None  # type: ignore[assignment]
+    sys.meta_path.insert(0, SimpleNamespace(find_spec=_without_torch))
     build = runpy.run_path(adapter)["build"]
     for line in sys.stdin:
         print(json.dumps(_answer(build, json.loads(line))), file=answers, flush=True)
