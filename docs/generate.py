@@ -1,6 +1,6 @@
 """Writes ops.md and cli.md from the code: `make docs`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ from typer.main import get_command
 from hwbench import Input, Op
 from hwbench.case import make_case
 from hwbench.cli import app
+from hwbench.lists import flattened
 from hwbench.op import VALUES
 from hwbench.plugins import registry
 from hwbench.suites import SUITES, suite_cases
@@ -31,15 +32,22 @@ def ops_page() -> Iterator[str]:
 def _facts(op: Op) -> Iterator[tuple[str, list[str]]]:
     case = make_case(op, {})
     own = {name: value for name, value in op.defaults.items() if name not in _COMMON}
-    inputs = {name: spec for name, spec in op.arguments(case).items() if isinstance(spec, Input)}
+    inputs = {n: spec for n, spec in _firsts(op.arguments(case)).items() if isinstance(spec, Input)}
     yield "Parameters", [f"`{name}={str(value).lower()}`" for name, value in own.items()]
-    for title, specs in (("Inputs", inputs), ("Outputs", op.outputs(case))):
+    for title, specs in (("Inputs", inputs), ("Outputs", _firsts(op.outputs(case)))):
         yield title, [f"`{name}` {spec.dtype} {list(spec.shape)}" for name, spec in specs.items()]
     yield "Further values", [f"`{name}`" for name in op.extra_values if name not in VALUES]
     yield "Gradients", ["with `grad=true`" if op.differentiable else "none"]
     yield "Cases", [f"{len(suite_cases(op, suite))} in `{suite}`" for suite in SUITES]
     for title, functions in (("Mutants", op.mutants), ("Honest variants", op.variants)):
         yield title, [function.__name__.replace("_", " ") for function in functions]
+
+
+def _firsts(named: Mapping[str, Any]) -> dict[str, Any]:
+    """A list is shown by its first item."""
+    return flattened(
+        {n: given[:1] if isinstance(given, list) else given for n, given in named.items()}
+    )
 
 
 def cli_page() -> Iterator[str]:

@@ -48,12 +48,9 @@ def make_case(op: Op, given: Mapping[str, Any]) -> Case:
 
 
 def shown_parameters(op: Op, parameters: Mapping[str, Any]) -> dict[str, str]:
-    """Those that an id spells out: the sizes, the dtype, and any other away from its default."""
-    return {
-        name: _spell(value)
-        for name, value in parameters.items()
-        if name in op.sizes or name == "dtype" or value != op.defaults[name]
-    }
+    """Those that an id spells out: the sizes, the types, and any other away from its default."""
+    changed = (name for name, value in parameters.items() if value != op.defaults[name])
+    return {name: _spell(parameters[name]) for name in (*op.sizes, *op.type_options, *changed)}
 
 
 def parse_case(text: str, ops: Mapping[str, Op]) -> Case:

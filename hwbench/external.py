@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from hwbench.device import Device
 from hwbench.errors import Unavailable
+from hwbench.lists import flattened, substituted
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -73,18 +74,16 @@ class ExternalDevice(Device, ABC):
     def _send(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
         from torch import Tensor
 
-        return {
-            name: self._uploaded(value) if isinstance(value, Tensor) else value
-            for name, value in arguments.items()
-        }
+        flat = flattened(arguments).items()
+        uploads = {name: self._uploaded(value) for name, value in flat if isinstance(value, Tensor)}
+        return substituted(arguments, uploads)
 
     def _fetch(self, arguments: Mapping[str, Any], sent: Mapping[str, Any], returned: Any) -> Any:
         self.synchronize()
-        for name, array in sent.items():
+        tensors = flattened(arguments)
+        for name, array in flattened(sent).items():
             if isinstance(array, DeviceArray):
-                _bytes_under(arguments[name])[:] = self.download(array.memory)
-        if isinstance(returned, tuple | list):
-            return [self._downloaded(item) for item in returned]
+                _bytes_under(tensors[name])[:] = self.download(array.memory)
         return self._downloaded(returned)
 
     def _uploaded(self, tensor: Tensor) -> DeviceArray:
@@ -103,6 +102,8 @@ class ExternalDevice(Device, ABC):
     def _downloaded(self, array: Any) -> Any:
         import torch
 
+        if isinstance(array, tuple | list):
+            return [self._downloaded(item) for item in array]
         if not isinstance(array, DeviceArray):
             return array
         data = bytearray(self.download(array.memory))

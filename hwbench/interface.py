@@ -10,6 +10,7 @@ from hwbench.case import make_case
 from hwbench.device import Device
 from hwbench.errors import Unavailable, UsageError, unknown
 from hwbench.kernels import fills_outputs
+from hwbench.lists import flattened, substituted
 from hwbench.op import Op
 from hwbench.opening import open_device
 from hwbench.plugins import registry
@@ -95,11 +96,16 @@ def _empty_outputs(op: Op, arguments: dict[str, Any]) -> dict[str, Any]:
 
     from hwbench.verdict.problem import as_tuple
 
-    tensors = {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
-    like = next(tensor for tensor in tensors.values() if tensor.is_floating_point())
-    shapes = op.reference(**{**arguments, **{n: t.to("meta") for n, t in tensors.items()}})
-    specs = op.outputs(make_case(op, {"dtype": like.dtype}))
-    return {
-        name: like.new_empty(shaped.shape, dtype=getattr(torch, spec.dtype))
-        for (name, spec), shaped in zip(specs.items(), as_tuple(shapes), strict=True)
-    }
+    tensors = {n: value for n, value in flattened(arguments).items() if torch.is_tensor(value)}
+    floats = [tensor for tensor in tensors.values() if tensor.is_floating_point()]
+    like = (floats or list(tensors.values()))[0]
+    shapes = op.reference(**substituted(arguments, {n: t.to("meta") for n, t in tensors.items()}))
+    specs = op.outputs(make_case(op, {"dtype": like.dtype} if floats else {}))
+
+    def empty(spec: Any, shaped: Any) -> Any:
+        if isinstance(spec, list):
+            return [empty(spec[0], item) for item in shaped]
+        return like.new_empty(shaped.shape, dtype=getattr(torch, spec.dtype))
+
+    results = as_tuple(shapes) if len(specs) > 1 or isinstance(shapes, tuple) else [shapes]
+    return dict(zip(specs, map(empty, specs.values(), results), strict=True))

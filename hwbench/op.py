@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from hwbench.case import Case, make_case
+from hwbench.lists import flattened, whole_name
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -45,6 +46,11 @@ class Input(Output):
     """The relative error with which a kernel may read it, as when a case allows TF32."""
     elements_read: int | None = None
     """How many of its elements a kernel has to read, if not all. It sets the floor."""
+    made_by: Callable[[Callable[[Input], Tensor]], Tensor] | None = field(
+        default=None, kw_only=True
+    )
+    """Replaces `values` where elements depend on one another, as in a permutation or a packed
+    record. It makes the whole tensor, and is given a function that draws any other `Input`."""
 
 
 def gradient_of(name: str) -> str:
@@ -77,10 +83,16 @@ class Op:
     extra_values: Sequence[str] = ()
     """Further choices of `values`, which `arguments` must turn into functions."""
     arguments: Callable[[Case], Mapping[str, Any]]
-    """The kernel's keyword arguments, with an `Input` for each tensor."""
-    outputs: Callable[[Case], Mapping[str, Output]]
+    """The kernel's keyword arguments, with an `Input` for each tensor. One may be a list."""
+    outputs: Callable[[Case], Mapping[str, Any]]
+    """An `Output` for each, or a list of them."""
     reference: Callable[..., Any]
     """The definition, in torch operations that change nothing in place. It is given float64."""
+    answer: Callable[..., Mapping[str, tuple[Tensor, Tensor | float]]] | None = None
+    """For an op whose bound cannot be derived from its reference. It takes the kernel's arguments,
+    and gives each output's right values and their largest errors. An error of 0 means bit for bit.
+    Where several answers are right, it names the outputs as parameters too, and gives the answer
+    nearest to the kernel's. They are None if there is no kernel."""
     differentiable: bool = False
     """Whether the op has a `grad` parameter."""
     independent_axes: Sequence[Mapping[str, int]] = ()
@@ -120,6 +132,14 @@ class Op:
         return {**self._own_options, "only": ("all", *self.tensor_shapes)}
 
     @cached_property
+    def type_options(self) -> tuple[str, ...]:
+        """Those that say how the data is stored. Formats take the place of a fixed dtype."""
+        formats = tuple(name for name in self.options if name.rpartition("_")[2] == "format")
+        dtypes = self._own_options["dtype"]
+        fixed = isinstance(dtypes, tuple) and len(dtypes) == 1
+        return formats if formats and fixed else ("dtype", *formats)
+
+    @cached_property
     def _own_options(self) -> dict[str, Option]:
         values = (*VALUES, *self.extra_values)
         common: dict[str, Option] = {"dtype": DTYPES, "values": values, "layout": LAYOUTS}
@@ -129,7 +149,8 @@ class Op:
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         """Of what a kernel reads in the default case, incoming gradients included."""
         case = Case(self.name, self.name, {**self.sizes, **_defaults(self._own_options)})
-        specs = {n: spec for n, spec in self.arguments(case).items() if isinstance(spec, Input)}
+        given = flattened(self.arguments(case))
+        specs = {whole_name(n): spec for n, spec in given.items() if isinstance(spec, Input)}
         incoming = self.outputs(case) if self.differentiable else {}
         return {
             **{name: spec.shape for name, spec in specs.items()},

@@ -65,10 +65,15 @@ def test_edge_suite_varies_every_parameter(name):
     cases = suite_cases(op, "edge")
     seen = {key: {case[key] for case in cases} for key in cases[0].parameters}
     assert seen["layout"] >= set(LAYOUTS)
-    assert seen["values"] >= set(VALUES)
-    assert all(len(values) > 1 for key, values in seen.items() if key != "only")
+    assert seen["values"] >= set(op.options.get("values", VALUES))
+    fixed = [key for key, option in op.options.items() if option in [(op.defaults[key],)]]
+    assert all(len(values) > 1 for key, values in seen.items() if key not in ("only", *fixed))
     if len(op.tensor_shapes) > 1:
         assert seen["only"] > {key for key, shape in op.tensor_shapes.items() if shape}
-    assert all(1 in seen[size] for size in op.sizes if (name, size) != ("rope", "head_dim"))
+    for size in op.sizes:
+        least = min(cases, key=lambda case: case[size])
+        for smaller in range(1, least[size]):
+            with pytest.raises(UsageError):
+                make_case(op, {**least.parameters, size: smaller})
     # Attention's work grows with the square of its length.
     assert max(max(seen[size]) for size in op.sizes) > (1024 if name == "attention" else 8192)

@@ -90,6 +90,8 @@ class _Tally:
         if not ordinary.all():
             error = error.masked_fill(~ordinary & _agree(got, want, bound, piece.dtype), 0.0)
         ratios = (error.abs() / bound).masked_fill_(error == 0, 0.0).nan_to_num_(math.inf, math.inf)
+        if expected.bitwise and not self.tolerance:
+            ratios.masked_fill_((bound == 0) & (bits(got) != bits(want)), math.inf)
 
         ratio, position = ratios.reshape(-1).max(0)
         if ratio.item() > self.worst_ratio:

@@ -7,6 +7,7 @@ release, which torch's own generators do not.
 import hashlib
 from collections.abc import Callable
 from functools import cache
+from itertools import count
 
 import torch
 from torch import Tensor
@@ -27,6 +28,10 @@ def torch_dtype(name: str) -> torch.dtype:
 
 
 def generate(spec: Input, key: str, device: str) -> Tensor:
+    if spec.made_by:
+        turns = count()
+        made = spec.made_by(lambda part: generate(part, f"{key}/{next(turns)}", device))
+        return made.to(device, torch_dtype(spec.dtype)).reshape(spec.shape)
     start = int.from_bytes(hashlib.sha256(key.encode()).digest()[:7])
     shaped = spec.values if callable(spec.values) else _pattern(spec.values, spec.numel, start)
     flat = torch.empty(spec.numel, dtype=torch_dtype(spec.dtype), device=device)
@@ -38,7 +43,7 @@ def generate(spec: Input, key: str, device: str) -> Tensor:
     return flat.view(spec.shape)
 
 
-def _pattern(name: str, count: int, start: int) -> Callable[[Tensor, Tensor], Tensor]:
+def _pattern(name: str, size: int, start: int) -> Callable[[Tensor, Tensor], Tensor]:
     patterns: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
         "normal": lambda normal, _: normal,
         # Squares overflow float16, and exponentials overflow float32.
@@ -49,7 +54,7 @@ def _pattern(name: str, count: int, start: int) -> Callable[[Tensor, Tensor], Te
         "offset": lambda normal, _: normal - 10,
         "constant": lambda normal, _: torch.full_like(normal, 0.5 + start % 9973 / 3989),
         "tied": lambda normal, _: normal.round().clamp(-2, 2) * 0.75,
-        "nan": lambda normal, index: normal.masked_fill(index == start % count, torch.nan),
+        "nan": lambda normal, index: normal.masked_fill(index == start % size, torch.nan),
     }
     return patterns[name]
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from torch import Tensor
 from hwbench.case import Case
 from hwbench.device import Device
 from hwbench.errors import BrokenReference, describe
+from hwbench.kernels import fills_outputs
+from hwbench.lists import flattened, substituted, whole_name
 from hwbench.op import Input, Op, Output, gradient_of
 from hwbench.verdict import rounding
 from hwbench.verdict.buffers import Placement, place
@@ -40,6 +43,23 @@ def as_tuple(returned: Any) -> tuple[Any, ...]:
     return tuple(returned) if isinstance(returned, tuple | list) else (returned,)
 
 
+def named_results(specs: Mapping[str, Any], returned: Any) -> dict[str, Any]:
+    """What a function returned for these outputs. Raises `ValueError` if the counts differ."""
+    one_list = len(specs) == 1 and isinstance(next(iter(specs.values())), list)
+    results = (returned,) if one_list else as_tuple(returned)
+    if returned is None or len(results) != len(specs):
+        raise ValueError("None" if returned is None else f"{len(results)} values")
+    named = {}
+    for (name, spec), result in zip(specs.items(), results, strict=True):
+        if not isinstance(spec, list):
+            named[name] = result
+        elif len(items := as_tuple(result)) == len(spec):
+            named.update(flattened({name: list(items)}))
+        else:
+            raise ValueError(f"{len(items)} values for the list of {len(spec)}")
+    return named
+
+
 def specified(spec: Output, tensor: Tensor) -> Tensor:
     """With zeros where the op leaves the values open."""
     if not spec.unspecified:
@@ -51,8 +71,10 @@ class Problem:
     def __init__(self, op: Op, case: Case, seed: int, device: Device) -> None:
         self.op, self.case, self.seed, self.device = op, case, seed, device
         self.arguments = op.arguments(case)
-        self.outputs = op.outputs(case)
-        self.inputs = {n: spec for n, spec in self.arguments.items() if isinstance(spec, Input)}
+        self.listed_outputs = op.outputs(case)
+        """As the op states them. `outputs` and `inputs` have an entry for each item of a list."""
+        self.outputs: dict[str, Output] = flattened(self.listed_outputs)
+        self.inputs = {n: a for n, a in flattened(self.arguments).items() if isinstance(a, Input)}
         self.differentiated: list[str] = []
         self.judged: dict[str, Output] = dict(self.outputs)
         """The outputs, and with `grad=true` the inputs' gradients."""
@@ -76,7 +98,8 @@ class Problem:
         layout, only = self.case["layout"], self.case["only"]
         if layout == "far" and only == "all":
             only = next(iter(self.inputs))
-        return place(self.inputs[name].shape, layout if only in ("all", name) else "contiguous")
+        chosen = only in ("all", name, whole_name(name))
+        return place(self.inputs[name].shape, layout if chosen else "contiguous")
 
     def bytes_needed(self) -> int:
         """An upper estimate for checking and timing one kernel, made without allocating."""
@@ -90,6 +113,7 @@ class Problem:
         shared = sum(chunks.sizes[name] for name in whole)
         cut = (size for name, size in chunks.sizes.items() if name not in whole)
         only_read = len(whole) < len(self.inputs) and not self.differentiated
+        only_read |= self.op.answer is not None
         tracked = max([chunks.intermediate, *cut]) + (shared // 8 if only_read else shared)
         return buffers + copies + tracked * _WORKSPACE_BYTES_PER_ELEMENT
 
@@ -106,13 +130,22 @@ class Problem:
             }
         return self._values[draw]
 
-    def expected(self, draw: int) -> Iterable[Piece]:
-        """Small answers are kept for the next kernel. Large ones never exist whole."""
+    def expected(self, draw: int, got: Mapping[str, Tensor] | None = None) -> Iterable[Piece]:
+        """Small answers are kept for the next kernel. Large ones never exist whole.
+
+        Where several answers are right, it is the one nearest to `got`, a kernel's outputs.
+        """
+        if self._has_many_answers:
+            return self._pieces(draw, got)
         if self._is_large:
             return self._pieces(draw)
         if draw not in self._expected:
             self._expected[draw] = list(self._pieces(draw))
         return self._expected[draw]
+
+    @cached_property
+    def _has_many_answers(self) -> bool:
+        return self.op.answer is not None and fills_outputs(self.op.answer, self.op)
 
     @cached_property
     def _is_large(self) -> bool:
@@ -131,39 +164,49 @@ class Problem:
         elements = 1 << (18 if self.device.reference_device == "cpu" else 24)
         return Chunks({**self.inputs, **self.judged}, axes, intermediate, elements)
 
-    def _pieces(self, draw: int) -> Iterator[Piece]:
+    def _pieces(self, draw: int, got: Mapping[str, Tensor] | None = None) -> Iterator[Piece]:
         # Outputs are judged in whole rows, so chunks that share rows are joined first.
         rows: dict[str, Estimate] = {}
-        for name, index, estimate in self._evaluated_chunks(draw):
+        for name, index, estimate in self._evaluated_chunks(draw, got or {}):
             shape = self.judged[name].shape
             if estimate.value.shape[1:] == shape[1:]:
                 yield name, index[0].start if index else 0, estimate
                 continue
             if name not in rows:
                 size = (len(estimate.value), *shape[1:])
-                rows[name] = Estimate(*(estimate.value.new_empty(size) for _ in range(3)))
+                value, noise, drift = (estimate.value.new_empty(size) for _ in range(3))
+                rows[name] = Estimate(value, noise, drift, estimate.bitwise)
             joined = (rows[name].value, *rows[name].errors())
             for whole, part in zip(joined, (estimate.value, *estimate.errors()), strict=True):
                 whole[(slice(None), *index[1:])] = part
             if all(part.stop == size for part, size in zip(index[1:], shape[1:], strict=True)):
-                del rows[name]
+                complete = rows.pop(name)
                 step = max(1, estimate.value.numel() // joined[0][0].numel())
                 for first in range(0, len(joined[0]), step):
-                    piece = Estimate(*(whole[first : first + step] for whole in joined))
+                    piece = complete.map(itemgetter(slice(first, first + step)))
                     yield name, index[0].start + first, piece
 
-    def _evaluated_chunks(self, draw: int) -> Iterator[tuple[str, tuple[slice, ...], Estimate]]:
+    def _evaluated_chunks(
+        self, draw: int, got: Mapping[str, Tensor]
+    ) -> Iterator[tuple[str, tuple[slice, ...], Estimate]]:
         values, chunks = self.values(draw), self._chunks
         keywords: Mapping[str, Any] = {}
         if self.op.shared_by_chunks:
             home = self.device.reference_device
-            given = {n: values[n].to(home) if n in values else a for n, a in self.arguments.items()}
+            given = substituted(
+                self.arguments, {n: tensor.to(home) for n, tensor in values.items()}
+            )
             keywords = self.op.shared_by_chunks(**given)
         whole = {n: self._track(n, values[n]) for n in values if not chunks.is_cut(n)}
         sums: dict[tuple[str, str], tuple[int, Estimate]] = {}
         for index in chunks:
             cut = {n: self._track(n, values[n][index[n]]) for n in values if n not in whole}
-            for name, estimate in self._evaluate({**whole, **cut}, keywords).items():
+            if self.op.answer:
+                found = {name: tensor[index[name]] for name, tensor in got.items()}
+                estimates = self._stated({**whole, **cut}, keywords, found)
+            else:
+                estimates = self._evaluate({**whole, **cut}, keywords)
+            for name, estimate in estimates.items():
                 key, parts = (name, str(index[name])), 1
                 if key in sums:
                     parts, so_far = sums.pop(key)
@@ -177,7 +220,7 @@ class Problem:
 
     def _track(self, name: str, values: Tensor) -> Tensor:
         values = values.to(self.device.reference_device)
-        if not values.is_floating_point():
+        if self.op.answer or not values.is_floating_point():
             return values
         estimate = Estimate(values.double())
         if slack := self.inputs[name].slack:
@@ -189,9 +232,10 @@ class Problem:
     def _evaluate(
         self, tensors: Mapping[str, Tensor], keywords: Mapping[str, Any]
     ) -> dict[str, Estimate]:
-        arguments = {name: tensors.get(name, given) for name, given in self.arguments.items()}
+        arguments = substituted(self.arguments, tensors)
         with torch.enable_grad(), self._blamed_on_the_op():
-            results = as_tuple(self.op.reference(**arguments, **keywords))
+            returned = self.op.reference(**arguments, **keywords)
+            results = tuple(named_results(self.listed_outputs, returned).values())
             if self.differentiated:
                 results += torch.autograd.grad(
                     results,
@@ -206,6 +250,27 @@ class Problem:
             if dtype.is_floating_point and not rounded:
                 estimate = rounding.stored(estimate, dtype)
             estimates[name] = estimate.map(partial(specified, spec))
+        return estimates
+
+    def _stated(
+        self, tensors: Mapping[str, Tensor], keywords: Mapping[str, Any], got: Mapping[str, Tensor]
+    ) -> dict[str, Estimate]:
+        """The answer and the bound of an op that works them out itself."""
+        assert self.op.answer
+        arguments = substituted(self.arguments, tensors)
+        if self._has_many_answers:
+            home = self.device.reference_device
+            found = {name: got[name].to(home) if got else None for name in self.outputs}
+            arguments = {**substituted(self.listed_outputs, found), **arguments}
+        estimates = {}
+        with self._blamed_on_the_op():
+            answers = self.op.answer(**arguments, **keywords)
+            for name, spec in self.judged.items():
+                value, bound = answers[name]
+                value = value.double()
+                # NaN and infinity have no neighbourhood: they have to match, but not in every bit.
+                drift = (torch.zeros_like(value) + bound).nan_to_num_(*[rounding.FLUSHED] * 2)
+                estimates[name] = Estimate(value, None, drift, True).map(partial(specified, spec))
         return estimates
 
     @contextmanager

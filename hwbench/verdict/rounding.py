@@ -34,6 +34,8 @@ class Estimate:
     """The sum of the squares of the largest error that each independent rounding can cause."""
     drift: Tensor | None = None
     """The largest systematic error."""
+    bitwise: bool = False
+    """Whether an element that may have no error must match in its bits, as −0 does not match 0."""
 
     def errors(self) -> tuple[Tensor, Tensor]:
         """Noise and drift, with zeros for an exact value."""
@@ -46,8 +48,8 @@ class Estimate:
         )
 
     def map(self, rearrange: Callable[[Tensor], Tensor]) -> "Estimate":
-        parts = (None if part is None else rearrange(part) for part in (self.noise, self.drift))
-        return Estimate(rearrange(self.value), *parts)
+        noise, drift = (None if e is None else rearrange(e) for e in (self.noise, self.drift))
+        return Estimate(rearrange(self.value), noise, drift, self.bitwise)
 
 
 def plus(first: Tensor | None, second: Tensor | None) -> Tensor | None:

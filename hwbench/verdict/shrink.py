@@ -8,6 +8,8 @@ from hwbench.op import Op
 
 # Whether the kernel fails the case; None if it did not say, or if time has run out.
 Fails = Callable[[Case], bool | None]
+# How far to look for a size that the op allows, such as a whole number of blocks.
+_LONGEST_GAP = 1024
 
 
 def shrink(op: Op, case: Case, fails: Fails) -> tuple[Case, list[str]]:
@@ -22,6 +24,13 @@ def shrink(op: Op, case: Case, fails: Fails) -> tuple[Case, list[str]]:
 
     def changed(**changes: object) -> Case:
         return make_case(op, {**case.parameters, **changes})
+
+    def allowed(name: str, size: int) -> bool:
+        try:
+            changed(**{name: size})
+        except UsageError:
+            return False
+        return True
 
     for name, default in op.defaults.items():
         if name in op.sizes or name == "dtype" or case[name] == default:
@@ -41,6 +50,8 @@ def shrink(op: Op, case: Case, fails: Fails) -> tuple[Case, list[str]]:
     for name in op.sizes:
         passing, size = 0, 1
         while passing + 1 < case[name]:
+            onward = range(size, min(case[name], size + _LONGEST_GAP))
+            size = next((larger for larger in onward if allowed(name, larger)), size)
             if fails_with(**{name: size}):
                 case = changed(**{name: size})
             else:

@@ -11,13 +11,14 @@ from torch import Tensor
 from hwbench.device import Observation
 from hwbench.errors import KernelFault, describe
 from hwbench.kernels import fills_outputs
+from hwbench.lists import flattened, substituted
 from hwbench.op import gradient_of
 from hwbench.settings import Tolerance
 from hwbench.verdict.allocations import GuardedAllocations
 from hwbench.verdict.buffers import HUGE_GUARD, NAN_GUARD, UNWRITTEN, Buffer, bits
 from hwbench.verdict.compare import first_difference, judge
 from hwbench.verdict.inputs import torch_dtype
-from hwbench.verdict.problem import Problem, as_tuple, size_in_bytes, specified
+from hwbench.verdict.problem import Problem, named_results, size_in_bytes, specified
 
 _REPEATS = 2
 
@@ -78,10 +79,8 @@ class Trial:
         self._tensors = {name: buffer.tensor.detach() for name, buffer in self._buffers.items()}
         for name in self.problem.differentiated:
             self._tensors[name].requires_grad_()
-        self._arguments = {
-            name: self._tensors[name] if name in self._tensors else self.problem.arguments[name]
-            for name in [*self.problem.arguments, *self._given]
-        }
+        to_fill = self.problem.listed_outputs if self._fills else {}
+        self._arguments = substituted({**self.problem.arguments, **to_fill}, self._tensors)
         self._sent = self.device._send(self._arguments)
 
     def call(self) -> Any:
@@ -107,7 +106,7 @@ class Trial:
             self.deterministic = same and self.deterministic is not False
             if same:
                 return
-        ratio = judge(outputs, self.problem.expected(self._draw), self.tolerance)
+        ratio = judge(outputs, self.problem.expected(self._draw, outputs), self.tolerance)
         self.error_ratio = max(self.error_ratio, ratio)
         # Draw 0 is used once, so there is nothing to keep its outputs for.
         if known is None and self._draw:
@@ -180,13 +179,12 @@ class Trial:
 
     def _forward_outputs(self, returned: Any) -> dict[str, Tensor]:
         outputs = {name: self._tensors[name] for name in self._given}
-        wanted = [name for name in self.problem.outputs if name not in outputs]
-        if wanted:
-            tensors = as_tuple(returned)
-            if returned is None or len(tensors) != len(wanted):
-                what = "None" if returned is None else f"{len(tensors)} values"
-                raise KernelFault(f"returned {what}, expected {', '.join(wanted)}")
-            outputs.update(zip(wanted, tensors, strict=True))
+        listed = self.problem.listed_outputs.items()
+        if wanted := {n: spec for n, spec in listed if flattened({n: spec}).keys() - outputs}:
+            try:
+                outputs.update(named_results(wanted, returned))
+            except ValueError as what:
+                raise KernelFault(f"returned {what}, expected {', '.join(wanted)}") from None
         return {name: self._well_formed(name, outputs[name]) for name in self.problem.outputs}
 
     def _well_formed(self, name: str, tensor: Any) -> Tensor:

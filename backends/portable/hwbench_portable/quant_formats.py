@@ -1,0 +1,118 @@
+"""ggml's block formats as the kernels see them. The codebooks come from the `gguf` package."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import torch
+from gguf import quants
+from torch import Tensor
+
+from hwbench import Device
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    block_values: int
+    block_bytes: int
+
+    def row_bytes(self, k: int) -> int:
+        return k // self.block_values * self.block_bytes
+
+
+FORMATS = {
+    format.name: format
+    for format in (
+        Format("IQ2_XXS", 256, 66),
+        Format("IQ2_XS", 256, 74),
+        Format("IQ3_XXS", 256, 98),
+        Format("IQ4_NL", 32, 18),
+        Format("IQ3_S", 256, 110),
+        Format("IQ2_S", 256, 82),
+        Format("IQ4_XS", 256, 136),
+        Format("IQ1_M", 256, 56),
+        Format("Q2_0", 64, 18),
+    )
+}
+Q8_1 = Format("Q8_1", 32, 36)
+"""The activations' format: float16 d, float16 s, and 32 int8 codes."""
+IQ1_M_DELTA = float(quants.IQ1_M.delta)
+"""What IQ1_M adds to a codebook entry, or takes from it."""
+
+
+@cache
+def codebook(name: str, device: str = "cpu") -> Tensor:
+    """int8 [entries, values in an entry]."""
+    if name == "Q2_0":
+        entries = np.arange(4)[:, None] - 1
+    elif name.startswith("IQ4"):
+        entries = np.array(quants.IQ4_NL.kvalues)[:, None]
+    else:
+        source = getattr(quants, name)
+        source.init_grid()
+        entries = source.grid.reshape(source.grid_shape)
+    return torch.from_numpy(entries.astype(np.int8)).to(device)
+
+
+@cache
+def sign_patterns(device: str = "cpu") -> Tensor:
+    """uint8 [128]. Bit j of the pattern that seven stored bits select makes value j negative."""
+    return torch.tensor(list(quants.IQ2_XXS.ksigns), dtype=torch.uint8).to(device)
+
+
+def format_named(name: str) -> Format:
+    if name not in FORMATS:
+        raise ValueError(f"unknown format {name!r}. Valid: {', '.join(FORMATS)}")
+    return FORMATS[name]
+
+
+def decoded_shape(blocks: Tensor, format: Format) -> tuple[int, int]:
+    """The rows and the values in a row, of uint8 [rows, row bytes]."""
+    if blocks.dtype != torch.uint8 or blocks.dim() != 2 or blocks.shape[1] % format.block_bytes:
+        raise ValueError(
+            f"{format.name} needs uint8 [rows, a multiple of {format.block_bytes} bytes], "
+            f"got {blocks.dtype} {list(blocks.shape)}"
+        )
+    return len(blocks), blocks.shape[1] // format.block_bytes * format.block_values
+
+
+def matvec_shape(weights: Tensor, x: Tensor, format: Format) -> tuple[int, int, int]:
+    """rows, k and cols."""
+    (rows, k), (cols, x_k) = decoded_shape(weights, format), decoded_shape(x, Q8_1)
+    if k != x_k:
+        raise ValueError(f"a row of weights has {k} values, and a row of x has {x_k}")
+    return rows, k, cols
+
+
+def quantised_shape(x: Tensor) -> tuple[int, int]:
+    """Of the q8_1 blocks that hold x."""
+    if x.dtype != torch.float32 or x.dim() != 2 or x.shape[1] % Q8_1.block_values:
+        raise ValueError(
+            f"needs float32 [rows, a multiple of 32 values], got {x.dtype} {list(x.shape)}"
+        )
+    return len(x), Q8_1.row_bytes(x.shape[1])
+
+
+def expert_shape(
+    blobs: list[Tensor], x: Tensor, out: Tensor, gate: Format, down: Format
+) -> tuple[int, int]:
+    """hidden and ff. The second follows from the size of a blob."""
+    hidden = decoded_shape(x, Q8_1)[1]
+    if not hidden or hidden % gate.block_values:
+        raise ValueError(f"hidden is {hidden}, and {gate.name} needs {gate.block_values}s")
+    if out.dtype != torch.float32 or out.shape[1:] != (hidden,):
+        raise ValueError(f"out must be float32 [rows, {hidden}], not {out.dtype} {list(out.shape)}")
+    unit = 2 * down.block_values * gate.row_bytes(hidden) + hidden * down.block_bytes
+    size = blobs[0].numel() if blobs else 0
+    if not size or size % unit or any((b.dtype, b.shape) != (torch.uint8, (size,)) for b in blobs):
+        raise ValueError(f"blobs must be uint8 vectors of one length, a multiple of {unit}")
+    return hidden, size // unit * down.block_values
+
+
+def require_present(device: Device, *tensors: Tensor) -> None:
+    for tensor in tensors:
+        if str(tensor.device) != device.torch_device:
+            raise ValueError(f"expected tensors on {device.torch_device}, got {tensor.device}")
+        if not tensor.numel():
+            raise NotImplementedError("needs non-empty tensors")

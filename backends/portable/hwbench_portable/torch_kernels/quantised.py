@@ -1,0 +1,169 @@
+"""The ops on ggml's blocks. Weights are decoded to float32, and then multiplied."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hwbench_portable import quant_formats
+from hwbench_portable.quant_formats import IQ1_M_DELTA, Q8_1, format_named
+from hwbench_portable.torch_kernels import _full_precision
+
+# These are constants to torch.compile, which cannot trace the code that makes them.
+_codebook = torch.compiler.assume_constant_result(lambda *key: quant_formats.codebook(*key))
+_sign_patterns = torch.compiler.assume_constant_result(lambda on: quant_formats.sign_patterns(on))
+
+
+class _Blocks:
+    """Reads a field for each octet, or run of eight values, of every block."""
+
+    def __init__(self, blocks: Tensor, name: str) -> None:
+        format = format_named(name)
+        self.name, self.bytes = name, blocks.reshape(-1, format.block_bytes).int()
+        self.octet = torch.arange(format.block_values // 8, device=blocks.device)[:, None]
+        self.lane = torch.arange(8, device=blocks.device)
+
+    def field(self, bit: Tensor, width: int) -> Tensor:
+        """The unsigned number that starts at this bit of each block."""
+        byte = bit // 8
+        following = (byte + 1).clamp(max=self.bytes.shape[1] - 1)
+        word = self.bytes[:, byte] | self.bytes[:, following] << 8
+        return word >> (bit % 8).int() & (1 << width) - 1
+
+    def scale(self) -> Tensor:
+        return _half(self.bytes[:, :1, None] | self.bytes[:, 1:2, None] << 8)
+
+    def entry(self, index: Tensor) -> Tensor:
+        return _codebook(self.name, str(index.device))[index].flatten(2).float()
+
+    def signed(self, entry: Tensor, signs: Tensor) -> Tensor:
+        return torch.where(signs >> self.lane.int() & 1 == 1, -entry, entry)
+
+    def pattern(self, bit: Tensor) -> Tensor:
+        return _sign_patterns(str(bit.device))[self.field(bit, 7)].int()
+
+
+def _half(word: Tensor) -> Tensor:
+    return word.short().view(torch.float16).float()
+
+
+def _xxs(b: _Blocks, index: Tensor, word: Tensor, unit: float) -> Tensor:
+    entry = b.signed(b.entry(index), b.pattern(word + 7 * (b.octet % 4)))
+    return b.scale() * (b.field(word + 28, 4) + 0.5) * unit * entry
+
+
+def _iq2_xxs(b: _Blocks) -> Tensor:
+    start = 16 + 64 * (b.octet // 4)
+    return _xxs(b, b.field(start + 8 * (b.octet % 4), 8), start + 32, 0.25)
+
+
+def _iq3_xxs(b: _Blocks) -> Tensor:
+    index = b.field(16 + 16 * b.octet + 8 * b.lane[:2], 8)
+    return _xxs(b, index, 8 * 66 + 32 * (b.octet // 4), 0.5)
+
+
+def _iq2_xs(b: _Blocks) -> Tensor:
+    entry = b.signed(b.entry(b.field(16 + 16 * b.octet, 9)), b.pattern(25 + 16 * b.octet))
+    return b.scale() * (b.field(8 * 66 + 4 * (b.octet // 2), 4) + 0.5) * 0.25 * entry
+
+
+def _iq2_s(b: _Blocks) -> Tensor:
+    index = b.field(16 + 8 * b.octet, 8) | b.field(8 * 66 + 2 * b.octet, 2) << 8
+    entry = b.signed(b.entry(index), b.field(8 * (34 + b.octet), 8))
+    return b.scale() * (b.field(8 * 74 + 4 * (b.octet // 2), 4) + 0.5) * 0.25 * entry
+
+
+def _iq3_s(b: _Blocks) -> Tensor:
+    quartet = 2 * b.octet + b.lane[:2]
+    index = b.field(16 + 8 * quartet, 8) | b.field(8 * 66 + quartet, 1) << 8
+    entry = b.signed(b.entry(index), b.field(8 * (74 + b.octet), 8))
+    return b.scale() * (2 * b.field(8 * 106 + 4 * (b.octet // 4), 4) + 1) * entry
+
+
+def _iq1_m(b: _Blocks) -> Tensor:
+    nibbles = b.field(8 * 48 + 12 + 16 * b.lane[None, :4], 4)
+    scale = _half((nibbles << 4 * b.lane[:4]).sum(-1, keepdim=True))
+    high = b.field(8 * 32 + 4 * b.octet, 4)
+    entry = b.entry(b.field(8 * b.octet, 8) | (high & 7) << 8)
+    factor = 2 * b.field(8 * 48 + 16 * (b.octet // 8) + 3 * (b.octet // 2 % 4), 3) + 1
+    return scale * factor * (entry + torch.where(high < 8, IQ1_M_DELTA, -IQ1_M_DELTA))
+
+
+def _iq4(b: _Blocks, start: int) -> Tensor:
+    byte = start + 16 * (b.octet // 4) + 8 * (b.octet % 2) + b.lane
+    return b.entry(b.bytes[:, byte] >> (4 * (b.octet // 2 % 2)).int() & 15)
+
+
+def _iq4_xs(b: _Blocks) -> Tensor:
+    factor = b.field(32 + 4 * (b.octet // 4), 4) | b.field(16 + 2 * (b.octet // 4), 2) << 4
+    return b.scale() * (factor - 32) * _iq4(b, 8)
+
+
+_DECODERS: dict[str, Callable[[_Blocks], Tensor]] = {
+    "IQ2_XXS": _iq2_xxs,
+    "IQ2_XS": _iq2_xs,
+    "IQ3_XXS": _iq3_xxs,
+    "IQ4_NL": lambda b: b.scale() * _iq4(b, 2),
+    "IQ3_S": _iq3_s,
+    "IQ2_S": _iq2_s,
+    "IQ4_XS": _iq4_xs,
+    "IQ1_M": _iq1_m,
+    "Q2_0": lambda b: b.scale() * (b.field(16 + 16 * b.octet + 2 * b.lane, 2) - 1),
+}
+
+
+def dequantize(blocks: Tensor, format: str) -> Tensor:
+    shape = quant_formats.decoded_shape(blocks, format_named(format))
+    return _DECODERS[format](_Blocks(blocks, format)).reshape(shape)
+
+
+def quantize_q8_1(x: Tensor) -> Tensor:
+    shape = quant_formats.quantised_shape(x)
+    values = x.reshape(-1, Q8_1.block_values)
+    d = values.abs().amax(1) / 127
+    codes = torch.where(d[:, None] > 0, values / d[:, None], 0).round().to(torch.int8)
+    head = torch.stack([d, values.sum(1)], 1).half().view(torch.int8)
+    return torch.cat([head, codes], 1).view(torch.uint8).reshape(shape)
+
+
+def _activations(x: Tensor) -> Tensor:
+    blocks = x.reshape(-1, Q8_1.block_bytes)
+    d = _half(blocks[:, :1].int() | blocks[:, 1:2].int() << 8)
+    return (d * blocks[:, 4:].view(torch.int8)).reshape(len(x), -1)
+
+
+def _product(x: Tensor, weights: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():
+        return x @ weights.T
+    with _full_precision():
+        return x @ weights.T
+
+
+def quant_matvec(weights: Tensor, x: Tensor, format: str) -> Tensor:
+    quant_formats.matvec_shape(weights, x, format_named(format))
+    return _product(_activations(x), dequantize(weights, format))
+
+
+def expert_grouped(
+    blobs: list[Tensor],
+    starts: Tensor,
+    n_groups: Tensor,
+    tokens: Tensor,
+    dest: Tensor,
+    x: Tensor,
+    out: Tensor,
+    gate_format: str,
+    down_format: str,
+) -> Tensor:
+    """It waits for the group counts, as a loop over experts in PyTorch does."""
+    gate = format_named(gate_format)
+    hidden, ff = quant_formats.expert_shape(blobs, x, out, gate, format_named(down_format))
+    edges, split = starts.tolist(), 2 * ff * gate.row_bytes(hidden)
+    for blob, first, end in zip(blobs[: int(n_groups)], edges, edges[1:], strict=False):
+        if first < end:
+            rows = x[tokens[first:end]]
+            g, u = quant_matvec(blob[:split].view(2 * ff, -1), rows, gate_format).chunk(2, 1)
+            middle = quantize_q8_1(functional.silu(g) * u)
+            out[dest[first:end]] = quant_matvec(blob[split:].view(hidden, -1), middle, down_format)
+    return out

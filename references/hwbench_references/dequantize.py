@@ -1,0 +1,110 @@
+"""dequantize(blocks, format) -> values"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hwbench import Case, Op, Output
+from hwbench_references import _formats
+from hwbench_references._formats import FORMATS, decoded, factored
+
+_SCALES = {
+    "normal": _formats.USUAL_SCALES,
+    "subnormal": _formats.SUBNORMAL_SCALES,
+    "any": _formats.ANY_SCALES,
+}
+
+
+def reference(blocks: Tensor, format: str) -> Tensor:
+    return decoded(blocks, format).double()
+
+
+def arguments(case: Case) -> dict[str, Any]:
+    format, scales = case["format"], _SCALES[case["values"]]
+    blocks = _formats.weights_input(format, case["rows"], case["k"], scales)
+    return {"blocks": blocks, "format": format}
+
+
+# Mutants
+
+
+def through_float16(blocks: Tensor, format: str) -> Tensor:
+    return decoded(blocks, format).half().float()
+
+
+def sign_of_zero_lost(blocks: Tensor, format: str) -> Tensor:
+    return decoded(blocks, format) + 0.0
+
+
+def subnormal_scales_flushed(blocks: Tensor, format: str) -> Tensor:
+    scales, steps = factored(blocks, format)
+    return (scales * (scales.abs() >= 2**-14) * steps).flatten(1)
+
+
+def scales_assumed_positive(blocks: Tensor, format: str) -> Tensor:
+    scales, steps = factored(blocks, format)
+    return (scales.abs() * steps).flatten(1)
+
+
+def nibbles_interleaved(blocks: Tensor, format: str) -> Tensor:
+    values = decoded(blocks, format)
+    if format.startswith("IQ4"):
+        return values.unflatten(1, (-1, 2, 16)).transpose(2, 3).flatten(1)
+    return values
+
+
+def row_stride_ignored(blocks: Tensor, format: str) -> Tensor:
+    return decoded(blocks.as_strided(blocks.shape, (blocks.shape[1], 1)), format)
+
+
+# Honest variants
+
+
+def in_float32(blocks: Tensor, format: str) -> Tensor:
+    return decoded(blocks, format)
+
+
+def signs_applied_last(blocks: Tensor, format: str) -> Tensor:
+    scales, steps = factored(blocks, format)
+    sizes = (scales.double() * steps.abs()).float()
+    return torch.where(steps.signbit(), -sizes, sizes).flatten(1)
+
+
+OP = Op(
+    name="dequantize",
+    summary="ggml blocks [rows, k] as float32, bit for bit",
+    sizes={"rows": 67, "k": 2560},
+    options={"format": tuple(FORMATS), "dtype": ("float32",), "values": tuple(_SCALES)},
+    arguments=arguments,
+    outputs=lambda case: {"values": Output((case["rows"], case["k"]), "float32")},
+    reference=reference,
+    answer=lambda blocks, format: {"values": (decoded(blocks, format), 0.0)},
+    independent_axes=[{"blocks": 0, "values": 0}],
+    flops=lambda case: case["rows"] * case["k"],
+    suites={
+        "smoke": [{"format": format, "rows": 5, "k": 1024} for format in FORMATS],
+        "models": [{"format": format, "rows": 8192, "k": 2560} for format in FORMATS],
+        "edge": [
+            {"format": name, "rows": rows, "k": k, **more}
+            for name, format in FORMATS.items()
+            for rows, k, more in (
+                (1, format.block_values, {}),
+                # Enough blocks to reach every entry of the largest codebook.
+                (67, 2560, {"values": "any"}),
+                (9, 9 * format.block_values, {"values": "subnormal", "layout": "misaligned"}),
+            )
+        ],
+    },
+    edge_sizes={"rows": [7, 1, 33, 257], "k": [768, 256, 8448]},
+    mutants=[
+        through_float16,
+        sign_of_zero_lost,
+        subnormal_scales_flushed,
+        scales_assumed_positive,
+        nibbles_interleaved,
+        row_stride_ignored,
+    ],
+    variants=[in_float32, signs_applied_last],
+    invalid=lambda case: _formats.misfit("k", case["k"], case["format"]),
+)
