@@ -172,17 +172,31 @@ def _q2_0(
     return half_at(data, block) * (codes - 1).to(tl.float32)
 
 
-_DECODERS = {
-    "IQ2_XXS": _iq2_xxs,
-    "IQ2_XS": _iq2_xs,
-    "IQ3_XXS": _iq3_xxs,
-    "IQ4_NL": _iq4_nl,
-    "IQ3_S": _iq3_s,
-    "IQ2_S": _iq2_s,
-    "IQ4_XS": _iq4_xs,
-    "IQ1_M": _iq1_m,
-    "Q2_0": _q2_0,
-}
+@triton.jit
+def decode(
+    data: tl.tensor, tables: tl.tensor, block: tl.tensor, octet: tl.tensor, FORMAT: tl.constexpr
+) -> tl.tensor:
+    # By name, because Triton 3.2 cannot launch a kernel with a function for an argument.
+    lane = tl.arange(0, 8)[None, :]
+    if FORMAT == "IQ2_XXS":
+        values = _iq2_xxs(data, tables, block, octet, lane)
+    elif FORMAT == "IQ2_XS":
+        values = _iq2_xs(data, tables, block, octet, lane)
+    elif FORMAT == "IQ3_XXS":
+        values = _iq3_xxs(data, tables, block, octet, lane)
+    elif FORMAT == "IQ4_NL":
+        values = _iq4_nl(data, tables, block, octet, lane)
+    elif FORMAT == "IQ3_S":
+        values = _iq3_s(data, tables, block, octet, lane)
+    elif FORMAT == "IQ2_S":
+        values = _iq2_s(data, tables, block, octet, lane)
+    elif FORMAT == "IQ4_XS":
+        values = _iq4_xs(data, tables, block, octet, lane)
+    elif FORMAT == "IQ1_M":
+        values = _iq1_m(data, tables, block, octet, lane)
+    elif FORMAT == "Q2_0":
+        values = _q2_0(data, tables, block, octet, lane)
+    return values
 
 
 @cache
@@ -191,7 +205,7 @@ def decoding(format: Format, device: str) -> dict[str, Any]:
     tables = torch.cat([sign_patterns().view(torch.int8), codebook(format.name).flatten()])
     return {
         "tables": tables.to(device),
-        "DECODE": _DECODERS[format.name],
+        "FORMAT": format.name,
         "BLOCK_OCTETS": format.block_values // 8,
         "BLOCK_BYTES": format.block_bytes,
     }

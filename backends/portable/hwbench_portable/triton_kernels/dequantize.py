@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hwbench import Device
 from hwbench_portable.quant_formats import decoded_shape, format_named, require_present
-from hwbench_portable.triton_kernels.blocks import decoding, signed_bytes
+from hwbench_portable.triton_kernels.blocks import decode, decoding, signed_bytes
 from hwbench_portable.triton_kernels.launching import grid_of
 
 _OCTETS = 256
@@ -19,18 +19,18 @@ def _kernel(
     values: tl.tensor,
     blocks: tl.tensor,
     tables: tl.tensor,
-    DECODE: tl.constexpr,
+    FORMAT: tl.constexpr,
     BLOCK_OCTETS: tl.constexpr,
     BLOCK_BYTES: tl.constexpr,
     OCTETS: tl.constexpr,
 ) -> None:
     BLOCKS: tl.constexpr = OCTETS // BLOCK_OCTETS
-    octet, lane = tl.arange(0, OCTETS)[:, None], tl.arange(0, 8)[None, :]
+    octet = tl.arange(0, OCTETS)[:, None]
     flat = tl.arange(0, 8 * OCTETS)
     for first in range(tl.program_id(0) * BLOCKS, blocks, tl.num_programs(0) * BLOCKS):
         count, start = tl.minimum(blocks - first, BLOCKS), tl.cast(first, tl.int64)
         block = tl.minimum(octet // BLOCK_OCTETS, count - 1) * BLOCK_BYTES
-        tile = DECODE(data + start * BLOCK_BYTES, tables, block, octet % BLOCK_OCTETS, lane)
+        tile = decode(data + start * BLOCK_BYTES, tables, block, octet % BLOCK_OCTETS, FORMAT)
         at = values + start * (8 * BLOCK_OCTETS) + flat
         tl.store(at, tl.reshape(tile, (8 * OCTETS,)), mask=flat < count * (8 * BLOCK_OCTETS))
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hwbench import Device
 from hwbench_portable.quant_formats import Format, format_named, matvec_shape, require_present
-from hwbench_portable.triton_kernels.blocks import decoding, half_at, signed_bytes
+from hwbench_portable.triton_kernels.blocks import decode, decoding, half_at, signed_bytes
 from hwbench_portable.triton_kernels.launching import grid_of
 
 # tl.dot needs 16 a side.
@@ -28,7 +28,7 @@ def _kernel(
     rows: tl.tensor,
     k: tl.tensor,
     tables: tl.tensor,
-    DECODE: tl.constexpr,
+    FORMAT: tl.constexpr,
     BLOCK_OCTETS: tl.constexpr,
     BLOCK_BYTES: tl.constexpr,
     ROWS: tl.constexpr,
@@ -52,7 +52,7 @@ def _kernel(
         for start in range(0, k, DEPTH):
             octet = tl.minimum(start // 8 + w_part % OCTETS, k // 8 - 1)
             block = w_row + octet // BLOCK_OCTETS * BLOCK_BYTES
-            w = DECODE(w_tile, tables, block, octet % BLOCK_OCTETS, tl.arange(0, 8)[None, :])
+            w = decode(w_tile, tables, block, octet % BLOCK_OCTETS, FORMAT)
 
             run = start // 32 + x_part % RUNS
             at = x_row + tl.minimum(run, k // 32 - 1) * 36
