@@ -1,6 +1,6 @@
 """What triton-ascend allows on the 910B family."""
 
-from hwbench_portable.chips import MODEST_LIMITS, Chip, Limits
+from hwbench_portable.chips import MODEST_LIMITS, AttentionTile, Chip, Limits
 
 VECTOR_CORES = {"Ascend910B3": 40, "Ascend910B1": 48, "Ascend910B2": 48, "Ascend910B4": 40}
 _MOST_PROGRAMS = 65535
@@ -12,6 +12,11 @@ def limits(vector_cores: int) -> Limits:
         "programs": vector_cores,
         "cores": vector_cores,
         "matmul_tile": (128, 128, 64),
+        "attention_forward": AttentionTile(64, 32, warps=4, stages=1),
+        "narrowest_block": 16,
+        # Without either of these, triton-ascend 3.2 crashes.
+        "least_gathered": 2,
+        "counts_from_zero": True,
     }
 
 

@@ -37,6 +37,12 @@ class Limits(TypedDict):
     """Each for 16-bit operands."""
     copy_engine: bool
     """Whether the hardware fetches a tile from its tensor descriptor."""
+    narrowest_block: int
+    """The chip pads a block's last axis to about this many elements, which takes room."""
+    least_gathered: int
+    """The fewest rows that the compiler can load at once through a block of indices."""
+    counts_from_zero: bool
+    """Whether the compiler needs a loop that works out its tile by division to start at 0."""
 
 
 # For a backend that states none: small enough for any chip that Triton supports.
@@ -51,6 +57,9 @@ MODEST_LIMITS = Limits(
     attention_dq=AttentionTile(64, 32, warps=4, stages=1),
     attention_dkv=AttentionTile(32, 64, warps=4, stages=1),
     copy_engine=False,
+    narrowest_block=1,
+    least_gathered=1,
+    counts_from_zero=False,
 )
 
 

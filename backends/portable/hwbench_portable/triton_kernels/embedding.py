@@ -84,7 +84,7 @@ def embedding(device: Device, table: Tensor, ids: Tensor) -> Tensor:
 
 def _forward(device: Device, table: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
     (vocab, dim), tokens = table.shape, len(ids)
-    block = min(triton.next_power_of_2(dim), _TILE)
+    block = min(triton.next_power_of_2(dim), _TILE // device.limits["least_gathered"])
     grid = grid_of(device, triton.cdiv(tokens, _TILE // block) * triton.cdiv(dim, block))
     y = table.new_empty((tokens, dim))
     _forward_kernel[grid](table, ids, y, table.stride(0), vocab, dim, tokens, _TILE // block, block)

@@ -60,7 +60,7 @@ def rope(device: Device, x: Tensor, theta: float) -> Tensor:
 
 def _turned(device: Device, theta: float, direction: float, x: Tensor) -> Tensor:
     (batch, seq, heads, width), most = x.shape, _PAIRS_PER_PROGRAM
-    pairs = triton.next_power_of_2(width // 2)
+    pairs = max(triton.next_power_of_2(width // 2), device.limits["narrowest_block"])
     head_tile = max(1, min(triton.next_power_of_2(heads), most // pairs))
     token_tile = max(1, min(most // (pairs * head_tile), triton.next_power_of_2(batch * seq)))
     grid = grid_of(device, triton.cdiv(batch * seq, token_tile) * triton.cdiv(heads, head_tile))

@@ -91,6 +91,7 @@ def keys_kernel(
     WIDTH: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    FROM_ZERO: tl.constexpr,
 ) -> None:
     """dk = dsᵀ·q and dv = pᵀ·do, summed over the heads of a group. Scores are [keys, queries]."""
     to_log2, group, lines = scale * LOG2_E, heads // kv_heads, batches * kv_heads
@@ -106,9 +107,9 @@ def keys_kernel(
         clear = tl.minimum(tl.cdiv(first + KEYS, QUERIES), end) if CAUSAL else 0
         for masked in tl.static_range(2 if CAUSAL else 1):
             # One loop over tiles and heads together, so that its loads are pipelined throughout.
-            for step in range(
-                (begin if masked else clear) * group, (clear if masked else end) * group
-            ):
+            low, high = (begin if masked else clear) * group, (clear if masked else end) * group
+            for count in range(0 if FROM_ZERO else low, high - low if FROM_ZERO else high):
+                step = low + count if FROM_ZERO else count
                 start, head = step // group * QUERIES, kv_head * group + step % group
                 query = start + tl.arange(0, QUERIES)
                 queries = load(q, batch, start, head, seq, heads, DESCRIBED, DIM, WIDTH, QUERIES)
