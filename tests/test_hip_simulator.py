@@ -149,7 +149,7 @@ def test_a_wrong_matrix_layout_is_caught(run):
     upper_half_empty = PRODUCT.replace(
         "load_operand(a, 16)", "lane() < 16 ? load_operand(a, 16) : Operand{}"
     )
-    with pytest.raises(KernelFault, match="wrong matrix layout .* lanes 0 and 16"):
+    with pytest.raises(KernelFault, match=r"wrong matrix layout .* lanes 0 and 16"):
         product_is_right(run, upper_half_empty, "gfx1100")
     with pytest.raises(KernelFault, match="with 16 lanes, and it needs all 32"):
         product_is_right(
@@ -216,6 +216,20 @@ def test_every_access_is_bounded(run, either_compiler, statement, complaint):
         run(source, x, y, lds=252)
 
 
+@pytest.mark.parametrize("size", [1, 2, 3, 8, 12, 16, 32, 36, 64, 500])
+def test_a_copy_of_any_size_is_seen(run, either_compiler, size):
+    source = f"""
+        struct Item {{ char bytes[{size}]; }};
+        __global__ void kernel(Item* x, Item* y) {{
+          y[0] = x[0];
+          __builtin_memcpy(y + 1, x + 1, sizeof(Item));
+          memset(y + 2, 7, sizeof(Item));
+        }}
+    """
+    seen = run(source, *torch.zeros(2, 3 * size, dtype=torch.uint8), block=[1])
+    assert (seen.bytes_loaded, seen.bytes_stored) == (2 * size, 3 * size)
+
+
 def test_lds_starts_as_nan_in_every_block(run):
     source = """
         __global__ void kernel(float* y) {
@@ -234,7 +248,7 @@ def test_arguments_must_be_what_the_kernel_declares(run):
     run(source, y := torch.zeros(1), np.int32(-3), np.float64(0.5))
     assert y.item() == -1.5
     run(source, None, np.int32(1), np.float64(1))
-    with pytest.raises(UsageError, match="3 of kernel is a float of 64 bits, .* a float of 32"):
+    with pytest.raises(UsageError, match=r"3 of kernel is a float of 64 bits, .* a float of 32"):
         run(source, y, np.int32(1), np.float32(1))
     with pytest.raises(UsageError, match="takes 3 arguments, and was given 1"):
         run(source, y)

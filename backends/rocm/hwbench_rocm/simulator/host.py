@@ -23,21 +23,19 @@ _COMMON = (
     *("-U_FORTIFY_SOURCE", "-fno-stack-protector", "-fcf-protection=none"),
 )
 # Each makes the compiler call memory.cpp at every load and store. No sanitizer's library is linked.
-_CLANG_WATCHING = [
+_CLANG_WATCHING = (
     *("-fsanitize=kernel-address", "-fno-vectorize", "-fno-slp-vectorize"),
-    *(
-        word
-        for name in ("instrumentation-with-call-threshold", "stack", "globals", "opt")
-        for word in ("-mllvm", f"-asan-{name}=0")
-    ),
-]
-_GCC_WATCHING = [
-    *("-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0", "-fno-tree-vectorize")
-]
-_LINKING = (
-    *("-shared", "-lm", "-Wl,--gc-sections,--no-undefined"),
-    "-Wl,--wrap=memcpy,--wrap=memmove,--wrap=memset",
+    *("-mllvm", "-asan-instrumentation-with-call-threshold=0", "-mllvm", "-asan-opt=0"),
+    *("-mllvm", "-asan-stack=0", "-mllvm", "-asan-globals=0"),
+    *("-mllvm", "-asan-kernel-mem-intrinsic-prefix"),
 )
+_GCC_WATCHING = (
+    "-fsanitize=thread",
+    "--param=tsan-instrument-func-entry-exit=0",
+    "-fno-tree-vectorize",
+    "-fno-tree-loop-distribute-patterns",
+)
+_LINKING = ("-shared", "-lm", "-Wl,--gc-sections,--no-undefined")
 _DYNAMIC_LDS = re.compile(
     rb"extern\s+(volatile\s+)?thread_local\s+(?:alignas\(\d+\)|__attribute__\(\(\w+\(\d+\)\)\))?"
     rb"([^;\[\]]+?)\s+(\w+)\s*\[\s*\]\s*;"

@@ -125,17 +125,15 @@ void __tsan_write_range(const void* at, size_t size) { watch(at, size, STORE); }
 void __asan_handle_no_return() {}
 void __tsan_init() {}
 
-// Compilers turn the copy of a struct into one of these, and the linker sends the call here.
-void* __real_memmove(void*, const void*, size_t);
-void* __real_memset(void*, int, size_t);
-void* __wrap_memmove(void* to, const void* from, size_t size) {
+// clang turns the copy of a struct into one of these, and on_the_host.h a kernel's own calls.
+void* __asan_memmove(void* to, const void* from, size_t size) {
   watch(from, size, LOAD), watch(to, size, STORE);
-  return __real_memmove(to, from, size);
+  return memmove(to, from, size);
 }
-void* __wrap_memcpy(void* to, const void* from, size_t size) { return __wrap_memmove(to, from, size); }
-void* __wrap_memset(void* to, int byte, size_t size) {
+void* __asan_memcpy(void* to, const void* from, size_t size) { return __asan_memmove(to, from, size); }
+void* __asan_memset(void* to, int byte, size_t size) {
   watch(to, size, STORE);
-  return __real_memset(to, byte, size);
+  return memset(to, byte, size);
 }
 }
 

@@ -26,6 +26,9 @@ ON_CHIP int word_in_lane(int word, int lane, int) { return __builtin_amdgcn_ds_b
 ON_CHIP unsigned long long lanes_voting(bool vote, int) { return __builtin_amdgcn_ballot_w64(vote); }
 ON_CHIP void __threadfence() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "agent"); }
 
+ON_CHIP void* memcpy(void* to, const void* from, size_t size) { return __builtin_memcpy(to, from, size); }
+ON_CHIP void* memset(void* to, int byte, size_t size) { return __builtin_memset(to, byte, size); }
+
 #define ATOMIC(name, builtin)                                                        \
   template <class T, class U> ON_CHIP T name(T* at, U value) {                       \
     return __hip_atomic_##builtin(at, T(value), __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT); \

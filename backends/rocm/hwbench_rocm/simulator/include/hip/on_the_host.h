@@ -1,8 +1,19 @@
 // The part of hip_runtime.h that is for the simulator.
 
 #include <math.h>
+#include <string.h>
 
 #include "../lanes.h"
+
+// GCC would expand these in place, where no one sees what they touch.
+#ifndef __clang__
+extern "C" void* __asan_memcpy(void*, const void*, size_t);
+extern "C" void* __asan_memset(void*, int, size_t);
+#define memcpy(...) __asan_memcpy(__VA_ARGS__)
+#define memset(...) __asan_memset(__VA_ARGS__)
+#define __builtin_memcpy memcpy
+#define __builtin_memset memset
+#endif
 
 #define __global__
 #define __device__
