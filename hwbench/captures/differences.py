@@ -44,11 +44,14 @@ def difference(name: str, got: Tensor, expected: Tensor, ignored: Regions) -> Di
     index = _unravel(offset // size, got.shape)
     wrong = bits(got) != bits(expected)
     places = _pattern(wrong)
-    if unwritten := int((wrong & (bits(got) == repeated(UNWRITTEN, size))).count_nonzero()):
-        places.append(f"{unwritten:,} still as poisoned, so never written")
+    count = int(wrong.count_nonzero())
+    unwritten = int((wrong & (bits(got) == repeated(UNWRITTEN, size))).count_nonzero())
+    # One wrong byte in 256 looks like the poison by chance.
+    if unwritten > (count // 2 if size == 1 else 0):
+        places.append(f"{unwritten:,} never written")
     shown, wanted = (_spelled(tensor[tuple(index)]) for tensor in (got, expected))
     where = (
-        f"in {int(wrong.count_nonzero()):,} of {compared // size:,} elements: {', '.join(places)}",
+        f"in {count:,} of {compared // size:,} elements: {', '.join(places)}",
         f"the first is byte {offset:,}: {name}{index or ''} is {shown}, expected {wanted}",
     )
     return Difference(name, compared, int(differs.count_nonzero()), left_out, where)

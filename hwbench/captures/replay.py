@@ -41,6 +41,11 @@ class Replay(Trial):
         super().__init__(problem, function, tolerance)
         self._latest: Mapping[str, Tensor] = {}
         self._shown: Mapping[str, Tensor] = {}
+        self._all_identical = True
+        self._wanted = {
+            name: blanked(tensor, problem.ignored(name)).to(self.device.torch_device)
+            for name, tensor in problem.saved_outputs.items()
+        }
 
     def load(self, draw: int) -> None:
         self._latest = {}
@@ -85,18 +90,15 @@ class Replay(Trial):
 
     def _keep(self, outputs: Mapping[str, Tensor]) -> None:
         """One call that is not identical is enough for the replay not to be."""
-        if not self._shown or self._is_identical(self._shown):
+        if not self._all_identical:
+            return
+        self._all_identical = all(self._matches(name, outputs[name]) for name in self._wanted)
+        if not (self._shown and self._all_identical):
             self._shown = {name: tensor.detach().clone() for name, tensor in outputs.items()}
 
-    def _is_identical(self, outputs: Mapping[str, Tensor]) -> bool:
-        return all(self._matches(name, outputs[name]) for name in self.problem.saved_outputs)
-
     def _matches(self, name: str, tensor: Tensor) -> bool:
-        got, expected = (
-            bits(blanked(one.to(tensor.device), self.problem.ignored(name)))
-            for one in (tensor, self.problem.saved_outputs[name])
-        )
-        return torch.equal(got, expected)
+        got = blanked(tensor, self.problem.ignored(name))
+        return torch.equal(bits(got), bits(self._wanted[name]))
 
 
 class CaseReplay(Replay):
@@ -141,7 +143,7 @@ class DumpReplay(Replay):
             self._poison_outputs()
 
     def accept(self, outputs: Mapping[str, Tensor]) -> None:
-        for name, expected in self.problem.saved_outputs.items():
+        for name, expected in self._wanted.items():
             got = outputs[name]
             if self._matches(name, got) or (
                 self._shown and torch.equal(bits(got), bits(self._shown[name]))
@@ -149,10 +151,10 @@ class DumpReplay(Replay):
                 continue
             if (tolerance := self._tolerance_of(name, got)) is None:
                 raise KernelFault(f"{name} must match byte for byte")
-            got, expected = (blanked(one, self.problem.ignored(name)) for one in (got, expected))
+            got = blanked(got, self.problem.ignored(name))
             if got.dtype not in _JUDGED_AS_THEY_ARE:
                 got = got.cpu().double()
-            ratio = judge({name: got}, _pieces(name, expected), tolerance)
+            ratio = judge({name: got}, _pieces(name, expected.cpu()), tolerance)
             self.error_ratio = max(self.error_ratio, ratio)
         self._keep(outputs)
 
@@ -176,18 +178,18 @@ def replay_of(
         raise UsageError(f"the kernel has the wrong parameters: {reason}")
     require_memory(problem.bytes_needed())
     # Now, so that a bad file is never taken for a crash of the kernel.
-    _, expected = problem.saved_inputs, problem.saved_outputs
+    problem.values(manifest.draw)
     if not case:
         return DumpReplay(problem, function, tolerance)
+    replay = CaseReplay(problem, function, tolerance or manifest.tolerance)
     try:
-        blank = {name: blanked(tensor, problem.ignored(name)) for name, tensor in expected.items()}
-        judge(blank, problem.expected(manifest.draw), None)
+        judge(replay._wanted, problem.expected(manifest.draw), None)
     except Mismatch as mismatch:
         raise UsageError(
             f"{manifest.path}: the saved outputs are not what {case.op} gives "
             f"for the saved inputs: {mismatch}"
         ) from None
-    return CaseReplay(problem, function, tolerance or manifest.tolerance)
+    return replay
 
 
 def _pieces(name: str, expected: Tensor) -> Iterator[Piece]:

@@ -1,6 +1,8 @@
 """An NVIDIA device, with its clocks read through NVML where that is installed."""
 
+from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 import torch
 
@@ -32,6 +34,15 @@ class CudaDevice(TritonDevice):
             # By UUID, because NVML's numbering ignores CUDA_VISIBLE_DEVICES.
             self._nvml_handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{self.properties.uuid}")
         self.details = {**self.details, **details}
+
+    def load_source(self, path: Path, entry: str) -> Callable[..., None]:
+        if path.suffix != ".cu":
+            return super().load_source(path, entry)
+        from hwbench_cuda.launch import import_cupy
+        from hwbench_cuda.source import EntryPoint
+
+        import_cupy()
+        return EntryPoint(path, entry, self.index)
 
     def clocks(self) -> Clocks | None:
         if self._nvml_handle is None:

@@ -19,7 +19,7 @@ _INCLUDE = '#include "common.cuh"'
 VECTOR_BYTES = 16
 
 
-def require_cupy(device: Device) -> None:
+def import_cupy() -> None:
     try:
         import cupy  # noqa: F401
     except Exception as error:
@@ -28,6 +28,10 @@ def require_cupy(device: Device) -> None:
         raise Unavailable(
             f"CuPy does not load ({cause}): install hwbench-kernels[{extra}]"
         ) from None
+
+
+def require_cupy(device: Device) -> None:
+    import_cupy()
     if not isinstance(device, CudaDevice) or device.capability < (8, 0):
         raise Unavailable("the CUDA C++ kernels need sm_80 or later")
 
@@ -90,7 +94,7 @@ def launch(
     # Entering a device or a stream context costs more Python than the rest of the launch.
     is_current = torch.cuda.current_device() == device.index
     with nullcontext() if is_current else torch.cuda.device(device.index):
-        stream = _stream(torch.cuda.current_stream(device.index))
+        stream = cupy_stream(torch.cuda.current_stream(device.index))
         kernel = _compiled(build, device.index)
         kernel((rows * build.cluster,), (build.threads,), packed, stream=stream)
 
@@ -103,7 +107,7 @@ def _compiled(build: Build, device_index: int) -> Callable[..., None]:
 
 
 @cache
-def _stream(stream: torch.cuda.Stream) -> Any:
+def cupy_stream(stream: torch.cuda.Stream) -> Any:
     import cupy
 
     return cupy.cuda.Stream.from_external(stream)
