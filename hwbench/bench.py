@@ -173,12 +173,16 @@ class Bench:
         trial, self._replay = self._replay, None
         assert trial is not None
         result = self._result(trial.problem.case, kernel)
-        with _recorded(result):
-            trial.verify()
-            if self.settings.timed:
-                result.timing = trial.time(self._timer._sampler, self.settings.cache)
+        try:
+            sampler = self._timer._sampler if self.settings.timed else None
+            result.timing = trial.run(sampler, self.settings.cache)
             result.error_ratio, result.deterministic = trial.error_ratio, trial.deterministic
             result.notes += trial.observation.notes if trial.observation else []
+        except (Exception, SystemExit) as error:
+            # Arguments that do not fit an entry point are the manifest's fault.
+            if is_native(kernel) and isinstance(error, UsageError):
+                raise
+            _record(result, error)
         with _as_usage_error():
             return trial.outcome(result)
 

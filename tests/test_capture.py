@@ -189,6 +189,8 @@ def test_from_the_run_to_the_replay(tmp_path):
     (folder,) = (tmp_path / "failures").iterdir()
     assert report.results[1].diagnosis.capture == str(folder)
     assert without_uncaptured(report).results == report.results
+    report.results[1].diagnosis.capture = None
+    assert without_uncaptured(report).results == report.results[:1]
 
     named = [word for name in ("right", "wrong") for word in ("--kernel", f"kernels.py:{name}")]
     done = command("replay", "failures", "--backend", "cpu", *named, cwd=tmp_path)
@@ -198,19 +200,15 @@ def test_from_the_run_to_the_replay(tmp_path):
 
 
 @pytest.mark.slow
-def test_crashes_and_hangs_are_captured_on_resuming_and_contained_on_replay(tmp_path):
+def test_crashes_and_hangs_are_captured_and_contained(tmp_path):
     write(tmp_path / "kernels.py", KERNELS)
-    names = ("dies", "hangs", "right")
-    common = ["--backend", "cpu", "--test", "precision", "--timeout", 3]
-    common += [word for name in names for word in ("--kernel", f"kernels.py:{name}")]
-    run = ["run", *common, "--case", SMALL, "--json", "out.json"]
-    assert command(*run, cwd=tmp_path).returncode == 1
-    assert command(*run, "--resume", "--capture", "saved", cwd=tmp_path).returncode == 1
-    died, hung, _ = results_in(tmp_path / "out.json")
-    assert (tmp_path / hung["diagnosis"]["capture"] / "capture.yaml").is_file()
-    done = command("replay", died["diagnosis"]["capture"], *common, cwd=tmp_path)
-    assert done.returncode == 1
-    assert "1 crashed, 1 timeout, 1 " in done.stdout
+    common = ["--backend", "cpu", "--test", "precision", "--timeout", 2]
+    common += ["--kernel", "kernels.py:dies", "--kernel", "kernels.py:hangs"]
+    command("run", *common, "--case", SMALL, "--json", "out.json", "--capture", ".", cwd=tmp_path)
+    died, hung = (result["diagnosis"]["capture"] for result in results_in(tmp_path / "out.json"))
+    assert replayed(tmp_path / hung, softmax).exit_status == 0
+    done = command("replay", died, *common, cwd=tmp_path)
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "1 crashed, 1 timeout")
 
 
 @pytest.mark.slow

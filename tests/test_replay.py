@@ -8,13 +8,14 @@ import torch
 from safetensors.torch import save_file
 
 from environments import ROOT, copy_of
-from hwbench import Unavailable, UsageError
+from hwbench import UsageError
 from hwbench.captures.command import replay_folder
 from hwbench.captures.outcome import show
 from hwbench.captures.storage import DTYPES
 from hwbench.settings import Settings
 from replaying import X, dump, replayed, scale, untimed
 from support import write
+from toolchains import need_host_compiler
 
 IN_PLACE = ("output,", "inplace, file: x.bin,")
 
@@ -211,6 +212,20 @@ def test_an_ops_kernel_on_a_dump(tmp_path):
             replayed(tmp_path, "torch")
 
 
+def test_a_list_of_inputs(tmp_path):
+    item = "{role: input, dtype: float32, shape: [2, 3, 4], file: %s}"
+    listed = f"  parts[1]: {item % 'y.bin'}\n  parts[0]: {item % 'x.bin'}\n  x:"
+    outcome = replayed(dump(tmp_path, "  x:", listed), lambda parts, **_: 2 * (parts[1] - parts[0]))
+    assert outcome.verdict == "IDENTICAL"
+
+
+def test_a_list_of_outputs(tmp_path):
+    first = "  y[0]: {role: output, dtype: float32, shape: [2, 3, 4], expected: x.bin}\n  y[1]:"
+    dump(tmp_path, "  y:", first)
+    assert replayed(tmp_path, lambda x, factor: [x + 0, x * factor]).verdict == "IDENTICAL"
+    assert replayed(tmp_path, lambda x, factor, y: y[0].copy_(x)).verdict == "DIFFERENT"
+
+
 def test_scratch_space_too_large_for_memory_is_not_allocated(tmp_path):
     scratch = "  s: {role: output, dtype: float64, shape: [1e12], ignore: all}\nscalars:"
     with pytest.raises(UsageError, match="GiB of memory"):
@@ -232,14 +247,16 @@ def test_the_cuda_example_in_torch(examples):
 
 @pytest.mark.sim
 def test_the_hip_example_in_simulation(examples):
+    need_host_compiler()
     on, source = untimed("rocm", "sim", test="all"), examples / "hip/row_means.hip"
-    try:
-        outcome = replayed(source.parent, f"{source}:row_means", on)
-    except Unavailable as missing:
-        pytest.skip(str(missing))
+    outcome = replayed(source.parent, f"{source}:row_means", on)
     assert (outcome.exit_status, outcome.result.timing) == (0, None)
     wrong = write(examples / "wrong.hip", source.read_text().replace("sum / cols", "sum / 199"))
     assert replayed(source.parent, f"{wrong}:row_means", on).verdict == "DIFFERENT"
+    manifest = source.with_name("capture.yaml")
+    manifest.write_text(manifest.read_text().replace("int32", "int64"))
+    with pytest.raises(UsageError, match="64 bits"):
+        replayed(source.parent, f"{source}:row_means", on)
 
 
 @pytest.mark.cuda

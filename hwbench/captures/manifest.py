@@ -51,8 +51,3 @@ class Manifest:
     seed: int = 0
     draw: int = 0
     """Which of a trial's draws of values the buffers hold. The seed gives the others."""
-
-
-def argument_of(buffer: str) -> str:
-    """`blobs[0]` is an item of the argument `blobs`."""
-    return buffer.partition("[")[0]

@@ -11,10 +11,11 @@ import numpy as np
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from hwbench.captures.folders import MANIFEST, file_in
-from hwbench.captures.manifest import ROLES, VERSION, Launch, Manifest, SavedBuffer, argument_of
+from hwbench.captures.manifest import ROLES, VERSION, Launch, Manifest, SavedBuffer
 from hwbench.captures.storage import DTYPES, Stored
 from hwbench.case import MAX_SIZE, _read_choice, read_number, read_size
 from hwbench.errors import unknown
+from hwbench.lists import whole_name
 from hwbench.plugins import registry
 from hwbench.settings import Tolerance
 from hwbench.yaml_file import Fields, YamlReader, composed, items_of
@@ -98,13 +99,13 @@ class _Reader(YamlReader):
             raise self._error(node, f"a capture may have at most {_MOST_ITEMS} buffers")
         buffers = {name: self._buffer(name, key, value) for name, (key, value) in named.items()}
         for name, (key, _) in named.items():
-            if (listed := argument_of(name)) == name:
+            if (listed := whole_name(name)) == name:
                 continue
             index = int(name[len(listed) + 1 : -1])
             if listed in named or (index and f"{listed}[{index - 1}]" not in named):
                 raise self._error(key, f"name a list's buffers {listed}[0], {listed}[1] and so on")
-            if buffers[name].role != "input":
-                raise self._error(key, "only inputs can be in a list")
+            if index and buffers[name].role != buffers[f"{listed}[{index - 1}]"].role:
+                raise self._error(key, f"the buffers of the list {listed} must have one role")
         if not any(buffer.expected for buffer in buffers.values()):
             raise self._error(node, "there is nothing to compare: no buffer has `expected:`")
         return buffers
@@ -169,7 +170,7 @@ class _Reader(YamlReader):
         return range(first, last + 1)
 
     def _scalars(self, node: Node, buffers: Mapping[str, SavedBuffer]) -> dict[str, Any]:
-        scalars, taken = {}, set(map(argument_of, buffers))
+        scalars, taken = {}, set(map(whole_name, buffers))
         if len(self._fields(node)) > _MOST_ITEMS:
             raise self._error(node, f"a capture may have at most {_MOST_ITEMS} scalars")
         for name, (key, value) in self._fields(node).items():

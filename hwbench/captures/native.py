@@ -9,6 +9,7 @@ from typing import Any
 from hwbench.captures.manifest import Manifest
 from hwbench.device import Device
 from hwbench.errors import UsageError, unknown
+from hwbench.lists import flattened, whole_name
 
 # An entry may have colons of its own, as in `blur::rows<float>`.
 _NAME = re.compile(r"(.+\.(?:cu|hip))(?::(.*))?")
@@ -39,16 +40,14 @@ def load_native(kernel: str, manifest: Manifest, device: Device) -> Callable[...
     assert launch is not None
 
     def call(**given: Any) -> None:
-        for name, value in list(given.items()):
-            if isinstance(value, list):
-                given.update({f"{name}[{index}]": item for index, item in enumerate(value)})
+        given = flattened(given)
         if any(getattr(value, "requires_grad", False) for value in given.values()):
             raise NotImplementedError("an entry point carries no gradient")
         arguments = [given[item] if isinstance(item, str) else item for item in launch.arguments]
         start(launch.grid, launch.block, arguments, launch.shared_bytes)
 
     # A kernel that names the outputs receives them allocated.
-    outputs = [name for name, buffer in manifest.buffers.items() if buffer.role == "output"]
+    outputs = {whole_name(name) for name, b in manifest.buffers.items() if b.role == "output"}
     named = [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in outputs
     ]

@@ -1,5 +1,6 @@
 """A capture as a problem that a trial can run."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -9,10 +10,11 @@ import torch
 from torch import Tensor
 
 from hwbench.captures.differences import Regions, compared_elements
-from hwbench.captures.manifest import Manifest, SavedBuffer, argument_of
+from hwbench.captures.manifest import Manifest, SavedBuffer
 from hwbench.case import Case, make_case
 from hwbench.device import Device
 from hwbench.errors import UsageError
+from hwbench.lists import whole_name
 from hwbench.op import Input, Op, Output
 from hwbench.plugins import registry
 from hwbench.verdict.inputs import torch_dtype
@@ -101,20 +103,10 @@ def saved_case(manifest: Manifest, case: Case, device: Device) -> SavedCase:
 
 def dumped_problem(manifest: Manifest, device: Device) -> SavedProblem:
     """The manifest stands in for an op's definition."""
-    arguments: dict[str, Any] = dict(manifest.scalars)
-    outputs = {}
-    for name, buffer in manifest.buffers.items():
-        if (listed := argument_of(name)) != name:
-            arguments.setdefault(listed, [])
-        elif buffer.role != "output":
-            arguments[name] = Input(buffer.shape, buffer.dtype)
-        if buffer.role != "input":
-            outputs[name] = Output(buffer.shape, buffer.dtype)
-    for name, items in arguments.items():
-        while (
-            item := manifest.buffers.get(f"{name}[{len(items)}]") if type(items) is list else None
-        ):
-            items.append(Input(item.shape, item.dtype))
+    buffers = manifest.buffers.items()
+    arguments = _listed({n: Input(b.shape, b.dtype) for n, b in buffers if b.role != "output"})
+    arguments |= manifest.scalars
+    outputs = _listed({n: Output(b.shape, b.dtype) for n, b in buffers if b.role != "input"})
     if manifest.op:
         try:
             arguments, outputs = _fitted(registry().op(manifest.op), arguments, outputs)
@@ -134,15 +126,22 @@ def dumped_problem(manifest: Manifest, device: Device) -> SavedProblem:
         variants=(),
     )
     problem = SavedProblem(manifest, op, make_case(op, {}), device)
-    compared = (name for name in outputs if manifest.buffers[name].expected)
-    if not any(compared_elements(outputs[n].shape, problem.ignored(n)) for n in compared):
+    if not any(compared_elements(b.shape, problem.ignored(n)) for n, b in buffers if b.expected):
         raise UsageError(f"{manifest.path}: there is nothing to compare: all of it is ignored")
     return problem
 
 
+def _listed(flat: Mapping[str, Output]) -> dict[str, Any]:
+    """With `blobs[0]`, `blobs[1]` and so on gathered as `blobs`."""
+    return {
+        name: flat.get(name) or [flat[f"{name}[{at}]"] for at in range(count)]
+        for name, count in Counter(map(whole_name, flat)).items()
+    }
+
+
 def _fitted(
-    op: Op, arguments: Mapping[str, Any], outputs: Mapping[str, Output]
-) -> tuple[dict[str, Any], dict[str, Output]]:
+    op: Op, arguments: Mapping[str, Any], outputs: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
     """In the op's order and types, and with the positions that it leaves open."""
     default = make_case(op, {})
     usual_arguments, usual_outputs = op.arguments(default), op.outputs(default)
@@ -156,16 +155,19 @@ def _fitted(
             raise UsageError(f"{op.name} {verb} {', '.join(usual)}: {'; '.join(faults)}")
     return (
         {name: _typed(name, arguments[name], usual) for name, usual in usual_arguments.items()},
-        {n: replace(outputs[n], unspecified=o.unspecified) for n, o in usual_outputs.items()},
+        {name: _typed(name, outputs[name], usual) for name, usual in usual_outputs.items()},
     )
 
 
 def _typed(name: str, given: Any, usual: Any) -> Any:
     if type(usual) is float and type(given) is int:
         return float(given)
+    if isinstance(usual, Output) and isinstance(given, Output):
+        fits = given.shape and max(usual.unspecified, default=0) < given.shape[-1]
+        return replace(given, unspecified=usual.unspecified if fits else ())
     if given is None or usual is None or type(given) is type(usual):
         return given
-    kind = "a buffer" if isinstance(usual, Input) else f"of type {type(usual).__name__}"
+    kind = "a buffer" if isinstance(usual, Output) else f"of type {type(usual).__name__}"
     raise UsageError(f"{name} must be {kind}")
 
 

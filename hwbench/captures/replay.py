@@ -55,7 +55,15 @@ class Replay(Trial):
         self._latest = outputs = super().outputs_of(returned)
         return outputs
 
-    def time(self, sampler: Sampler, cache: str) -> Timing | None:
+    def run(self, sampler: Sampler | None, cache: str) -> Timing | None:
+        self.verify()
+        timing = self._time(sampler, cache) if sampler else None
+        # The saved values may be those that only timing reaches.
+        if not self._shown:
+            self._checked_call(self.problem.manifest.draw)
+        return timing
+
+    def _time(self, sampler: Sampler, cache: str) -> Timing | None:
         """Loading restores what a call changes in place, and every timed call is checked."""
         manifest = self.problem.manifest
         draws = cycle({2: None, 1: None, manifest.draw: None} if manifest.case else [0])
@@ -103,11 +111,6 @@ class Replay(Trial):
 
 class CaseReplay(Replay):
     """Makes the calls that `hwbench run` made, and judges them as it did."""
-
-    def verify(self) -> None:
-        super().verify()
-        if not self._shown:
-            self._checked_call(self.problem.manifest.draw)
 
     def accept(self, outputs: Mapping[str, Tensor]) -> None:
         super().accept(outputs)
@@ -183,7 +186,7 @@ def replay_of(
         return DumpReplay(problem, function, tolerance)
     replay = CaseReplay(problem, function, tolerance or manifest.tolerance)
     try:
-        judge(replay._wanted, problem.expected(manifest.draw), None)
+        judge(replay._wanted, problem.expected(manifest.draw, replay._wanted), None)
     except Mismatch as mismatch:
         raise UsageError(
             f"{manifest.path}: the saved outputs are not what {case.op} gives "

@@ -10,9 +10,11 @@ import yaml
 from safetensors.torch import save_file
 
 from hwbench.captures.folders import MANIFEST
-from hwbench.captures.manifest import VERSION, argument_of
+from hwbench.captures.manifest import VERSION
+from hwbench.captures.manifest_file import read_manifest
 from hwbench.captures.problems import roles, rounded_reference
 from hwbench.errors import UsageError
+from hwbench.lists import whole_name
 from hwbench.reports.text import visible
 from hwbench.results import Result, replace_file
 from hwbench.settings import Settings
@@ -53,6 +55,8 @@ def save(problem: Problem, draw: int, result: Result, settings: Settings, folder
         folder / MANIFEST,
         comments + yaml.safe_dump(fields, sort_keys=False, default_flow_style=None),
     )
+    # A case past the format's limits is better refused now than on the other machine.
+    read_manifest(folder)
 
 
 def _story(problem: Problem, result: Result, settings: Settings) -> Iterator[str]:
@@ -61,7 +65,7 @@ def _story(problem: Problem, result: Result, settings: Settings) -> Iterator[str
     words = ["hwbench", "replay", "DIR", "--kernel", result.kernel, "--backend", result.backend]
     words += ["--mode", "sim"] if settings.simulated else []
     yield shlex.join(words + (["--target", settings.target] if settings.target else []))
-    tensors = set(map(argument_of, problem.inputs))
+    tensors = set(map(whole_name, problem.inputs))
     yield from (f"{n} = {value!r}" for n, value in problem.arguments.items() if n not in tensors)
     if problem.case["layout"] != "contiguous":
         for name in problem.inputs:
