@@ -101,7 +101,7 @@ class _Values:
             return ["enum", name, issubclass(value, int), listed]
         if type(value).__name__ in _DECORATORS or isinstance(value, FunctionType):
             return ["function", self._number(value)]
-        raise Unavailable(f"a {type(value).__name__} cannot be passed on to the compiler")
+        raise Unavailable(f"the type {type(value).__name__} cannot be passed on to the compiler")
 
     def _number(self, wrapper: Any) -> int:
         if id(wrapper) not in self._numbers:

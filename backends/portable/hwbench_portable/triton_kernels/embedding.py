@@ -13,7 +13,7 @@ from torch import Tensor
 from hwbench import Device
 from hwbench_portable.autograd import differentiable
 from hwbench_portable.operands import dense_rows, matrix_shape, require, require_indices
-from hwbench_portable.triton_kernels.launching import grid_of
+from hwbench_portable.triton_kernels.launching import block_for, grid_of
 from hwbench_portable.triton_kernels.rows import load_tile, row_of, store, store_tile
 
 _TILE = 2048
@@ -84,7 +84,7 @@ def embedding(device: Device, table: Tensor, ids: Tensor) -> Tensor:
 
 def _forward(device: Device, table: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
     (vocab, dim), tokens = table.shape, len(ids)
-    block = min(triton.next_power_of_2(dim), _TILE // device.limits["least_gathered"])
+    block = min(block_for(device, dim), _TILE // device.limits["least_gathered"])
     grid = grid_of(device, triton.cdiv(tokens, _TILE // block) * triton.cdiv(dim, block))
     y = table.new_empty((tokens, dim))
     _forward_kernel[grid](table, ids, y, table.stride(0), vocab, dim, tokens, _TILE // block, block)

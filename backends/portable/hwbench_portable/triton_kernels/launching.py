@@ -18,11 +18,16 @@ def warps_for(device: Device, elements: int, per_thread: int) -> int:
     return min(max(elements // per_thread, lanes), 1024) // lanes
 
 
+def block_for(device: Device, length: int) -> int:
+    """The last axis of a block that holds this many elements."""
+    return max(triton.next_power_of_2(length), device.limits["narrowest_block"])
+
+
 def row_launch(
     device: Device, shape: Sequence[int], tensors_held: int = 1
 ) -> tuple[tuple[int], dict[str, Any]]:
     """The grid and options for a kernel that holds this many blocks of a row at once."""
     rows, cols = shape
-    block = min(triton.next_power_of_2(cols), device.limits["row_block"] // tensors_held)
+    block = min(block_for(device, cols), device.limits["row_block"] // tensors_held)
     warps = warps_for(device, block * tensors_held, per_thread=16)
     return grid_of(device, rows), {"BLOCK": block, "WHOLE_ROW": cols <= block, "num_warps": warps}

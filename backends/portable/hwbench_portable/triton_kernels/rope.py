@@ -13,7 +13,7 @@ from torch import Tensor
 from hwbench import Device
 from hwbench_portable.autograd import differentiable
 from hwbench_portable.operands import require
-from hwbench_portable.triton_kernels.launching import grid_of
+from hwbench_portable.triton_kernels.launching import block_for, grid_of
 
 _PAIRS_PER_PROGRAM = 2048
 
@@ -60,7 +60,7 @@ def rope(device: Device, x: Tensor, theta: float) -> Tensor:
 
 def _turned(device: Device, theta: float, direction: float, x: Tensor) -> Tensor:
     (batch, seq, heads, width), most = x.shape, _PAIRS_PER_PROGRAM
-    pairs = max(triton.next_power_of_2(width // 2), device.limits["narrowest_block"])
+    pairs = block_for(device, width // 2)
     head_tile = max(1, min(triton.next_power_of_2(heads), most // pairs))
     token_tile = max(1, min(most // (pairs * head_tile), triton.next_power_of_2(batch * seq)))
     grid = grid_of(device, triton.cdiv(batch * seq, token_tile) * triton.cdiv(heads, head_tile))
