@@ -125,6 +125,7 @@ def cut_short(save):
         ("x.npy", lambda path: np.save(path, X.astype(object)), "pickled objects"),
         ("x.npy", lambda path: path.write_bytes(pickle.dumps(X)), "not a whole .npy file"),
         ("x.npy", lambda path: path.write_bytes(b""), "not a whole .npy file"),
+        ("x.npy", lambda path: path.write_bytes(b"\x93NUMPY\1\0\2\0(\n"), "not a whole"),
         ("x.npy", lambda path: np.save(path, X.astype("f8")), "holds float64 [2, 3, 4]"),
         ("x.npy", lambda path: np.save(path, X.T), "holds float32 [4, 3, 2]"),
         ("x.npy", cut_short(lambda path: np.save(path, X)), "has 92 bytes"),

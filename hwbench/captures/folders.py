@@ -86,7 +86,7 @@ def file_in(folder: Path, name: str) -> Path:
 
 
 def _confined(folder: Path, name: str) -> Path:
-    if "\0" in name:
+    if not name.isprintable():
         raise UsageError(f"{name!r} is not a file's name")
     if PurePath(name).is_absolute() or ".." in PurePath(name).parts:
         raise UsageError(f"{name} leads outside {folder}: give a relative path with no `..`")

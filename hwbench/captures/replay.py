@@ -80,7 +80,8 @@ class Replay(Trial):
         return timing if timing.median_us > 0 else None
 
     def outcome(self, result: Result) -> Outcome:
-        outputs, expected = self._shown, self.problem.saved_outputs
+        outputs = self._shown
+        expected: Mapping[str, Tensor] = self.problem.saved_outputs
         if result.status != "passed":
             outputs = self._latest if result.status == "failed" else {}
             expected = self._expected_now() if outputs else {}
@@ -178,7 +179,7 @@ def replay_of(
     case = manifest.case
     problem = saved_case(manifest, case, device) if case else dumped_problem(manifest, device)
     if reason := misfit(function, problem.op):
-        raise UsageError(f"the kernel has the wrong parameters: {reason}")
+        raise UsageError(f"{manifest.path}: the kernel has the wrong parameters: {reason}")
     require_memory(problem.bytes_needed())
     # Now, so that a bad file is never taken for a crash of the kernel.
     problem.values(manifest.draw)

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.lib import format as npy
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 
 from hwbench.captures.folders import file_in
-from hwbench.errors import UsageError, unknown
+from hwbench.errors import UsageError, describe, unknown
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -45,9 +45,8 @@ class Stored:
     def at(cls, folder: Path, text: str, name: str, dtype: str, shape: tuple[int, ...]) -> "Stored":
         """`text` is FILE, or FILE.safetensors:KEY if the key is not the buffer's name."""
         stem, keyed, key = text.partition(f"{_SAFETENSORS}:")
-        return cls(
-            file_in(folder, stem + _SAFETENSORS if keyed else text), key or name, dtype, shape
-        )
+        path = file_in(folder, stem + _SAFETENSORS if keyed else text)
+        return cls(path, key or name, dtype, shape)
 
     def __post_init__(self) -> None:
         suffix = self.path.suffix.lower()
@@ -90,9 +89,8 @@ class Stored:
     def _check_npy(self) -> None:
         with self.path.open("rb") as file:
             first = npy.read_magic(file) == (1, 0)
-            shape, _, dtype = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(
-                file
-            )
+            read_header = npy.read_array_header_1_0 if first else npy.read_array_header_2_0
+            shape, _, dtype = read_header(file)
             header_bytes = file.tell()
         if dtype.hasobject:
             raise UsageError("it holds pickled objects, which are never loaded")
@@ -125,5 +123,7 @@ class Stored:
             raise UsageError(f"{self.path}: {error}") from None
         except OSError as error:
             raise UsageError(f"{self.path}: {error.strerror or error}") from None
-        except (ValueError, SafetensorError) as error:
-            raise UsageError(f"{self.path}: not a whole {self.path.suffix} file: {error}") from None
+        # NumPy hands a header to Python's parser, whose errors are of many kinds.
+        except Exception as error:
+            cause = f"not a whole {self.path.suffix} file ({describe(error)})"
+            raise UsageError(f"{self.path}: {cause}") from None
