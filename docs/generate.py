@@ -15,7 +15,7 @@ from hwbench.plugins import registry
 from hwbench.suites import SUITES, suite_cases
 
 _NOTICE = "<!-- `make docs` writes this page from the code. -->"
-_COMMON = ("dtype", "values", "layout", "only", "grad")
+_COMMON = ("dtype", "values", "layout", "only", "grad", "gguf", "tensor")
 
 
 def ops_page() -> Iterator[str]:
@@ -38,6 +38,7 @@ def _facts(op: Op) -> Iterator[tuple[str, list[str]]]:
         yield title, [f"`{name}` {spec.dtype} {list(spec.shape)}" for name, spec in specs.items()]
     yield "Further values", [f"`{name}`" for name in op.extra_values if name not in VALUES]
     yield "Gradients", ["with `grad=true`" if op.differentiable else "none"]
+    yield "Real weights", ["with `gguf=FILE,tensor=NAME`"] if op.from_gguf else []
     yield "Cases", [f"{len(suite_cases(op, suite))} in `{suite}`" for suite in SUITES]
     for title, functions in (("Mutants", op.mutants), ("Honest variants", op.variants)):
         yield title, [function.__name__.replace("_", " ") for function in functions]

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from hwbench.errors import UsageError
 from hwbench.interface import OpenBackend
+from hwbench.lists import flattened, substituted
 from hwbench.opening import place
 from hwbench.plugins import registry
 from hwbench.settings import DEFAULT_TIMEOUT_S, Settings, Tolerance
@@ -28,6 +29,7 @@ def run(
     op: str | Sequence[str] = (),
     case: str | Sequence[str] = (),
     suite: str | Sequence[str] = (),
+    gguf: str | Sequence[str] = (),
     kernel: str | Sequence[str] = (),
     test: str = "all",
     cache: str = "cold",
@@ -59,7 +61,15 @@ def run(
     placement = placed(settings, device, replicate, jobs, ray, accelerator_type)
     outputs = Outputs.given(json=json, html=html, markdown=markdown, csv=csv, junit=junit)
     return execute(
-        settings, placement, outputs, op=op, case=case, suite=suite, kernel=kernel, resume=resume
+        settings,
+        placement,
+        outputs,
+        op=op,
+        case=case,
+        suite=suite,
+        kernel=kernel,
+        gguf=gguf,
+        resume=resume,
     )
 
 
@@ -103,10 +113,12 @@ def reference(op: str, /, **arguments: Any) -> Any:
         )
     from torch import Tensor
 
-    for name, value in arguments.items():
-        if isinstance(value, Tensor) and value.is_floating_point():
-            arguments[name] = value.double()
-    return definition.reference(**arguments)
+    wide = {
+        name: value.double()
+        for name, value in flattened(arguments).items()
+        if isinstance(value, Tensor) and value.is_floating_point()
+    }
+    return definition.reference(**substituted(arguments, wide))
 
 
 def open_backend(

@@ -6,7 +6,9 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from urllib.parse import quote, unquote
 
 from hwbench.errors import UsageError, unknown
 
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
 MAX_SIZE = 2**40
 _ID = re.compile(r"\s*(\w+)\s*(?:\[([^\[\]]*)\])?\s*")
 _SIZE = re.compile(r"\+?[1-9](_?[0-9])*([eE]\+?[0-9]+)?")
+_RESERVED = re.compile(r"[%,\[\]\s\x00-\x1f\x7f-\x9f\udc80-\udcff]")
 _SPELLINGS = {
     **dict.fromkeys(["fp16", "f16", "half"], "float16"),
     **dict.fromkeys(["fp32", "f32", "float"], "float32"),
@@ -37,9 +40,19 @@ class Case:
         return self.parameters[name]
 
 
-def make_case(op: Op, given: Mapping[str, Any]) -> Case:
-    """The case with these parameters, as values or as text, and the defaults for the rest."""
-    parameters = {**op.defaults, **{n: read_parameter(op, n, _spell(v)) for n, v in given.items()}}
+def make_case(op: Op, given: Mapping[str, Any], folder: Path | None = None) -> Case:
+    """The case with these parameters, as values or as text, and the defaults for the rest.
+
+    A file that it names is looked for from `folder`.
+    """
+    read = {name: read_parameter(op, name, _spell(value)) for name, value in given.items()}
+    if op.from_gguf and (read.get("gguf") or read.get("tensor")):
+        from hwbench.real_weights import file_of, settled
+
+        if folder and read.get("gguf"):
+            read["gguf"] = escaped(str(folder / file_of(read)))
+        read = settled(op, read)
+    parameters = {**op.defaults, **read}
     shown = (f"{name}={text}" for name, text in shown_parameters(op, parameters).items())
     case = Case(f"{op.name}[{','.join(shown)}]", op.name, parameters)
     if op.invalid and (reason := op.invalid(case)):
@@ -53,7 +66,7 @@ def shown_parameters(op: Op, parameters: Mapping[str, Any]) -> dict[str, str]:
     return {name: _spell(parameters[name]) for name in (*op.sizes, *op.type_options, *changed)}
 
 
-def parse_case(text: str, ops: Mapping[str, Op]) -> Case:
+def parse_case(text: str, ops: Mapping[str, Op], folder: Path | None = None) -> Case:
     malformed = UsageError(f"malformed case id {text!r}: write it as op[name=value,name=value]")
     match = _ID.fullmatch(text)
     if not match:
@@ -68,7 +81,16 @@ def parse_case(text: str, ops: Mapping[str, Op]) -> Case:
         if name in given:
             raise UsageError(f"case id {text!r} gives {name} twice")
         given[name] = value
-    return make_case(ops[match[1]], given)
+    return make_case(ops[match[1]], given, folder)
+
+
+def escaped(text: str) -> str:
+    """As it stands in an id: what would break one is written as in a URL, such as %2C."""
+    return _RESERVED.sub(lambda found: quote(found[0], errors="surrogateescape"), text)
+
+
+def unescaped(text: str) -> str:
+    return unquote(text, errors="surrogateescape")
 
 
 def _spell(value: Any) -> str:
@@ -81,6 +103,8 @@ def read_parameter(op: Op, name: str, text: str) -> Any:
     if name in op.sizes:
         return read_size(name, text)
     option = op.all_options[name]
+    if isinstance(option, str):
+        return escaped(unescaped(text))
     if isinstance(option, tuple | bool):
         return _read_choice(name, text, (True, False) if isinstance(option, bool) else option)
     number = read_number(name, text)

@@ -75,6 +75,10 @@ def run(
         list[str] | None, Option(metavar="ID", help="Such as 'softmax[cols=17]'. Repeatable.")
     ] = None,
     suite: Suites = None,
+    gguf: Annotated[
+        list[str] | None,
+        Option(metavar="FILE", help="Each distinct shape and format in this model. Repeatable."),
+    ] = None,
     kernel: Annotated[
         list[str] | None,
         Option(metavar="NAME", help="A name, FILE.py:FUNCTION or MODULE:FUNCTION. Repeatable."),
@@ -135,6 +139,7 @@ def run(
                 case=case or (),
                 suite=suite or (),
                 kernel=kernel or (),
+                gguf=gguf or (),
                 resume=resume,
                 progress=progress,
             )

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 # A tuple lists the choices, default first. Anything else is the default, and sets the type.
-Option = bool | int | float | tuple[str, ...]
+Option = bool | int | float | str | tuple[str, ...]
 
 DTYPES = ("float16", "bfloat16", "float32")
 LAYOUTS = ("contiguous", "transposed", "sliced", "strided", "misaligned", "far")
@@ -120,6 +120,9 @@ class Op:
     """For `hwbench.record`. Keys are torch functions, or endings of module class names. Values take
     the function's arguments, or the module and its output. They give a case's parameters or a list
     of such, or raise `NotImplementedError`."""
+    from_gguf: Callable[[int, int, int], Mapping[str, Any]] | None = None
+    """Lets the first input be a matrix from a GGUF file, whose rows the first size counts. From its
+    ggml type id, rows and row length, this gives parameters or raises `NotImplementedError`."""
 
     in_float32 = staticmethod(in_float32)
 
@@ -143,7 +146,9 @@ class Op:
     def _own_options(self) -> dict[str, Option]:
         values = (*VALUES, *self.extra_values)
         common: dict[str, Option] = {"dtype": DTYPES, "values": values, "layout": LAYOUTS}
-        return {**common, **self.options, **({"grad": False} if self.differentiable else {})}
+        gradients = {"grad": False} if self.differentiable else {}
+        stored = {"gguf": "", "tensor": ""} if self.from_gguf else {}
+        return {**common, **self.options, **gradients, **stored}
 
     @cached_property
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:

@@ -24,7 +24,12 @@ class Selection:
     """What the user named. Creating it checks every name that needs no device."""
 
     def __init__(
-        self, ops: Names = (), cases: Names = (), suites: Names = (), kernels: Names = ()
+        self,
+        ops: Names = (),
+        cases: Names = (),
+        suites: Names = (),
+        kernels: Names = (),
+        gguf: Names = (),
     ) -> None:
         self.named_ops = [registry().op(name).name for name in _listed(ops)]
         self.cases = [registry().case(text) for text in _listed(cases)]
@@ -39,6 +44,11 @@ class Selection:
                 self._from_files += read_suite(Path(suite).expanduser())
             elif suite not in SUITES:
                 raise unknown("suite", suite, [*SUITES, "FILE.yaml"])
+        self.gguf = _listed(gguf)
+        self.notes: list[str] = []
+        """What the GGUF files hold that cannot be checked."""
+        for file in self.gguf:
+            self._add_weights(file)
 
         self.chosen_ops = list(dict.fromkeys(self.named_ops or [case.op for case in self.cases]))
         """The ops that the user asked for by name, and which therefore must be checked."""
@@ -47,11 +57,23 @@ class Selection:
         if not self.ops or (not self.chosen_ops and set(self.suites) & set(SUITES)):
             self.ops = list(registry().ops)
 
+    def _add_weights(self, file: str) -> None:
+        from hwbench.real_weights import cases_in
+
+        able = {name: op for name, op in registry().ops.items() if op.from_gguf}
+        ops = [op for name, op in able.items() if name in (self.named_ops or able)]
+        if not ops:
+            raise UsageError(f"--gguf is for these ops only: {', '.join(able) or 'none'}")
+        cases, notes = cases_in(file, ops)
+        self._from_files += map(Request, cases)
+        self.notes += notes
+
     def requests(self, op: str, default_suites: Sequence[str]) -> Iterator[Request]:
         named = [Request(case) for case in self.cases if case.op == op]
         yield from named
-        yield from (request for request in self._from_files if request.case.op == op)
-        for suite in self.suites or (() if named else default_suites):
+        from_files = [request for request in self._from_files if request.case.op == op]
+        yield from from_files
+        for suite in self.suites or (() if named or from_files else default_suites):
             for case in suite_cases(registry().op(op), suite):
                 yield Request(case, may_time=suite != "edge")
 

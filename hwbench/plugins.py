@@ -74,10 +74,10 @@ class Registry:
     def op(self, name: str) -> Op:
         return self._named("op", name, self.ops)
 
-    def case(self, text: str) -> Case:
+    def case(self, text: str, folder: Path | None = None) -> Case:
         if (name := text.partition("[")[0].strip()).isidentifier():
             self.op(name)
-        return parse_case(text, self.ops)
+        return parse_case(text, self.ops, folder)
 
     def _named(self, kind: str, name: str, found: dict[str, _Item]) -> _Item:
         if name not in found:

@@ -51,6 +51,7 @@ def execute(
     case: Names,
     suite: Names,
     kernel: Names,
+    gguf: Names,
     resume: bool,
     progress: Progress = lambda *_: None,
 ) -> Report:
@@ -70,7 +71,7 @@ def execute(
     with closing(_fleet(settings, placement)) as fleet:
         # The workers import torch while we do.
         fleet.start()
-        selection = Selection(op, case, suite, kernel)
+        selection = Selection(op, case, suite, kernel, gguf)
         if settings.bitwise and len(selection.kernels) != 2:
             raise UsageError("--bitwise compares two different kernels: give --kernel twice")
         teams = fleet.teams()
@@ -79,7 +80,9 @@ def execute(
             team.steps = plan(selection, settings, backend, team.lanes[0].ops_implemented)
         environment = _environment(settings, placement, selection, teams)
         environment.notes = fleet.notes
-        outputs.check(inputs=[*map(Path, environment.sources), *map(Path, selection.suites)])
+        environment.notes += selection.notes
+        read = [*map(Path, environment.sources), *map(Path, selection.suites)]
+        outputs.check(inputs=[*read, *_weight_files(teams)])
         ledger = Ledger(environment, teams, placement.replicate, settings.bitwise)
         _begin(ledger, outputs.json, earlier)
         try:
@@ -109,6 +112,16 @@ def _fleet(settings: Settings, placement: Placement) -> Fleet:
     return Cluster(settings, placement)
 
 
+def _weight_files(teams: Sequence[Team]) -> dict[Path, tuple[int, int]]:
+    cases = (step.case.parameters for team in teams for step in team.steps)
+    if not (naming := [parameters for parameters in cases if parameters.get("gguf")]):
+        return {}
+    from hwbench.gguf_file import stamp
+    from hwbench.real_weights import file_of
+
+    return {path: stamp(path) for path in sorted(set(map(file_of, naming)))}
+
+
 def _environment(
     settings: Settings, placement: Placement, selection: Selection, teams: Sequence[Team]
 ) -> Environment:
@@ -121,14 +134,17 @@ def _environment(
         case=[named.id for named in selection.cases],
         suite=selection.suites,
         kernel=selection.kernels,
+        gguf=selection.gguf,
     )
     environment.command = f"{what} {shlex.join(placement.options())}".rstrip()
     kernels = {kernel for team in teams for step in team.steps for kernel in step.kernels}
     environment.sources = digests(sorted(filter(is_user_kernel, kernels)))
+    # Too large to hash, so a file of weights is known by its size and time.
+    stamps = "".join(f" {stamp}" for stamp in _weight_files(teams).values())
     try:
         # Without the placement: a run may carry on with other devices.
         environment.fingerprint = hashlib.sha256(
-            f"{what} {placement.replicate}".encode()
+            f"{what} {placement.replicate}{stamps}".encode()
         ).hexdigest()
     except UnicodeEncodeError:
         raise UsageError(

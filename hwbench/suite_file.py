@@ -99,7 +99,7 @@ class _Reader:
         if isinstance(entry, ScalarNode):
             fields, text = shared, self._text(entry)
             with self._at(entry):
-                cases = [registry().case(text)]
+                cases = [registry().case(text, self.path.parent)]
         else:
             fields = {**shared, **self._fields(entry)}
             cases = self._cases(entry, fields)
@@ -124,7 +124,8 @@ class _Reader:
                     read_parameter(op, name, text)
         texts = ([text for _, text in sweep] for sweep in sweeps.values())
         with self._at(entry):
-            return [make_case(op, dict(zip(sweeps, row, strict=True))) for row in product(*texts)]
+            rows = (dict(zip(sweeps, row, strict=True)) for row in product(*texts))
+            return [make_case(op, given, self.path.parent) for given in rows]
 
     def _kernels(self, fields: _Fields) -> tuple[tuple[str, str], ...]:
         if "kernels" not in fields:

@@ -6,7 +6,9 @@ import subprocess
 import sys
 import textwrap
 from functools import cache
+from pathlib import Path
 
+import numpy as np
 import torch
 
 from hwbench.bench import Bench
@@ -39,6 +41,12 @@ def rms_norm(x, weight, eps):
 
 def softmax(x):
     return x.float().softmax(-1).to(x.dtype)
+
+
+def ggml_blocks(format):
+    """Random blocks, and ggml's own decoding of them."""
+    with np.load(Path(__file__).with_name("data") / "ggml-blocks.npz") as data:
+        return tuple(torch.from_numpy(data[f"{format}_{part}"]) for part in ("blocks", "values"))
 
 
 def command(*arguments, cwd=None, **environment):

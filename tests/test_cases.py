@@ -67,7 +67,11 @@ def test_edge_suite_varies_every_parameter(name):
     assert seen["layout"] >= set(LAYOUTS)
     assert seen["values"] >= set(op.options.get("values", VALUES))
     fixed = [key for key, option in op.options.items() if option in [(op.defaults[key],)]]
-    assert all(len(values) > 1 for key, values in seen.items() if key not in ("only", *fixed))
+    assert all(
+        len(values) > 1
+        for key, values in seen.items()
+        if key not in ("only", "gguf", "tensor", *fixed)
+    )
     if len(op.tensor_shapes) > 1:
         assert seen["only"] > {key for key, shape in op.tensor_shapes.items() if shape}
     for size in op.sizes:

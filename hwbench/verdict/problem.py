@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hwbench.case import Case
 from hwbench.device import Device
-from hwbench.errors import BrokenReference, describe
+from hwbench.errors import BrokenReference, Unavailable, UsageError, describe
 from hwbench.kernels import fills_outputs
 from hwbench.lists import flattened, substituted, whole_name
 from hwbench.op import Input, Op, Output, gradient_of
@@ -122,13 +122,27 @@ class Problem:
             self._values.pop(0, None)
         if draw not in self._values:
             key, device = f"{self.case.id}/{self.seed}/{draw}", self.device
-            self._values[draw] = {
-                name: generate(spec, f"{key}/{name}", device.reference_device).to(
-                    device.torch_device
-                )
-                for name, spec in self.inputs.items()
-            }
+            values = self._from_file(draw) if self.op.from_gguf and self.case["gguf"] else {}
+            for name, spec in self.inputs.items():
+                if name not in values:
+                    made = generate(spec, f"{key}/{name}", device.reference_device)
+                    values[name] = made.to(device.torch_device)
+            self._values[draw] = values
         return self._values[draw]
+
+    def _from_file(self, draw: int) -> dict[str, Tensor]:
+        from hwbench.real_weights import stored_tensor
+
+        name, spec = next(iter(self.inputs.items()))
+        try:
+            data = stored_tensor(self.case.parameters).read(spec.numel)
+        except UsageError as error:
+            # It has changed since the run was planned, or this is another machine.
+            raise Unavailable(str(error)) from None
+        # Each draw moves the rows on by one, so that an answer left from the last call is wrong.
+        return {
+            name: torch.from_numpy(data).view(spec.shape).roll(draw, 0).to(self.device.torch_device)
+        }
 
     def expected(self, draw: int, got: Mapping[str, Tensor] | None = None) -> Iterable[Piece]:
         """Small answers are kept for the next kernel. Large ones never exist whole.

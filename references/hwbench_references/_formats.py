@@ -176,6 +176,13 @@ def misfit(size: str, k: int, name: str) -> str | None:
     return f"{size} must be a multiple of {values}, the block of {name}" if k % values else None
 
 
+def stored_matrix(ggml_id: int, rows: int, k: int) -> dict[str, int | str]:
+    for name, format in FORMATS.items():
+        if format.ggml_id == ggml_id:
+            return {"rows": rows, "k": k, "format": name}
+    raise NotImplementedError(f"its format is not one of {', '.join(FORMATS)}")
+
+
 def random_blocks(draw: Draw, name: str, rows: int, k: int, exponents: range) -> Tensor:
     """Random codes. A quarter of the scales are negative."""
 

@@ -20,6 +20,12 @@ def reference(blocks: Tensor, format: str) -> Tensor:
     return decoded(blocks, format).double()
 
 
+def answer(blocks: Tensor, format: str) -> dict[str, tuple[Tensor, Tensor]]:
+    values = decoded(blocks, format)
+    # A damaged file may hold a scale that is not finite, and devices differ on a NaN's bits.
+    return {"values": (values, values.isnan())}
+
+
 def arguments(case: Case) -> dict[str, Any]:
     format, scales = case["format"], _SCALES[case["values"]]
     blocks = _formats.weights_input(format, case["rows"], case["k"], scales)
@@ -79,7 +85,7 @@ OP = Op(
     arguments=arguments,
     outputs=lambda case: {"values": Output((case["rows"], case["k"]), "float32")},
     reference=reference,
-    answer=lambda blocks, format: {"values": (decoded(blocks, format), 0.0)},
+    answer=answer,
     independent_axes=[{"blocks": 0, "values": 0}],
     flops=lambda case: case["rows"] * case["k"],
     suites={
@@ -106,5 +112,6 @@ OP = Op(
         row_stride_ignored,
     ],
     variants=[in_float32, signs_applied_last],
+    from_gguf=_formats.stored_matrix,
     invalid=lambda case: _formats.misfit("k", case["k"], case["format"]),
 )

@@ -178,5 +178,6 @@ OP = Op(
         row_stride_ignored,
     ],
     variants=[decoded_first, truncated_as_in_ggml],
+    from_gguf=_formats.stored_matrix,
     invalid=lambda case: _formats.misfit("k", case["k"], case["format"]),
 )

@@ -1,6 +1,7 @@
 """The ops on ggml's blocks. Weights are decoded to float32, and then multiplied."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,6 +11,8 @@ from hwbench_portable import quant_formats
 from hwbench_portable.quant_formats import IQ1_M_DELTA, Q8_1, format_named
 from hwbench_portable.torch_kernels import _full_precision
 
+# Decoding holds several temporaries of this many values.
+_MOST_AT_ONCE = 1 << 25
 # These are constants to torch.compile, which cannot trace the code that makes them.
 _codebook = torch.compiler.assume_constant_result(lambda *key: quant_formats.codebook(*key))
 _sign_patterns = torch.compiler.assume_constant_result(lambda on: quant_formats.sign_patterns(on))
@@ -113,9 +116,17 @@ _DECODERS: dict[str, Callable[[_Blocks], Tensor]] = {
 }
 
 
+def _by_rows(blocks: Tensor, format: str, use: Callable[[Tensor], Tensor], axis: int) -> Tensor:
+    k = quant_formats.decoded_shape(blocks, format_named(format))[1]
+    parts = [
+        use(_DECODERS[format](_Blocks(rows, format)).reshape(len(rows), k))
+        for rows in blocks.split(_MOST_AT_ONCE // max(k, 1) + 1)
+    ]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
+
+
 def dequantize(blocks: Tensor, format: str) -> Tensor:
-    shape = quant_formats.decoded_shape(blocks, format_named(format))
-    return _DECODERS[format](_Blocks(blocks, format)).reshape(shape)
+    return _by_rows(blocks, format, lambda values: values, 0)
 
 
 def quantize_q8_1(x: Tensor) -> Tensor:
@@ -142,7 +153,7 @@ def _product(x: Tensor, weights: Tensor) -> Tensor:
 
 def quant_matvec(weights: Tensor, x: Tensor, format: str) -> Tensor:
     quant_formats.matvec_shape(weights, x, format_named(format))
-    return _product(_activations(x), dequantize(weights, format))
+    return _by_rows(weights, format, partial(_product, _activations(x)), 1)
 
 
 def expert_grouped(

@@ -143,7 +143,7 @@ def _iq1_m(
 def _nibbles(
     data: tl.tensor, tables: tl.tensor, block: tl.tensor, octet: tl.tensor, lane: tl.tensor
 ) -> tl.tensor:
-    """Codebook entries, from codes that start at `block`. Of each 16 bytes, low nibbles are first."""
+    """From codes that start at `block`. Of each 16 bytes, the low nibbles come first."""
     codes = _byte(data, block + 16 * (octet >> 2) + 8 * (octet & 1) + lane)
     return _entry(tables, codes >> 2 * (octet & 2) & 15)
 

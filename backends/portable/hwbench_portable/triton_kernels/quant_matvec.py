@@ -10,7 +10,7 @@ from torch import Tensor
 from hwbench import Device
 from hwbench_portable.quant_formats import Format, format_named, matvec_shape, require_present
 from hwbench_portable.triton_kernels.blocks import decode, decoding, half_at, signed_bytes
-from hwbench_portable.triton_kernels.launching import grid_of
+from hwbench_portable.triton_kernels.launching import grid_of, warps_for
 
 # tl.dot needs 16 a side.
 _ROWS, _COLS, _DEPTH = 16, 16, 128
@@ -69,7 +69,7 @@ def _kernel(
 def multiply(
     device: Device, format: Format, weights: Tensor, x: Tensor, y: Tensor, span: Tensor, cols: int
 ) -> None:
-    """Fills rows span[0] to span[1] of y from those of x. `cols` is a guess at how many they are."""
+    """Fills rows span[0] to span[1] of y from those of x. `cols` is a guess at their number."""
     rows, k = y.shape[1], x.shape[1] // 36 * 32
     if k > _LONGEST_K:
         raise NotImplementedError(f"needs k of at most {_LONGEST_K}")
@@ -79,6 +79,8 @@ def multiply(
         ROWS=_ROWS,
         COLS=_COLS,
         DEPTH=_DEPTH,
+        # With more to a thread, chips that have no float32 matrix unit run out of registers.
+        num_warps=warps_for(device, _ROWS * _DEPTH, per_thread=8),
         num_stages=1,
     )
 

@@ -1,0 +1,183 @@
+"""Real weights: cases that name a tensor in a GGUF file, and `hwbench run --gguf`."""
+
+import struct
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+import hwbench
+from hwbench.plan import Selection
+from hwbench.plugins import registry
+from hwbench.verdict.problem import Problem
+from hwbench_portable.torch_kernels.quantised import dequantize, quant_matvec
+from support import bench, case_of, command, evaluate, ggml_blocks, results_in, write
+
+IQ2_XS, IQ4_NL, Q2_0 = 17, 20, 42
+
+
+def save(path, tensors, **writer_options):
+    """Each tensor is its ggml id, its shape in values, and its bytes."""
+    writer = gguf.GGUFWriter(path, "test", **writer_options)
+    writer.add_token_list(["a", "bc", "é"])
+    writer.add_token_scores([0.5, 1.5, 2.5])
+    for name, (ggml_id, shape, data) in tensors.items():
+        writer.add_tensor(name, data.view(np.int8), raw_shape=shape, raw_dtype=ggml_id)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+@pytest.fixture
+def model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks = {name: ggml_blocks(name)[0].numpy() for name in ("IQ2_XS", "IQ4_NL", "Q2_0")}
+    tensors = {
+        "norm": (0, (8,), np.ones(8, np.float32)),
+        "blk.0.up": (IQ2_XS, (4, 1280), blocks["IQ2_XS"]),
+        "blk.1.up": (IQ2_XS, (4, 1280), blocks["IQ2_XS"][::-1].copy()),
+        "ragged": (IQ2_XS, (2, 300), blocks["IQ2_XS"]),
+        "future": (77, (2, 256), blocks["IQ2_XS"]),
+        "experts, [all]": (IQ4_NL, (2, 5, 512), blocks["IQ4_NL"]),
+        "blk.0.down": (Q2_0, (2, 2560), blocks["Q2_0"]),
+        "blk.1.down": (Q2_0, (2, 2560), blocks["Q2_0"]),
+    }
+    return save(tmp_path / "model.gguf", tensors)
+
+
+@pytest.mark.parametrize("test", ["precision", pytest.param("all", marks=pytest.mark.slow)])
+def test_a_run_takes_each_shape_and_format_once_and_names_the_rest(model, test):
+    options = ["--backend", "cpu", "--op", "quant_matvec", "--test", test, "--json", "out.json"]
+    done = command("run", "--gguf", "model.gguf", *options)
+    assert done.returncode == 0, done.stderr
+    results = results_in(model.with_name("out.json"))
+    assert [result["case"].partition("[")[2] for result in results] == [
+        "rows=4,k=1280,cols=1,format=IQ2_XS,gguf=model.gguf,tensor=blk.0.up]",
+        "rows=5,k=512,cols=1,format=IQ4_NL,gguf=model.gguf,tensor=experts%2C%20%5Ball%5D]",
+        "rows=2,k=2560,cols=1,format=Q2_0,gguf=model.gguf,tensor=blk.0.down]",
+    ]
+    assert {(r["status"], bool(r["timing"])) for r in results} == {("passed", test == "all")}
+    said = " ".join(done.stdout.split())
+    for left in ("F32 1×8 (norm)", "ggml type 77 2×256 (future)", "k must be a multiple of 256"):
+        assert left in said
+
+
+@pytest.mark.parametrize(("tensor", "format"), [("blk.0.up", "IQ2_XS"), ("blk.1.down", "Q2_0")])
+def test_the_kernel_gets_the_bytes_of_the_file(model, tensor, format):
+    case = case_of(f"dequantize[gguf=model.gguf,tensor={tensor}]")
+    problem = Problem(registry().op(case.op), case, 0, bench().device)
+    assert torch.equal(problem.values(0)["blocks"].flatten(), ggml_blocks(format)[0].flatten())
+    assert evaluate(case.id, dequantize).status == "passed"
+
+
+def test_a_remembered_answer_fails_on_real_weights_too(model):
+    answers = []
+
+    def kernel(blocks, format):
+        answers.append(dequantize(blocks, format))
+        return answers[0].clone()
+
+    assert evaluate("dequantize[gguf=model.gguf,tensor=blk.0.up]", kernel).status == "failed"
+
+
+def test_a_failure_shrinks_to_the_first_rows(model):
+    def kernel(weights, x, format):
+        return quant_matvec(weights, x, format) * 1.01
+
+    case = "quant_matvec[gguf=model.gguf,tensor=blk.0.up,cols=3]"
+    with pytest.raises(AssertionError, match=r"rows=1,k=1280,cols=1,format=IQ2_XS,gguf="):
+        hwbench.check("quant_matvec", kernel, backend="cpu", case=case)
+
+
+def test_ids_can_be_pasted_whatever_the_file_is_called(model):
+    renamed = model.rename(model.with_name("modèle [v2], 100%2C.gguf"))
+    cases = Selection(gguf=renamed.name).cases_of("dequantize", ["smoke"])
+    assert len(cases) == 3
+    assert "modèle" in cases[0].id
+    assert [case_of(case.id) for case in cases] == cases
+    assert evaluate(cases[1].id, dequantize).status == "passed"
+
+
+def test_a_suite_finds_the_model_from_its_own_folder(model):
+    suite = write(
+        model.parent / "suites" / "real.yaml",
+        """
+        cases:
+          - {op: quant_matvec, gguf: ../model.gguf, tensor: blk.0.up, cols: [1, 8]}
+          - quant_matvec[gguf=../model.gguf,tensor=blk.0.down]
+        """,
+    )
+    cases = Selection(suites=str(suite)).cases_of("quant_matvec", [])
+    assert [(case["k"], case["cols"]) for case in cases] == [(1280, 1), (1280, 8), (2560, 1)]
+
+
+@pytest.mark.parametrize(
+    ("parameters", "message"),
+    [
+        ("gguf=model.gguf", "go together"),
+        ("tensor=norm", "go together"),
+        ("gguf=other.gguf,tensor=norm", "cannot read other.gguf: No such file"),
+        ("gguf=.,tensor=norm", "not a file"),
+        ("gguf=model.gguf,tensor=blk.0.upp", "no tensor 'blk.0.upp'. Nearest: blk.0.up"),
+        ("gguf=model.gguf,tensor=norm", "norm is F32: its format is not one of IQ2_XXS"),
+        ("gguf=model.gguf,tensor=future", "future is ggml type 77"),
+        ("gguf=model.gguf,tensor=ragged", "k must be a multiple of 256"),
+        ("gguf=model.gguf,tensor=blk.0.up,rows=5", "has rows=4, not 5"),
+        ("gguf=model.gguf,tensor=blk.0.up,k=256", "has k=1280, not 256"),
+        ("gguf=model.gguf,tensor=blk.0.up,format=IQ2_S", "has format=IQ2_XS, not IQ2_S"),
+    ],
+)
+def test_a_case_that_the_file_cannot_serve(model, parameters, message):
+    with pytest.raises(hwbench.UsageError, match=message):
+        case_of(f"quant_matvec[{parameters}]")
+
+
+def test_a_file_cut_anywhere_is_called_truncated(model):
+    whole = model.read_bytes()
+    for length in [*range(4, 700, 7), *range(700, len(whole), 501), len(whole) - 1]:
+        cut = model.with_name(f"{length}.gguf")
+        cut.write_bytes(whole[:length])
+        with pytest.raises(hwbench.UsageError, match="is truncated"):
+            Selection(gguf=cut)
+
+
+def test_files_that_are_no_model(model):
+    def header(tensors, keys, version=3):
+        return b"GGUF" + struct.pack("<IQQ", version, tensors, keys)
+
+    def array(kind, count):
+        return header(0, 1) + struct.pack("<Q1sIIQ", 1, b"a", 9, kind, count)
+
+    for at, (data, message) in enumerate(
+        [
+            (b"", "not a GGUF file"),
+            (b"version https://git-lfs.github.com/spec/v1\n", "not a GGUF file"),
+            (header(0, 0, version=9), "version 9"),
+            (header(2**60, 0), "over 100,000 tensors"),
+            (array(8, 2**60), "over 10,000,000 strings"),
+            (header(0, 0), "no tensor that can be checked"),
+            (b"GGUF" + struct.pack(">IQQ", 3, 0, 0), "big-endian"),
+        ]
+    ):
+        (path := model.with_name(f"{at}.gguf")).write_bytes(data)
+        with pytest.raises(hwbench.UsageError, match=message):
+            Selection(gguf=path)
+    with pytest.raises(hwbench.UsageError, match="only: dequantize, quant_matvec"):
+        Selection("softmax", gguf=model)
+
+
+def test_a_file_that_goes_missing_is_not_the_kernels_fault(model):
+    case = case_of("dequantize[gguf=model.gguf,tensor=blk.1.up]")
+    model.unlink()
+    result = bench().evaluate(case, "torch", timed=False)
+    assert (result.status, result.reason[:22]) == ("skipped", "cannot read model.gguf")
+
+
+def test_results_are_not_written_over_the_model(model):
+    before = model.read_bytes()
+    with pytest.raises(hwbench.UsageError, match=r"model\.gguf"):
+        hwbench.run(backend="cpu", gguf=model, csv=model)
+    assert model.read_bytes() == before
