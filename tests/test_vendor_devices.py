@@ -1,9 +1,6 @@
 """The ROCm and Ascend device paths, against stand-ins for what the vendors' packages provide."""
 
 import sys
-from contextlib import contextmanager
-from importlib.machinery import ModuleSpec
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +11,10 @@ from hwbench.bench import Bench
 from hwbench.opening import open_device
 from hwbench.plugins import registry
 from hwbench.settings import Settings
-from support import write
+from hwbench.timing.timers import Subject, TimerUnavailable
+from hwbench_npu.chips import chip
+from npu_stand_in import VECTOR_CORE_FAULT, Npu
+from support import evaluate, softmax, write
 
 
 def device_module(**properties):
@@ -28,25 +28,11 @@ def device_module(**properties):
 
 @pytest.fixture
 def npu(monkeypatch):
-    @contextmanager
-    def profile(activities, on_trace_ready):
-        yield
-        write(
-            Path(on_trace_ready) / "run_ascend_pt/ASCEND_PROFILER_OUTPUT/kernel_details.csv",
-            "Name,Type,Start Time(us),Duration(us)\nInvert,Invert,1766678400000001.234\t,2.5\n",
-        )
-
-    module = device_module(L2_cache_size=192 << 20, vector_core_num=48)
-    profiler = SimpleNamespace(
-        profile=profile, ProfilerActivity=SimpleNamespace(NPU=1), tensorboard_trace_handler=str
-    )
-    package = SimpleNamespace(
-        __spec__=ModuleSpec("torch_npu", None), __version__="2.7.1", npu=module, profiler=profiler
-    )
-    monkeypatch.setitem(sys.modules, "torch_npu", package)
+    module = Npu()
+    monkeypatch.setitem(sys.modules, "torch_npu", module.package())
     monkeypatch.setattr(torch, "get_device_module", lambda kind: module)
     monkeypatch.delenv("TILE_FWK_DEVICE_ID", raising=False)
-    yield
+    yield module
     sys.modules.pop("hwbench_npu.device", None)
 
 
@@ -71,10 +57,81 @@ def test_a_device_variable_that_is_not_an_integer(monkeypatch):
         opened("npu")
 
 
+def test_each_reason_for_having_no_npu_is_named(npu, monkeypatch, tmp_path):
+    npu.count = 0
+    with pytest.raises(hwbench.Unavailable, match=r"finds no NPU.*npu-smi.*--mode sim"):
+        opened("npu")
+    monkeypatch.delitem(sys.modules, "torch_npu")
+    write(tmp_path / "torch_npu.py", "raise ImportError('libhccl.so: cannot open\\n it')")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(hwbench.Unavailable, match=r"\(libhccl.so: cannot open it\): install CANN"):
+        opened("npu")
+    monkeypatch.setitem(sys.modules, "torch_npu", None)
+    with pytest.raises(hwbench.Unavailable, match="torch_npu is not installed"):
+        opened("npu")
+
+
 def test_the_npu_describes_itself_and_reads_its_profilers_table(npu):
+    device = opened("npu", 3)
+    assert (device.name, device.details["torch_npu"]) == ("Ascend910B1", "2.7.1")
+    assert (device.reference_device, device.cache_bytes) == ("cpu", 192 << 20)
+    # So the launches that the compiler checks are those that the device gets.
+    assert device.limits == chip("Ascend910B1").limits
+    device.synchronize()
+    assert (npu.current, npu.synchronized) == (3, [3])
+    assert device.trace(lambda: npu.launch("add, fused", 2500)) == [
+        ("add, fused", 1766678400000001234, 1766678400000003734)
+    ]
+
+
+def timers_of(npu):
+    """The profiler and the events. The profiler's marker is a tensor, which the CPU has to hold."""
     device = opened("npu")
-    assert (device.limits["programs"], device.reference_device) == (48, "cpu")
-    assert device.trace(lambda: None) == [("Invert", 1766678400000001234, 1766678400000003734)]
+    device.torch_device = "cpu"
+    profiler, events = device._timers()
+    profiler._marker = SimpleNamespace(bitwise_not_=lambda: npu.launch("Invert", 1500))
+    return profiler, events
+
+
+def test_both_npu_timers_count_every_stream_and_leave_out_the_flush(npu):
+    def on_two_streams():
+        npu.launch("short", 7_000)
+        npu.launch("long", 90_000, stream=1)
+
+    def flush():
+        npu.launch("ReduceSum", 500_000)
+
+    calls = [Subject(lambda: npu.launch("kernel", 2_001), flush), Subject(on_two_streams, flush)]
+    for timer in timers_of(npu):
+        assert timer.measure(calls) == pytest.approx([2.001, 90])
+
+
+def test_an_npu_profiler_that_writes_no_table_gives_way_to_events(npu):
+    npu.profiles = False
+    (profiler, events), calls = timers_of(npu), [Subject(lambda: npu.launch("kernel", 4_000))]
+    with pytest.raises(TimerUnavailable, match="0 of 2 markers"):
+        profiler.measure(calls)
+    assert events.measure(calls) == pytest.approx([4])
+
+
+def test_an_npu_error_code_is_a_crash_that_costs_the_worker_its_device(npu):
+    def faulty(x):
+        npu.fault = VECTOR_CORE_FAULT
+        return softmax(x)
+
+    for timer in timers_of(npu):
+        with pytest.raises(RuntimeError, match="507035"):
+            timer.measure([Subject(lambda: faulty(torch.ones(1)))])
+        npu.fault = None
+    on = Bench(Settings("npu"))
+    on.device.torch_device, on.device.free_bytes = "cpu", lambda: 1 << 30
+    assert (evaluate("softmax[rows=2,cols=8]", softmax, on).status, on.healthy()) == (
+        "passed",
+        True,
+    )
+    result = evaluate("softmax[rows=2,cols=8]", faulty, on)
+    assert (result.status, on.healthy()) == ("crashed", False)
+    assert "error code is 507035 [Error]: The vector core execution is abnormal" in result.reason
 
 
 def test_a_rocm_build_belongs_to_the_rocm_backend(monkeypatch):

@@ -1,0 +1,80 @@
+"""torch_npu as its documentation and source describe it, over a clock that only kernels advance."""
+
+import csv
+from collections import defaultdict
+from contextlib import contextmanager
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import SimpleNamespace
+
+COLUMNS = ["Device_id", "Name", "Type", "Accelerator Core", "Start Time(us)", "Duration(us)"]
+VECTOR_CORE_FAULT = (
+    "npuSynchronizeDevice:NPUStream.cpp:435 NPU function error: aclrtSynchronizeDevice, "
+    "error code is 507035\n[Error]: The vector core execution is abnormal."
+)
+
+
+class Npu:
+    """`torch_npu.npu`. Kernels queue on streams, and a fault shows at each later wait."""
+
+    def __init__(self):
+        self.count, self.current, self.synchronized = 4, None, []
+        self.fault, self.profiles = None, True
+        self._now_ns, self._busy_until = 1_766_678_400_000_001_234, defaultdict(int)
+        self._ran = []
+
+    def package(self):
+        profiler = SimpleNamespace(
+            profile=self._profile,
+            ProfilerActivity=SimpleNamespace(NPU="npu"),
+            tensorboard_trace_handler=Path,
+        )
+        spec = ModuleSpec("torch_npu", None)
+        return SimpleNamespace(__spec__=spec, __version__="2.7.1", npu=self, profiler=profiler)
+
+    def launch(self, name, length_ns, stream=0):
+        start = max(self._now_ns, self._busy_until[stream])
+        self._busy_until[stream] = start + length_ns
+        self._ran.append((stream, name, start, length_ns))
+
+    def is_available(self):
+        return self.count > 0
+
+    def device_count(self):
+        return self.count
+
+    def set_device(self, device):
+        self.current = device
+
+    def get_device_properties(self, device):
+        return SimpleNamespace(name="Ascend910B1", L2_cache_size=192 << 20, vector_core_num=48)
+
+    def synchronize(self, device=None):
+        self.synchronized.append(device)
+        if self.fault:
+            raise RuntimeError(self.fault)
+        self._now_ns = max([self._now_ns, *self._busy_until.values()])
+
+    def Event(self, enable_timing=False):
+        assert enable_timing
+        event = SimpleNamespace()
+        event.record = lambda: setattr(event, "ns", max(self._now_ns, self._busy_until[0]))
+        event.elapsed_time = lambda end: (end.ns - event.ns) / 1e6
+        return event
+
+    @contextmanager
+    def _profile(self, *, activities, on_trace_ready):
+        assert activities == ["npu"]
+        self._ran.clear()
+        yield
+        # Where its analysis fails, torch_npu logs that, and writes no table.
+        if not self.profiles:
+            return
+        folder = on_trace_ready / "host_1_20260101_ascend_pt/ASCEND_PROFILER_OUTPUT"
+        folder.mkdir(parents=True)
+        with (folder / "kernel_details.csv").open("w", newline="") as file:
+            table = csv.writer(file)
+            table.writerow(COLUMNS)
+            for _, name, start, length in sorted(self._ran, key=lambda ran: ran[0]):
+                at = f"{start // 1000}.{start % 1000:03}\t"
+                table.writerow([self.current, name, name, "AI_VECTOR_CORE", at, length / 1000])

@@ -1,0 +1,60 @@
+"""What the compilers said, in the terminal and in each report."""
+
+import csv
+
+import pytest
+
+from hwbench.results import Build, Traffic
+from hwbench.terminal.report import show
+from made_up import invoke, report, result, saved
+
+NOTE = "not compiler-checked: it is not installed"
+
+
+def simulated(rows, *figures, **fields):
+    builds = [Build(function="f", compiler="acme 1.0", **given) for given in figures]
+    moved = Traffic(launches=2, bytes_loaded=123456, bytes_stored=123456, least_bytes=100)
+    return result(rows, mode="sim", device="cuda:sim", builds=builds, traffic=moved, **fields)
+
+
+def shown(capsys, *results):
+    show(report(list(results)))
+    return capsys.readouterr().out.splitlines()
+
+
+def test_the_table_shows_the_most_that_any_function_needs_within_100_columns(capsys):
+    first = {"registers": 256, "shared_bytes": 512, "spills": 0}
+    second = {"registers": 40, "shared_bytes": 65536, "spills": 1200}
+    lines = shown(
+        capsys,
+        simulated(1, first, second, kernel="a/long/path/to/mine.py:softmax", error_ratio=0.5),
+        result(2, status="unsupported", mode="sim", device="cuda:sim"),
+    )
+    assert max(map(len, lines)) <= 100
+    assert lines[2].split()[-3:] == ["regs", "shared", "spills"]
+    assert lines[4].split()[-4:] == ["256", "65.5", "kB", "1200"]
+    assert "1 result was compiler-checked by acme 1.0." in lines
+
+
+def test_where_only_some_were_checked_the_table_says_which(capsys):
+    unchecked = [simulated(rows, notes=[NOTE], kernel=f"k{rows}") for rows in (2, 3)]
+    lines = shown(capsys, simulated(1, {}), *unchecked)
+    assert [line.endswith("checked") for line in lines if " passed " in line] == [
+        True,
+        False,
+        False,
+    ]
+    assert [line for line in lines if "not installed" in line] == [f"2 results were {NOTE}"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "times"), [("html", 1), ("markdown", 1), ("csv", 2), ("junit", 2)]
+)
+def test_each_report_says_what_was_checked_and_what_was_not(tmp_path, kind, times):
+    results = [simulated(1, {"registers": 24}), *(simulated(n, notes=[NOTE]) for n in (2, 3))]
+    file = saved(tmp_path / "in.json", results)
+    assert invoke("report", file, f"--{kind}", tmp_path / "out") == (0, "")
+    text = (tmp_path / "out").read_text()
+    assert (text.count("compiler-checked: 24 registers"), text.count(NOTE)) == (1, times)
+    if kind == "csv":
+        assert [row["registers"] for row in csv.DictReader(text.splitlines())] == ["24", "", ""]
