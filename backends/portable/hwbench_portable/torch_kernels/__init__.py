@@ -16,6 +16,8 @@ from hwbench_portable.operands import aligned
 
 _ELSEWHERE = {
     "swin_stage": "image",
+    **dict.fromkeys(["clip_grad_norm", "adamw"], "training"),
+    **dict.fromkeys(["argmax", "sample"], "decoding"),
     **dict.fromkeys(["dequantize", "quantize_q8_1", "quant_matvec", "expert_grouped"], "quantised"),
 }
 _LONGEST_STRIDE = 1 << 24
