@@ -64,6 +64,11 @@ def refused(folder, cause):
         ("factor: 2", "factor: &a [*a]", "a single value"),
         ("scalars:", "seed: 1\nscalars:", "needs `case:`"),
         ("scalars:", "case: softmax\nscalars:", "does not go with `case:`"),
+        (
+            "scalars:\n  factor: 2",
+            "case: dequantize[gguf=../a.gguf,tensor=w]",
+            "cannot name a file",
+        ),
         ("scalars:", "op: softmx\nscalars:", "Did you mean softmax?"),
         ("scalars:", LAUNCH % "x, 24" + "\nscalars:", "as in {int32: 24}"),
         ("scalars:", LAUNCH % "z" + "\nscalars:", "unknown buffer 'z'"),

@@ -87,6 +87,8 @@ class _Reader(YamlReader):
         for _, buffer in self._fields(top["buffers"][1]).values():
             self._refuse(self._fields(buffer), ["ignore", *_TOLERANCE], settled)
         text = self._text(top["case"][1])
+        if re.search(r"\bgguf\s*=", text):
+            raise self._error(top["case"][1], "a capture's case cannot name a file: leave out gguf")
         with self._at(top["case"][1]):
             case = registry().case(text)
         seed = self._integer(top["seed"][1], "seed") if "seed" in top else 0

@@ -13,6 +13,7 @@ from hwbench.captures.folders import MANIFEST
 from hwbench.captures.manifest import VERSION
 from hwbench.captures.manifest_file import read_manifest
 from hwbench.captures.problems import roles, rounded_reference
+from hwbench.case import make_case
 from hwbench.errors import UsageError
 from hwbench.lists import whole_name
 from hwbench.reports.text import visible
@@ -40,9 +41,11 @@ def save(problem: Problem, draw: int, result: Result, settings: Settings, folder
         buffers[name] = {"role": role, "dtype": spec.dtype, "shape": list(spec.shape)}
         buffers[name] |= {"file": _INPUTS} if role != "output" else {}
         buffers[name] |= {"expected": _EXPECTED} if role != "input" else {}
+    # Weights from a model's file are among the saved inputs, so the replay does without that file.
+    parameters = {n: v for n, v in problem.case.parameters.items() if n not in ("gguf", "tensor")}
     fields = {
         "version": VERSION,
-        "case": problem.case.id,
+        "case": make_case(problem.op, parameters).id,
         "seed": problem.seed,
         "draw": draw,
         "kernel": result.kernel,
