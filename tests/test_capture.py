@@ -14,7 +14,8 @@ from hwbench.plugins import registry
 from hwbench.settings import Tolerance
 from hwbench.suites import suite_cases
 from replaying import captured, replayed, untimed
-from support import command, results_in, rms_norm, softmax, write
+from support import command, ggml_blocks, results_in, rms_norm, softmax, write
+from test_gguf import IQ4_NL, save
 
 SMALL = "softmax[rows=3,cols=17]"
 KERNELS = """\
@@ -113,6 +114,17 @@ def test_a_capture_of_every_op_replays(tmp_path, op):
         result, folder = captured(tmp_path, case.id, broken)
         assert result.status == "crashed"
         assert replayed(folder, "torch").result.reason == ""
+
+
+def test_a_capture_of_real_weights_does_without_their_file(tmp_path):
+    blocks = ggml_blocks("IQ4_NL")[0]
+    model = save(tmp_path / "model.gguf", {"w": (IQ4_NL, (10, 512), blocks.numpy())})
+    _, folder = captured(tmp_path, f"dequantize[gguf={model},tensor=w]", lambda **_: None)
+    model.unlink()
+    assert torch.equal(
+        load_file(folder / "inputs.safetensors")["blocks"].flatten(), blocks.flatten()
+    )
+    assert replayed(folder, "torch").exit_status == 0
 
 
 def test_differing_bytes_within_the_bound_are_not_called_identical(tmp_path):
