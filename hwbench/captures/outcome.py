@@ -56,11 +56,8 @@ def show(outcome: Outcome) -> None:
     if result.diagnosis and result.diagnosis.traceback:
         for frame in result.diagnosis.traceback.splitlines():
             line(frame)
-    if result.status == "passed":
-        if outcome.verdict != "IDENTICAL":
-            line(f"the error is {text.error_share(result.error_ratio)} of the {outcome.allowed}")
-        for remark in text.remarks(result):
-            wrapped(remark)
+    if result.status == "passed" and outcome.verdict != "IDENTICAL":
+        line(f"the error is {text.error_share(result.error_ratio)} of the {outcome.allowed}")
     line(outcome.verdict, f"bold {('green', 'red', 'yellow')[outcome.exit_status]}")
     if timing := result.timing:
         low, high = map(text.figure, timing.interval_us)
@@ -68,3 +65,5 @@ def show(outcome: Outcome) -> None:
             f"time: {text.figure(timing.median_us)} µs ({low} to {high}), the median of "
             f"{len(timing.samples_us)} calls by {timing.timer}, {timing.cache} cache"
         )
+    for remark in text.remarks(result) if result.status == "passed" else ():
+        wrapped(remark)
