@@ -138,7 +138,7 @@ WITH_REAL_HIPRTC = """if True:
     from hwbench import UsageError
     from hwbench_rocm import runtime
     from hwbench_rocm.programs import Program
-    from launches import hip_programs
+    from toolchains import hip_programs
 
     ctypes.CDLL(sys.argv[1])
     # This release of hipRTC does not know gfx950.

@@ -3,7 +3,12 @@
 import os
 
 import pytest
+import torch
 
+from hwbench.plugins import registry
+from hwbench.suites import suite_cases
+from hwbench.verdict.problem import Problem
+from hwbench_rocm.programs import HipDevice
 from hwbench_rocm.simulator import host
 from hwbench_rocm.simulator.code_objects import cross_compiler
 from hwbench_rocm.targets import SIMULATED, Target
@@ -22,3 +27,35 @@ def need_host_compiler():
 
 def need_cross_compiler():
     need(all(cross_compiler(Target(name)) for name in SIMULATED), "clang and lld, 20 or later")
+
+
+class _Recorder(HipDevice):
+    torch_device = "meta"
+
+    def __init__(self, target):
+        self.target, self.limits, self.programs = target, target.limits(), []
+
+    def require_compiler(self):
+        pass
+
+    def build(self, program):
+        self.programs.append(program)
+
+    def start(self, program, *launch):
+        self.build(program)
+
+
+def hip_programs(target, suite):
+    """What the HIP kernels would compile for a suite. Nothing is run or allocated."""
+    device = _Recorder(Target(target))
+    for kernel in (k for k in registry().kernels(registry().backend("rocm")) if k.name == "hip"):
+        op = registry().op(kernel.op)
+        for case in suite_cases(op, suite):
+            problem = Problem(op, case, 0, device)
+            arguments = dict(problem.arguments)
+            for name in arguments.keys() & problem.inputs.keys():
+                place, dtype = problem.placement(name), getattr(torch, arguments[name].dtype)
+                memory = torch.empty(place.length, dtype=dtype, device="meta")
+                arguments[name] = memory.as_strided(place.shape, place.strides, place.offset)
+            kernel.load(device)(**arguments)
+    return device.programs

@@ -1,6 +1,6 @@
 """Compiles a .cu file with CuPy, and launches it on torch's memory and stream."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
@@ -16,7 +16,6 @@ from hwbench_cuda.device import CudaDevice
 
 _ELEMENT_TYPES = {torch.float16: "Half", torch.bfloat16: "BFloat16", torch.float32: "float"}
 _INCLUDE = '#include "common.cuh"'
-VECTOR_BYTES = 16
 
 
 def import_cupy() -> None:
@@ -62,18 +61,6 @@ class Build:
         sizes = ("vector", "threads", "packs", "cluster")
         macros = [f"-D{name.upper()}={getattr(self, name)}" for name in sizes]
         return ("-std=c++17", f"-DELEMENT={_ELEMENT_TYPES[self.dtype]}", *macros)
-
-
-def vector_width(cols: int, tensors: Sequence[Tensor | None]) -> int:
-    """Whole vectors if every row of every tensor starts and ends on one, else single elements."""
-    given = [tensor for tensor in tensors if tensor is not None]
-    width = VECTOR_BYTES // given[0].element_size()
-    aligned = cols % width == 0 and all(
-        tensor.data_ptr() % VECTOR_BYTES == 0
-        and (tensor.dim() == 1 or tensor.stride(0) % width == 0)
-        for tensor in given
-    )
-    return width if aligned else 1
 
 
 def threads_for(cols: int, elements_a_thread: int) -> int:

@@ -24,7 +24,7 @@ def library(name: str) -> ctypes.CDLL:
         found += sorted(runtime.parent.glob(f"lib{name}.so*"))
     if not found:
         raise Unavailable(f"torch has loaded no lib{name}: reinstall its ROCm build")
-    return ctypes.CDLL(found[0])
+    return ctypes.CDLL(str(found[0]))
 
 
 def compile_program(program: Program, architecture: str) -> tuple[bytes, bytes]:

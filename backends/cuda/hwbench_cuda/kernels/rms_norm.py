@@ -4,8 +4,14 @@ import torch
 from torch import Tensor
 
 from hwbench_cuda.device import CudaDevice
-from hwbench_cuda.launch import Build, launch, threads_for, vector_width
-from hwbench_portable.operands import decline_gradients, dense_rows, matrix_shape, require
+from hwbench_cuda.launch import Build, launch, threads_for
+from hwbench_portable.operands import (
+    decline_gradients,
+    dense_rows,
+    matrix_shape,
+    require,
+    vector_width,
+)
 
 
 def rms_norm(device: CudaDevice, x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from hwbench_cuda.device import CudaDevice
-from hwbench_cuda.launch import Build, launch, threads_for, vector_width
-from hwbench_portable.operands import sum_lstm_operands
+from hwbench_cuda.launch import Build, launch, threads_for
+from hwbench_portable.operands import sum_lstm_operands, vector_width
 
 _LARGEST_CLUSTER = 8
 

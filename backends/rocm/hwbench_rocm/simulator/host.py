@@ -121,7 +121,7 @@ def require_host() -> Host:
 class HostKernel:
     def __init__(self, program: Program, target: Target) -> None:
         self._entry, self._lanes = program.entry, target.lanes
-        self._library = ctypes.CDLL(require_host().library(program, target))
+        self._library = ctypes.CDLL(str(require_host().library(program, target)))
         described = ctypes.create_string_buffer(1 << 16)
         self._library.hwbench_describe(described)
         self._parameters = re.findall("..", described.value.decode())
@@ -137,7 +137,7 @@ class HostKernel:
         self._require_fitting(arguments)
         launch = Launch(grid, block, self._lanes, lds)
         launch.arguments = b"".join(packed(argument).ljust(8, b"\0") for argument in arguments)
-        launch.tensors = (Extent * len(extents))(*extents)
+        launch.tensors = (Extent * len(extents))(*(Extent(*ends) for ends in extents))
         launch.argument_count, launch.tensor_count = len(arguments), len(extents)
         self._library.hwbench_run(ctypes.byref(launch))
         return launch
@@ -163,5 +163,5 @@ class HostKernel:
 
 
 def _spelt(parameter: str) -> str:
-    kind, size = parameter
+    kind, size = parameter[0], parameter[1]
     return _KINDS[kind] + (f" of {8 * int(size)} bits" if kind in "if" else "")

@@ -13,10 +13,11 @@ def build(warm_up: Callable[[Any], Any], name: str) -> dict[str, int]:
     target = Target(name)
     compiled = warm_up(GPUTarget("hip", name, target.lanes))
     found = figures(compiled.asm["amdgcn"], compiled.metadata.name)
+    del found["most_threads"]
     found["shared_bytes"] += compiled.metadata.shared
     # Triton finds these two only when it loads the code on a device.
     if (lds := found["shared_bytes"]) > target.lds_bytes:
         raise ValueError(f"LDS overflow: it needs {lds} bytes, and there are {target.lds_bytes}")
-    if (threads := found.pop("most_threads")) > MOST_THREADS:
+    if (threads := compiled.metadata.num_warps * target.lanes) > MOST_THREADS:
         raise ValueError(f"block overflow: it has {threads} threads, of at most {MOST_THREADS}")
     return found
