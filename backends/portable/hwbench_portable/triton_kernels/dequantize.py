@@ -8,9 +8,9 @@ from torch import Tensor
 from hwbench import Device
 from hwbench_portable.quant_formats import decoded_shape, format_named, require_present
 from hwbench_portable.triton_kernels.blocks import decode, decoding, signed_bytes
-from hwbench_portable.triton_kernels.launching import grid_of
+from hwbench_portable.triton_kernels.launching import grid_of, warps_for
 
-_OCTETS = 256
+_OCTETS = 512
 
 
 @triton.jit(do_not_specialize=["blocks"])
@@ -43,5 +43,6 @@ def dequantize(device: Device, blocks: Tensor, format: str) -> Tensor:
         *(signed_bytes(blocks), values, values.numel() // layout.block_values),
         **decoding(layout, device.torch_device),
         OCTETS=_OCTETS,
+        num_warps=warps_for(device, 8 * _OCTETS, per_thread=16),
     )
     return values

@@ -13,7 +13,7 @@ from hwbench_portable.triton_kernels.blocks import decode, decoding, half_at, si
 from hwbench_portable.triton_kernels.launching import grid_of, warps_for
 
 # tl.dot needs 16 a side.
-_ROWS, _COLS, _DEPTH = 16, 16, 128
+_ROWS, _COLS, _DEPTH = 32, 16, 128
 # Offsets within a tile are 32-bit.
 _LONGEST_K = 1 << 26
 

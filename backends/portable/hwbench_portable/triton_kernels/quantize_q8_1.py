@@ -9,7 +9,7 @@ from hwbench import Device
 from hwbench_portable.quant_formats import quantised_shape, require_present
 from hwbench_portable.triton_kernels.launching import grid_of
 
-BLOCKS = 32
+BLOCKS = 64
 
 
 @triton.jit
