@@ -19,7 +19,7 @@ def nvrtc():
     try:
         paths = {path.name: path.locate() for path in files("nvidia-cuda-nvrtc")}
     except PackageNotFoundError:
-        if os.environ.get("HWBENCH_REQUIRE_NVRTC"):
+        if os.environ.get("HWBENCH_REQUIRE_TOOLCHAINS"):
             raise
         pytest.skip("needs the nvidia-cuda-nvrtc package")
     # NVRTC looks for its built-ins by name, so they have to be loaded first.

@@ -134,13 +134,14 @@ def test_the_libraries_are_the_copies_that_torch_loaded(stand_in_file):
 
 WITH_REAL_HIPRTC = """if True:
     import ctypes, sys
+    # Before torch, which would load an older libstdc++ than it may need.
+    ctypes.CDLL(sys.argv[1])
     from pathlib import Path
     from hwbench import UsageError
     from hwbench_rocm import runtime
     from hwbench_rocm.programs import Program
     from toolchains import hip_programs
 
-    ctypes.CDLL(sys.argv[1])
     # This release of hipRTC does not know gfx950.
     for target in ("gfx1201", "gfx1100", "gfx942"):
         for program in {p.entry: p for p in hip_programs(target, "smoke")}.values():
