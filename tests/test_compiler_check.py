@@ -232,6 +232,16 @@ def test_a_constant_that_cannot_be_sent_leaves_the_launch_unchecked(acme):
     assert_unchecked(result, "the type object cannot be passed on")
 
 
+def test_postponed_annotations_and_tritons_own_interpreter_switch(acme, monkeypatch):
+    postponed = acme.softmax(
+        "import triton\n", "from __future__ import annotations; import triton\n"
+    )
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    for kernel in (postponed, acme.softmax()):
+        result = evaluate(CASE, kernel, acme.bench())
+        assert (result.status, len(result.builds)) == ("passed", 1), result.reason
+
+
 def test_a_chip_without_a_compiler_claims_nothing(acme):
     result = evaluate(CASE, acme.softmax(), bench("cuda", "sim"))
     assert (result.status, result.builds, result.notes) == ("passed", [], [])

@@ -91,7 +91,8 @@ class _Values:
             return ["import", value.__name__]
         if source := self._origin({"": value}, ""):
             return ["import", *source]
-        module, name = getattr(value, "__module__", ""), getattr(value, "__name__", "")
+        defined = getattr(value, "fn", value)
+        module, name = getattr(defined, "__module__", ""), getattr(defined, "__name__", "")
         if name and _is_shared(module):
             public = getattr(tl, name, None) is value
             return ["import", tl.__name__ if public else module, name]
@@ -132,6 +133,7 @@ class _Values:
             "constexprs": [name for name in chains if "constexpr" in str(declared.get(name))],
             "enclosed": self._read(enclosed, chains),
             "defaults": self.encode(function.__defaults__),
+            "keywords": {n: self.encode(v) for n, v in (function.__kwdefaults__ or {}).items()},
             "annotations": {
                 name: self.encode(kind if isinstance(kind, tl.dtype) else _spelled(kind))
                 for name, kind in function.__annotations__.items()
@@ -140,7 +142,7 @@ class _Values:
 
     def _read(self, namespace: dict[str, Any], chains: Mapping[str, Any]) -> dict[str, Any]:
         """Of a module that the toolchain lacks, only the attributes that are read."""
-        found = {}
+        found: dict[str, Any] = {}
         for name in (name for name in chains if name in namespace):
             value = namespace[name]
             if source := self._origin(namespace, name):

@@ -35,7 +35,8 @@ _CANARY = {
             "decorator": "jit",
             "globals": {"tl": ["import", "triton.language"]},
             "defaults": None,
-            **{key: {} for key in ("settings", "imports", "constexprs", "enclosed", "annotations")},
+            **{key: [] for key in ("imports", "constexprs")},
+            **{key: {} for key in ("settings", "enclosed", "keywords", "annotations")},
         }
     ],
 }
@@ -109,6 +110,7 @@ class Launch:
         cells = {name: CellType() for name in code.co_freevars}
         defaults = self._value(entry["defaults"])
         function: Any = FunctionType(code, scope, entry["name"], defaults, tuple(cells.values()))
+        function.__kwdefaults__ = self._each(entry["keywords"])
         function.__annotations__ = self._each(entry["annotations"])
         if entry["decorator"]:
             function = _imported("triton", entry["decorator"])(function, **entry["settings"])

@@ -238,6 +238,9 @@ def _redirect_launches(monitor: Monitor, imported: ImportedNames) -> None:
             monitor.launch_options(options)
         try:
             executor = interpreter.GridExecutor(rewritten(kernel), list(bound.arguments), sides)
+            # As the JIT reads them. The interpreter misses those that are spelled as strings.
+            annotations = kernel.fn.__annotations__.items()
+            executor.constexprs = [name for name, kind in annotations if "constexpr" in str(kind)]
             with torch._C._DisableTorchDispatch():
                 executor(**bound.arguments)
         except triton.runtime.errors.InterpreterError as error:
