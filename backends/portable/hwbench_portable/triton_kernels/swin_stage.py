@@ -26,6 +26,13 @@ def _mirrored(at: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _mirrored_once(at: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """Needs no division. It is right next to the image, and stays inside it from further away."""
+    last = size - 1
+    return tl.maximum(last - tl.abs(tl.abs(at) - last), 0)
+
+
+@triton.jit
 def _pixel(row: tl.tensor, column: tl.tensor, height: tl.tensor, width: tl.tensor) -> tl.tensor:
     """The flat index of the pixel that a read here gets."""
     return _mirrored(row, height) * width + _mirrored(column, width)
@@ -52,8 +59,34 @@ def _normed(x: tl.tensor, weight: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _projected(own: tl.tensor, strips: tl.tensor, weights: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Onto one head. Blocks are powers of two, so the 96 keys come as 64 and 32."""
+    block = _block(weights, 64, 64, 32)
+    return tl.dot(own, block).to(tl.float16), tl.dot(strips, block).to(tl.float16)
+
+
+@triton.jit
+def _head(
+    keys: tl.tensor,
+    strip_keys: tl.tensor,
+    values: tl.tensor,
+    strip_values: tl.tensor,
+    bias: tl.tensor,
+) -> tl.tensor:
+    own_bias, strip_bias = _block(bias, 96, 64, 64), _block(bias + 64, 96, 64, 32)
+    scores = tl.dot(keys, tl.trans(keys)) * _SCALE + own_bias
+    strip_scores = tl.dot(keys, tl.trans(strip_keys)) * _SCALE + strip_bias
+    highest = tl.maximum(tl.max(scores, 1), tl.max(strip_scores, 1))[:, None] * _LOG2_E
+    powers = tl.exp2(scores * _LOG2_E - highest)
+    strip_powers = tl.exp2(strip_scores * _LOG2_E - highest)
+    share = 1.0 / (tl.sum(powers, 1) + tl.sum(strip_powers, 1))
+    mixed = tl.dot(powers.to(tl.float16), values)
+    mixed = tl.dot(strip_powers.to(tl.float16), strip_values, mixed)
+    return (mixed * share[:, None]).to(tl.float16)
+
+
+@triton.jit
 def _attention(
-    total: tl.tensor,
     own: tl.tensor,
     strips: tl.tensor,
     w_qk: tl.tensor,
@@ -61,37 +94,25 @@ def _attention(
     bias: tl.tensor,
     w_out: tl.tensor,
 ) -> tl.tensor:
-    """Adds to `total`. Blocks are powers of two, so the 96 keys come as 64 and 32."""
-    for head in range(2):
-        to_keys = _block(w_qk + head * 32, 64, 64, 32)
-        keys = tl.dot(own, to_keys).to(tl.float16)
-        strip_keys = tl.dot(strips, to_keys).to(tl.float16)
-        head_bias = bias + head * 64 * 96
-        scores = tl.dot(keys, tl.trans(keys)) * _SCALE + _block(head_bias, 96, 64, 64)
-        strip_scores = tl.dot(keys, tl.trans(strip_keys)) * _SCALE
-        strip_scores += _block(head_bias + 64, 96, 64, 32)
-        highest = tl.maximum(tl.max(scores, 1), tl.max(strip_scores, 1))[:, None] * _LOG2_E
-        powers = tl.exp2(scores * _LOG2_E - highest)
-        strip_powers = tl.exp2(strip_scores * _LOG2_E - highest)
-        share = 1.0 / (tl.sum(powers, 1) + tl.sum(strip_powers, 1))
-        powers, strip_powers = powers.to(tl.float16), strip_powers.to(tl.float16)
-
-        to_values = _block(w_v + head * 32, 64, 64, 32)
-        mixed = tl.dot(powers, tl.dot(own, to_values).to(tl.float16))
-        mixed = tl.dot(strip_powers, tl.dot(strips, to_values).to(tl.float16), mixed)
-        mixed = (mixed * share[:, None]).to(tl.float16)
-        total = tl.dot(mixed, _block(w_out + head * 32 * 64, 64, 32, 64), total)
-    return total
+    # Projecting for both heads first frees the registers that hold the normed tokens.
+    keys_0, strip_keys_0 = _projected(own, strips, w_qk)
+    keys_1, strip_keys_1 = _projected(own, strips, w_qk + 32)
+    values_0, strip_values_0 = _projected(own, strips, w_v)
+    values_1, strip_values_1 = _projected(own, strips, w_v + 32)
+    mixed_0 = _head(keys_0, strip_keys_0, values_0, strip_values_0, bias)
+    mixed_1 = _head(keys_1, strip_keys_1, values_1, strip_values_1, bias + 64 * 96)
+    total = tl.dot(mixed_0, _block(w_out, 64, 32, 64))
+    return tl.dot(mixed_1, _block(w_out + 32 * 64, 64, 32, 64), total)
 
 
 @triton.jit
-def _feed_forward(x: tl.tensor, mlp_norm: tl.tensor, w1: tl.tensor, w2: tl.tensor) -> tl.tensor:
+def _feed_forward(x: tl.tensor, mlp_norm: tl.tensor, w1: tl.tensor, w2: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
     normed = _normed(x, mlp_norm)
-    for first in range(0, 256, 64):
-        hidden = tl.dot(normed, _block(w1 + first, 256, 64, 64))
+    for first in range(0, 256, STEP):
+        hidden = tl.dot(normed, _block(w1 + first, 256, 64, STEP))
         # Squaring a reciprocal root takes fewer instructions than Triton's division does.
         root = tl.rsqrt(1 + tl.exp2(hidden * (hidden * hidden * _GELU_CUBIC + _GELU_LINEAR)))
-        x = tl.dot((hidden * root * root).to(tl.float16), _block(w2 + first * 64, 64, 64, 64), x)
+        x = tl.dot((hidden * root * root).to(tl.float16), _block(w2 + first * 64, 64, STEP, 64), x)
     return x
 
 
@@ -112,23 +133,22 @@ def _filtered(
     height: tl.tensor,
     width: tl.tensor,
 ) -> tl.tensor:
-    """gate·filtered, as [token, RGBA]."""
-    output, channel = tl.arange(0, 16)[None, :], tl.arange(0, 4)[None, :]
-    at = w_filter + tl.arange(0, 64)[:, None] * 12 + output
-    logits = tl.dot(tokens, tl.load(at, mask=output < 12, other=0.0))
-    highest = tl.max(tl.where(output < 9, logits, float("-inf")), 1)
-    total = tl.zeros((64,), tl.float32)
-    filtered = tl.zeros((64, 4), tl.float32)
-    gates = tl.zeros((64, 4), tl.float32)
-    for tap in tl.static_range(9):
-        weight = tl.exp2((tl.sum(tl.where(output == tap, logits, 0.0), 1) - highest) * _LOG2_E)
-        pixel = _pixel(row + (tap // 3 - 1), column + (tap % 3 - 1), height, width)
-        filtered += weight[:, None] * tl.load(colour + pixel[:, None] * 4 + channel)
-        total += weight
-    for gate in tl.static_range(3):
-        logit = tl.sum(tl.where(output == 9 + gate, logits, 0.0), 1)
-        gates = tl.where(channel == gate, logit[:, None], gates)
-    return filtered / (total[:, None] * (1 + tl.exp2(gates * -_LOG2_E)))
+    """gate·filtered, in the first three of 16 columns, which is the fewest that `tl.dot` gives."""
+    tap = tl.arange(0, 16)[None, :]
+    at = w_filter + tl.arange(0, 64)[:, None] * 12 + tap
+    logits = tl.dot(tokens, tl.load(at, mask=tap < 9, other=0.0))
+    gates = tl.dot(tokens, tl.load(at + 9, mask=tap < 3, other=0.0))
+    logits = tl.where(tap < 9, logits * _LOG2_E, float("-inf"))
+    powers = tl.exp2(logits - tl.max(logits, 1)[:, None])
+    # Spare columns read the last tap again, with a weight of 0.
+    down, right = tl.minimum(tap, 8) // 3 - 1, tl.minimum(tap, 8) % 3 - 1
+    near_row = _mirrored_once(row[:, None] + down, height)
+    near = colour + (near_row * width + _mirrored_once(column[:, None] + right, width)) * 4
+    filtered = tl.zeros((64, 16), tl.float32)
+    for channel in tl.static_range(3):
+        total = tl.sum(powers * tl.load(near + channel), 1)
+        filtered = tl.where(tap == channel, total[:, None], filtered)
+    return filtered / (tl.sum(powers, 1)[:, None] * (1 + tl.exp2(gates * -_LOG2_E)))
 
 
 @triton.jit(do_not_specialize=["height", "width", "shift_y", "shift_x"])
@@ -154,6 +174,7 @@ def _kernel(
     width: tl.tensor,
     shift_y: tl.tensor,
     shift_x: tl.tensor,
+    STEP: tl.constexpr,
     ONE_EACH: tl.constexpr,
 ) -> None:
     across = tl.cdiv(width + shift_x, 8)
@@ -163,7 +184,7 @@ def _kernel(
         window = tl.program_id(0) + turn * tl.num_programs(0)
         top, left = window // across * 8 - shift_y, window % across * 8 - shift_x
         token, strip, group = tl.arange(0, 64), tl.arange(0, 32), tl.arange(0, 16)
-        channel, rgba = tl.arange(0, 64)[None, :], tl.arange(0, 4)[None, :]
+        channel, rgba = tl.arange(0, 64)[None, :], tl.arange(0, 16)[None, :]
         row, column = top + token // 8, left + token % 8
         pixel, inside = _pixel(row, column, height, width), _within(row, column, height, width)
         side, along = strip // 8 % 2 * 9 - 1, strip % 8
@@ -173,10 +194,10 @@ def _kernel(
 
         own = tl.load(x + pixel[:, None] * 64 + channel)
         strips = _normed(tl.load(x + strip_pixel[:, None] * 64 + channel), attn_norm)
-        attended = _attention(
-            own.to(tl.float32), _normed(own, attn_norm), strips, w_qk, w_v, bias, w_out
-        )
-        result = _feed_forward(attended, mlp_norm, w1, w2).to(tl.float16)
+        attended = _attention(_normed(own, attn_norm), strips, w_qk, w_v, bias, w_out)
+        # Read again, so that it holds no registers meanwhile.
+        attended += tl.load(x + pixel[:, None] * 64 + channel, mask=inside[:, None], other=0.0)
+        result = _feed_forward(attended, mlp_norm, w1, w2, STEP).to(tl.float16)
         tl.store(tokens + pixel[:, None] * 64 + channel, result, mask=inside[:, None])
 
         group_row, group_column = top // 2 + group // 4, left // 2 + group % 4
@@ -189,12 +210,13 @@ def _kernel(
             tl.store(at, part, mask=group_inside)
 
         kept = _filtered(result, w_filter, colour, row, column, height, width)
-        offsets = pixel[:, None] * 4 + rgba
-        remainder = tl.load(colour + offsets) - kept
-        tl.store(passed + offsets, kept.to(tl.float16), mask=inside[:, None])
-        tl.store(rest + offsets, remainder.to(tl.float16), mask=inside[:, None])
-        mean = tl.sum(_by_group(remainder, 4), 1) * 0.25
-        tl.store(half + group_pixel * 4 + rgba, mean.to(tl.float16), mask=group_inside)
+        offsets, written = pixel[:, None] * 4 + rgba, inside[:, None] & (rgba < 4)
+        remainder = tl.load(colour + offsets, mask=written, other=0.0) - kept
+        tl.store(passed + offsets, kept.to(tl.float16), mask=written)
+        tl.store(rest + offsets, remainder.to(tl.float16), mask=written)
+        pairs = tl.sum(tl.reshape(remainder, (4, 2, 128)), 1)
+        mean = (tl.sum(tl.reshape(pairs, (16, 2, 16)), 1) * 0.25).to(tl.float16)
+        tl.store(half + group_pixel * 4 + rgba, mean, mask=group_inside & (rgba < 4))
 
 
 def swin_stage(
@@ -204,6 +226,7 @@ def swin_stage(
     grid = grid_of(device, stage.windows)
     _kernel[grid](
         *(*stage.inputs, *stage.outputs, *stage.geometry),
+        STEP=device.limits["matmul_tile"][2],
         ONE_EACH=grid == (stage.windows,),
         num_warps=4,
         num_stages=2,
