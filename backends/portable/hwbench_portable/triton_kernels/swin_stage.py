@@ -2,6 +2,8 @@
 
 A window's tokens are the 64 rows of each block, row by row. Sizes and shifts are even, so no 2×2
 group straddles two windows or the image's border.
+
+The order of the steps decides whether registers spill. A test compiles it and looks.
 """
 
 import triton
@@ -10,13 +12,13 @@ from torch import Tensor
 
 from hwbench import Device
 from hwbench_portable.swin_stage import prepare
-from hwbench_portable.triton_kernels.launching import grid_of
+from hwbench_portable.triton_kernels.launching import grid_of, warps_for
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _SCALE = tl.constexpr(32**-0.5)
 # gelu(x) = x / (1 + 2^(x·(_GELU_LINEAR + _GELU_CUBIC·x²)))
 _GELU_LINEAR = tl.constexpr(-2.302208198144325)
-_GELU_CUBIC = tl.constexpr(-2.302208198144325 * 0.044715)
+_GELU_CUBIC = tl.constexpr(_GELU_LINEAR.value * 0.044715)
 
 
 @triton.jit
@@ -27,7 +29,7 @@ def _mirrored(at: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _mirrored_once(at: tl.tensor, size: tl.tensor) -> tl.tensor:
-    """Needs no division. It is right next to the image, and stays inside it from further away."""
+    """Without a division. Correct one step outside the image, and still in it from further out."""
     last = size - 1
     return tl.maximum(last - tl.abs(tl.abs(at) - last), 0)
 
@@ -73,9 +75,8 @@ def _head(
     strip_values: tl.tensor,
     bias: tl.tensor,
 ) -> tl.tensor:
-    own_bias, strip_bias = _block(bias, 96, 64, 64), _block(bias + 64, 96, 64, 32)
-    scores = tl.dot(keys, tl.trans(keys)) * _SCALE + own_bias
-    strip_scores = tl.dot(keys, tl.trans(strip_keys)) * _SCALE + strip_bias
+    scores = tl.dot(keys, tl.trans(keys)) * _SCALE + _block(bias, 96, 64, 64)
+    strip_scores = tl.dot(keys, tl.trans(strip_keys)) * _SCALE + _block(bias + 64, 96, 64, 32)
     highest = tl.maximum(tl.max(scores, 1), tl.max(strip_scores, 1))[:, None] * _LOG2_E
     powers = tl.exp2(scores * _LOG2_E - highest)
     strip_powers = tl.exp2(strip_scores * _LOG2_E - highest)
@@ -106,7 +107,9 @@ def _attention(
 
 
 @triton.jit
-def _feed_forward(x: tl.tensor, mlp_norm: tl.tensor, w1: tl.tensor, w2: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
+def _feed_forward(
+    x: tl.tensor, mlp_norm: tl.tensor, w1: tl.tensor, w2: tl.tensor, STEP: tl.constexpr
+) -> tl.tensor:
     normed = _normed(x, mlp_norm)
     for first in range(0, 256, STEP):
         hidden = tl.dot(normed, _block(w1 + first, 256, 64, STEP))
@@ -117,10 +120,9 @@ def _feed_forward(x: tl.tensor, mlp_norm: tl.tensor, w1: tl.tensor, w2: tl.tenso
 
 
 @triton.jit
-def _by_group(block: tl.tensor, CHANNELS: tl.constexpr) -> tl.tensor:
-    """From [token, channel] to [2×2 group, corner, channel]."""
-    rows = tl.permute(tl.reshape(block, (4, 2, 4, 2 * CHANNELS)), (0, 2, 1, 3))
-    return tl.reshape(rows, (16, 4, CHANNELS))
+def _by_group(tokens: tl.tensor) -> tl.tensor:
+    """A row for each 2×2 group, with its four tokens side by side."""
+    return tl.reshape(tl.permute(tl.reshape(tokens, (4, 2, 4, 128)), (0, 2, 1, 3)), (16, 256))
 
 
 @triton.jit
@@ -179,7 +181,7 @@ def _kernel(
 ) -> None:
     across = tl.cdiv(width + shift_x, 8)
     windows = tl.cdiv(height + shift_y, 8) * across
-    # Compilers lift every address out of a real loop, and a GPU has too few registers to keep them.
+    # Compilers lift every address out of a real loop, and a GPU lacks the registers to keep them.
     for turn in range(1 if ONE_EACH else tl.cdiv(windows - tl.program_id(0), tl.num_programs(0))):
         window = tl.program_id(0) + turn * tl.num_programs(0)
         top, left = window // across * 8 - shift_y, window % across * 8 - shift_x
@@ -195,7 +197,7 @@ def _kernel(
         own = tl.load(x + pixel[:, None] * 64 + channel)
         strips = _normed(tl.load(x + strip_pixel[:, None] * 64 + channel), attn_norm)
         attended = _attention(_normed(own, attn_norm), strips, w_qk, w_v, bias, w_out)
-        # Read again, so that it holds no registers meanwhile.
+        # x is read again, so that it holds no registers meanwhile.
         attended += tl.load(x + pixel[:, None] * 64 + channel, mask=inside[:, None], other=0.0)
         result = _feed_forward(attended, mlp_norm, w1, w2, STEP).to(tl.float16)
         tl.store(tokens + pixel[:, None] * 64 + channel, result, mask=inside[:, None])
@@ -203,7 +205,7 @@ def _kernel(
         group_row, group_column = top // 2 + group // 4, left // 2 + group % 4
         group_pixel = (group_row * (width // 2) + group_column)[:, None]
         group_inside = _within(group_row, group_column, height // 2, width // 2)[:, None]
-        groups = tl.reshape(_by_group(result, 64), (16, 256))
+        groups = _by_group(result)
         for first in range(0, 96, 32):
             part = tl.dot(groups, _block(w_merge + first, 96, 256, 32)).to(tl.float16)
             at = merged + group_pixel * 96 + first + tl.arange(0, 32)[None, :]
@@ -223,12 +225,13 @@ def swin_stage(
     device: Device, x: Tensor, colour: Tensor, shift: tuple[int, int], **weights: Tensor
 ) -> tuple[Tensor, ...]:
     stage = prepare(device, x, colour, shift, weights)
-    grid = grid_of(device, stage.windows)
+    grid, step = grid_of(device, stage.windows), min(device.limits["matmul_tile"][2], 64)
     _kernel[grid](
         *(*stage.inputs, *stage.outputs, *stage.geometry),
-        STEP=device.limits["matmul_tile"][2],
+        STEP=step,
         ONE_EACH=grid == (stage.windows,),
-        num_warps=4,
-        num_stages=2,
+        # A chip that takes shallow tiles is short of registers, so more threads share the window.
+        num_warps=warps_for(device, 64 * 128, per_thread=step),
+        num_stages=2 if device.limits["matmul_stages"] > 2 else 1,
     )
     return stage.outputs
