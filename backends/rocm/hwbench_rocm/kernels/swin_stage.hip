@@ -78,11 +78,23 @@ struct Operands {
   Operand tiles[TILES];
 };
 
+typedef unsigned Words __attribute__((vector_size(sizeof(Operand))));
+
 // `line` is this lane's own 16 values, of which it moves those that it holds.
 INLINE Tile load_tile(const Half* line) {
+  // Read as an operand, it takes one or two wide loads.
+  const Operand values = load_operand(line, 0);
   Tile tile;
 #pragma unroll
-  for (int i = 0; i < TILE_VALUES; ++i) tile[i] = line[tile_row(i)];
+  for (int i = 0; i < TILE_VALUES; ++i) {
+#ifdef __GFX11__
+    // A shift picks the even or the odd value. Written as a choice, it becomes a slow indexed read.
+    const unsigned pair = __builtin_bit_cast(Words, values)[i];
+    tile[i] = __builtin_bit_cast(Half, static_cast<unsigned short>(pair >> (lane() & 16)));
+#else
+    tile[i] = values[i];
+#endif
+  }
   return tile;
 }
 
@@ -101,6 +113,14 @@ INLINE Token load_token(const Half* channels) {
 INLINE void store_token(Half* channels, const Token& token) {
 #pragma unroll
   for (int t = 0; t < TILES; ++t) store_tile(channels + 16 * t, token.tiles[t]);
+}
+
+// Values are summed over keys, so they are kept as [channel][key].
+INLINE void store_value(Matrix<CHANNELS, KEYS>& values, int key, const Token& value) {
+#pragma unroll
+  for (int t = 0; t < TILES; ++t)
+#pragma unroll
+    for (int i = 0; i < TILE_VALUES; ++i) values.rows[16 * t + tile_row(i)][key] = Half(value.tiles[t][i]);
 }
 
 // Over the lanes that share a token.
@@ -183,22 +203,6 @@ INLINE Token project(const Operands& tokens, const Matrix<64, 64>& weights, Toke
   return sum;
 }
 
-// Values are summed over tokens, so they are made the other way round: a lane holds, of each tile,
-// one channel of several tokens.
-INLINE Token project_by_channel(const Operands& tokens, const Matrix<64, 64>& weights) {
-  Token sum{};
-#pragma unroll
-  for (int t = 0; t < TILES; ++t)
-#pragma unroll
-    for (int k = 0; k < TILES; ++k) sum.tiles[t] = multiply_add(tokens.tiles[k], weights.operand(t, k), sum.tiles[t]);
-  return sum;
-}
-
-INLINE void store_by_channel(Matrix<CHANNELS, KEYS>& values, int first_key, const Token& made) {
-#pragma unroll
-  for (int t = 0; t < TILES; ++t) store_tile(&values.rows[16 * t + tile_column()][first_key], made.tiles[t]);
-}
-
 // The steps
 
 // Each wave projects its own tokens. Of the two tiles of strips, waves 0 and 1 make the keys, and
@@ -208,33 +212,35 @@ INLINE void share_keys_and_values(Shared& shared, const Half* x, const Half* gai
   const auto normed_key = [&](int key) {
     return normed(load_token(x + image.pixel(place_of(key, corner)) * CHANNELS), gain);
   };
-  const int first_strip = 64 + 16 * (wave() % 2);
-  const bool makes_keys = wave() < 2;
+  const int strip_key = 64 + own_token() % 32;
   stage<64>(shared.weights[0], w_qk, CHANNELS);
   stage<64>(shared.weights[1], w_v, CHANNELS);
-  const Operands own = normed_key(own_token()), strip = normed_key(first_strip + tile_column());
+  const Operands strip = normed_key(strip_key);
   barrier();
 
-  const Token of_strip = makes_keys ? project(strip, shared.weights[0]) : project_by_channel(strip, shared.weights[1]);
-  const Token keys = project(own, shared.weights[0]), values = project_by_channel(own, shared.weights[1]);
+  const Token of_strip = project(strip, shared.weights[wave() / 2]);
+  // Normed only now, so that it does not hold registers beside the strip.
+  const Operands own = normed_key(own_token());
+  const Token key = project(own, shared.weights[0]), value = project(own, shared.weights[1]);
   barrier();
 
-  store_token(shared.attention.keys.rows[own_token()], keys);
-  store_by_channel(shared.attention.values, 16 * wave(), values);
-  if (makes_keys) store_token(shared.attention.keys.rows[first_strip + tile_column()], of_strip);
-  else store_by_channel(shared.attention.values, first_strip, of_strip);
+  store_token(shared.attention.keys.rows[own_token()], key);
+  store_value(shared.attention.values, own_token(), value);
+  if (wave() < 2) store_token(shared.attention.keys.rows[strip_key], of_strip);
+  else store_value(shared.attention.values, strip_key, of_strip);
   barrier();
 }
 
 // Both heads' softmax(scores)·values. A head is two tiles of channels, and a query is its own key.
 INLINE Operands attend(const Shared& shared, const Half* bias) {
   const auto& keys = shared.attention.keys;
-  Operands heads;
-#pragma unroll
+  Operands heads{};
+  // Unrolled, the two heads overlap, and gfx11 runs out of registers.
+#pragma unroll 1
   for (int head = 0; head < 2; ++head) {
     const Operand query[2] = {keys.operand(wave(), 2 * head), keys.operand(wave(), 2 * head + 1)};
     Tile scores[KEY_TILES];
-    float highest = -INFINITY;
+    float highest = -__builtin_inff();
 #pragma unroll
     for (int t = 0; t < KEY_TILES; ++t) {
       Tile dots{};
@@ -262,7 +268,11 @@ INLINE Operands attend(const Shared& shared, const Half* bias) {
     }
     const float share = __builtin_amdgcn_rcpf(token_sum(total));
 #pragma unroll
-    for (int k = 0; k < 2; ++k) heads.tiles[2 * head + k] = as_operand(mixed[k] * share);
+    for (int k = 0; k < 2; ++k) {
+      // Registers cannot be indexed by `head`, so the results move down a queue.
+      heads.tiles[k] = heads.tiles[2 + k];
+      heads.tiles[2 + k] = as_operand(mixed[k] * share);
+    }
   }
   return heads;
 }

@@ -1,0 +1,32 @@
+"""The fused swin_stage beside torch.compile: `python benchmarks/window.py` on an NVIDIA GPU.
+
+Every side is first judged as `hwbench run` would. They are then timed in turns, from a cold cache.
+"""
+
+from kernels import measure
+
+from hwbench.bench import Bench
+from hwbench.plugins import registry
+from hwbench.settings import Settings
+from hwbench.suites import suite_cases
+
+KERNELS = ("torch", "torch-compile", "triton")
+# The least ratio of torch.compile's time to ours.
+TARGET = 2.0
+
+
+def main() -> None:
+    bench = Bench(Settings("cuda"))
+    print(bench.device.name, bench.environment().versions, "\n")
+    print(f"| Case | {' | '.join(KERNELS)} | torch-compile / triton | Target |")
+    print("|---" * (len(KERNELS) + 3) + "|")
+    for case in suite_cases(registry().op("swin_stage"), "models"):
+        times = measure(bench, case.id, kernels=KERNELS)
+        cells = [f"{times[name]:.1f}" for name in KERNELS]
+        ratio = times["torch-compile"] / times["triton"]
+        verdict = f"{TARGET:.2f}×, {'met' if ratio >= TARGET else 'MISSED'}"
+        print(f"| `{case.id}` | {' | '.join(cells)} | {ratio:.2f}× | {verdict} |")
+
+
+if __name__ == "__main__":
+    main()
