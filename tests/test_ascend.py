@@ -79,7 +79,7 @@ def test_a_kernel_that_fits_is_compiler_checked(npu):
     ("kernel", "quote"),
     [
         (softmax(block=65536), "bishengir-compile: ub overflow, requires"),
-        (softmax(flaw=Flaw.FLOAT64), "64"),
+        (softmax(flaw=Flaw.FLOAT64), "but got fp64"),
         (softmax(flaw=Flaw.NEWER), "at `logits = tl.map_elementwise(same, logits)` in shifted"),
         (softmax(maxnreg=64), "maxnreg was specified but unrecognised"),
     ],
