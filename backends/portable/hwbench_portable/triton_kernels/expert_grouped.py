@@ -24,29 +24,38 @@ from hwbench_portable.triton_kernels.rows import row_of
 _WIDTH = 1024
 
 
+@triton.jit
+def _start_of(
+    starts: tl.tensor, group: tl.tensor, live: tl.tensor, entries: tl.tensor
+) -> tl.tensor:
+    start = tl.load(starts + tl.minimum(group, live)).to(tl.int32)
+    return tl.minimum(tl.maximum(start, 0), entries)
+
+
 @triton.jit(do_not_specialize=["groups", "entries"])
 def _spans_kernel(
     starts: tl.tensor, n_groups: tl.tensor, spans: tl.tensor, groups: tl.tensor, entries: tl.tensor
 ) -> None:
-    """`starts`, with the spare groups made empty. Its two ends then enclose all live entries."""
+    """The first entry and the end of each group, and then of all. A spare group has none."""
     live = tl.maximum(tl.load(n_groups).to(tl.int32), 0)
-    for group in range(groups + 1):
-        start = tl.load(starts + tl.minimum(group, live)).to(tl.int32)
-        tl.store(spans + group, tl.minimum(tl.maximum(start, 0), entries))
+    for group in range(groups):
+        tl.store(spans + 4 * group, _start_of(starts, group, live, entries))
+        tl.store(spans + 4 * group + 1, _start_of(starts, group + 1, live, entries))
+    tl.store(spans + 4 * groups, _start_of(starts, 0, live, entries))
+    tl.store(spans + 4 * groups + 1, _start_of(starts, groups, live, entries))
 
 
-@triton.jit(do_not_specialize=["groups", "x_rows", "width"])
+@triton.jit(do_not_specialize=["x_rows", "width"])
 def _gather_kernel(
     x: tl.tensor,
     tokens: tl.tensor,
     gathered: tl.tensor,
-    spans: tl.tensor,
-    groups: tl.tensor,
+    span: tl.tensor,
     x_rows: tl.tensor,
     width: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> None:
-    first, end = tl.load(spans), tl.load(spans + groups)
+    first, end = tl.load(span), tl.load(span + 1)
     for entry in range(first + tl.program_id(0), end, tl.num_programs(0)):
         source = row_of(x, tl.minimum(tl.maximum(tl.load(tokens + entry), 0), x_rows - 1), width)
         for start in range(0, width, WIDTH):
@@ -55,17 +64,16 @@ def _gather_kernel(
             tl.store(row_of(gathered, entry, width) + at, data, mask=at < width)
 
 
-@triton.jit(do_not_specialize=["groups", "ff"])
+@triton.jit(do_not_specialize=["ff"])
 def _middle_kernel(
     both: tl.tensor,
     codes: tl.tensor,
     halves: tl.tensor,
-    spans: tl.tensor,
-    groups: tl.tensor,
+    span: tl.tensor,
     ff: tl.tensor,
     BLOCKS: tl.constexpr,
 ) -> None:
-    first, end = tl.load(spans), tl.load(spans + groups)
+    first, end = tl.load(span), tl.load(span + 1)
     block, lane, blocks = tl.arange(0, BLOCKS)[:, None], tl.arange(0, 32)[None, :], ff // 32
     for entry in range(first + tl.program_id(0), end, tl.num_programs(0)):
         for start in range(0, blocks, BLOCKS):
@@ -76,21 +84,20 @@ def _middle_kernel(
             store_q8_1(codes, halves, place, blocks - start, gate * tl.sigmoid(gate) * up)
 
 
-@triton.jit(do_not_specialize=["groups", "x_rows", "out_rows", "hidden", "stride"])
+@triton.jit(do_not_specialize=["x_rows", "out_rows", "hidden", "stride"])
 def _scatter_kernel(
     y: tl.tensor,
     tokens: tl.tensor,
     dest: tl.tensor,
     out: tl.tensor,
-    spans: tl.tensor,
-    groups: tl.tensor,
+    span: tl.tensor,
     x_rows: tl.tensor,
     out_rows: tl.tensor,
     hidden: tl.tensor,
     stride: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> None:
-    first, end = tl.load(spans), tl.load(spans + groups)
+    first, end = tl.load(span), tl.load(span + 1)
     for entry in range(first + tl.program_id(0), end, tl.num_programs(0)):
         token, row = tl.load(tokens + entry), tl.load(dest + entry)
         spoilt = tl.where((token >= 0) & (token < x_rows), 1.0, float("nan"))
@@ -124,7 +131,8 @@ def expert_grouped(
     require_indices(device, n_groups, 1)
     groups, entries = min(len(blobs), len(starts) - 1), min(len(tokens), len(dest))
 
-    spans = x.new_empty(groups + 1, dtype=torch.int32)
+    # Rows of 16 bytes, since Triton would build the kernel again for another alignment.
+    spans = x.new_empty((groups + 1, 4), dtype=torch.int32)
     gathered, middle = (x.new_empty((entries, Q8_1.row_bytes(k))) for k in (hidden, ff))
     both, y = (out.new_empty((entries, width)) for width in (2 * ff, hidden))
     target = out if out.stride(1) == 1 else out.contiguous()
@@ -133,16 +141,16 @@ def expert_grouped(
 
     _spans_kernel[(1,)](starts, n_groups, spans, groups, entries)
     _gather_kernel[grid](
-        signed_bytes(x), tokens, signed_bytes(gathered), spans, groups, len(x), x.shape[1], _WIDTH
+        signed_bytes(x), tokens, signed_bytes(gathered), spans[groups], len(x), x.shape[1], _WIDTH
     )
     for group in range(groups):
-        multiply(device, gate, blobs[group][:split], gathered, both, spans[group:], usual)
+        multiply(device, gate, blobs[group][:split], gathered, both, spans[group], usual)
     _middle_kernel[grid](
-        both, signed_bytes(middle), middle.view(torch.float16), spans, groups, ff, BLOCKS
+        both, signed_bytes(middle), middle.view(torch.float16), spans[groups], ff, BLOCKS
     )
     for group in range(groups):
-        multiply(device, down, blobs[group][split:], middle, y, spans[group:], usual)
+        multiply(device, down, blobs[group][split:], middle, y, spans[group], usual)
     _scatter_kernel[grid](
-        y, tokens, dest, target, spans, groups, len(x), len(out), hidden, target.stride(0), _WIDTH
+        y, tokens, dest, target, spans[groups], len(x), len(out), hidden, target.stride(0), _WIDTH
     )
     return out if target is out else out.copy_(target)

@@ -13,13 +13,13 @@ from hwbench_portable.triton_kernels.blocks import decode, decoding, half_at, si
 from hwbench_portable.triton_kernels.launching import grid_of, warps_for
 
 # tl.dot needs 16 a side.
-_ROWS, _COLS, _DEPTH = 32, 16, 128
+_COLS, _DEPTH = 16, 128
 # Offsets within a tile are 32-bit.
 _LONGEST_K = 1 << 26
 
 
 # Unspecialised, so that one build for each format serves every shape, and the expert layer too.
-@triton.jit(do_not_specialize=["weights", "x", "y", "span", "rows", "k"])
+@triton.jit(do_not_specialize=["rows", "k"])
 def _kernel(
     weights: tl.tensor,
     x: tl.tensor,
@@ -73,14 +73,16 @@ def multiply(
     rows, k = y.shape[1], x.shape[1] // 36 * 32
     if k > _LONGEST_K:
         raise NotImplementedError(f"needs k of at most {_LONGEST_K}")
-    _kernel[grid_of(device, triton.cdiv(rows, _ROWS) * triton.cdiv(cols, _COLS))](
+    # A chip that runs one program a core has room for a taller tile.
+    tile_rows = 32 if device.limits["programs"] <= device.limits["cores"] else 16
+    _kernel[grid_of(device, triton.cdiv(rows, tile_rows) * triton.cdiv(cols, _COLS))](
         *(signed_bytes(weights), signed_bytes(x), y, span, rows, k),
         **decoding(format, device.torch_device),
-        ROWS=_ROWS,
+        ROWS=tile_rows,
         COLS=_COLS,
         DEPTH=_DEPTH,
         # With more to a thread, chips that have no float32 matrix unit run out of registers.
-        num_warps=warps_for(device, _ROWS * _DEPTH, per_thread=8),
+        num_warps=warps_for(device, tile_rows * _DEPTH, per_thread=8),
         num_stages=1,
     )
 
