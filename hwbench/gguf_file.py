@@ -85,7 +85,8 @@ def _tensors_in(path: Path, _: tuple[int, int]) -> dict[str, StoredTensor]:
         dims, ggml_id, offset = (part.tolist() for part in field.parts[3:])
         if len(dims) > _MOST_DIMENSIONS or field.name in tensors:
             raise UsageError(f"{path}: {field.name} is there twice, or has over four dimensions")
-        k, rows, *outer = [*dims, 1, 1]
+        sizes: list[int] = [*dims, 1, 1]
+        k, rows, *outer = sizes
         start = int(header.data_offset) + offset[0]
         tensor = StoredTensor(path, field.name, ggml_id[0], math.prod(outer), rows, k, start)
         values, size = _BLOCKS.get(tensor.ggml_id, (1, 0))
@@ -116,7 +117,7 @@ class _Header(GGUFReader):
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
         if raw_type != GGUFValueType.ARRAY:
             return super()._get_field_parts(orig_offs, raw_type)
-        data, end = memoryview(self.data), orig_offs + 12
+        data, end = self.data.data, orig_offs + 12
         kind, count = struct.unpack_from("<IQ", data, orig_offs)
         if scalar := self.gguf_scalar_to_np.get(GGUFValueType(kind)):
             end += count * np.dtype(scalar).itemsize

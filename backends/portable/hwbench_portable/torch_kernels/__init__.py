@@ -147,6 +147,8 @@ def _full_precision() -> Iterator[None]:
 def compiled(op: str) -> Callable[..., Any]:
     import torch._dynamo
 
+    if op == "expert_grouped":
+        raise NotImplementedError("its loop follows counts on the device, so it is not one graph")
     # Past its limit of shapes, torch.compile would quietly run eagerly under the compiled name.
     torch._dynamo.config.cache_size_limit = 1 << 20
     torch._dynamo.config.accumulated_cache_size_limit = 1 << 20

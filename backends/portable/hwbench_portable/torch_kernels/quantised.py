@@ -11,11 +11,19 @@ from hwbench_portable import quant_formats
 from hwbench_portable.quant_formats import IQ1_M_DELTA, Q8_1, format_named
 from hwbench_portable.torch_kernels import _full_precision
 
-# Decoding holds several temporaries of this many values.
+# Eager decoding holds several temporaries of this many values.
 _MOST_AT_ONCE = 1 << 25
-# These are constants to torch.compile, which cannot trace the code that makes them.
-_codebook = torch.compiler.assume_constant_result(lambda *key: quant_formats.codebook(*key))
-_sign_patterns = torch.compiler.assume_constant_result(lambda on: quant_formats.sign_patterns(on))
+
+
+# These two are constants to torch.compile, which cannot trace the code that makes them.
+@torch.compiler.assume_constant_result
+def _codebook(name: str, device: str) -> Tensor:
+    return quant_formats.codebook(name, device)
+
+
+@torch.compiler.assume_constant_result
+def _sign_patterns(device: str) -> Tensor:
+    return quant_formats.sign_patterns(device)
 
 
 class _Blocks:
@@ -118,9 +126,10 @@ _DECODERS: dict[str, Callable[[_Blocks], Tensor]] = {
 
 def _by_rows(blocks: Tensor, format: str, use: Callable[[Tensor], Tensor], axis: int) -> Tensor:
     k = quant_formats.decoded_shape(blocks, format_named(format))[1]
+    step = len(blocks) if torch.compiler.is_compiling() else _MOST_AT_ONCE // max(k, 1) + 1
     parts = [
         use(_DECODERS[format](_Blocks(rows, format)).reshape(len(rows), k))
-        for rows in blocks.split(_MOST_AT_ONCE // max(k, 1) + 1)
+        for rows in blocks.split(step)
     ]
     return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
 
