@@ -298,7 +298,8 @@ OP = Op(
                     {"draws": "ends", "top_k": 5, **_TOP_K},
                 )
             ),
-            {**_LONG, "top_k": 1000, "top_p": 0.5},
+            {"rows": 1, "vocab": 40009, "top_k": 256, "top_p": 0.05},
+            {**_LONG, "top_k": 1000, "top_p": 0.1},
             {**_LONG, "top_k": 1000, "values": "tied", **_TOP_K},
             {"rows": 1, "vocab": 262144, "dtype": "bfloat16"},
             {"rows": 1, "vocab": 262144, "values": "masked", "top_p": 0.3, **_TOP_P},

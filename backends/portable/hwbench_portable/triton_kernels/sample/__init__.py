@@ -15,10 +15,10 @@ from hwbench_portable.triton_kernels.sample.held import (
     maxima_kernel,
 )
 from hwbench_portable.triton_kernels.sample.rejection import draw_kernel, weigh_kernel
-from hwbench_portable.triton_kernels.sample.wide_top_k import mask_kernel
+from hwbench_portable.triton_kernels.sample.streaming import first_k_kernel
 
 _MOST_HELD = 4096
-_LEAST_GROUP = 16
+_LEAST_GROUP = 8
 # How many of a float32's leading bits a logit of each dtype can set.
 _KEY_BITS = {torch.float32: 32, torch.float16: 19, torch.bfloat16: 16}
 
@@ -33,12 +33,14 @@ def sample(
         return argmax(device, logits)
     call = _Call(device, dense_rows(logits), dense_rows(uniform), temperature, top_p)
     top_k = int(top_k) if top_k < call.vocab else 0
-    group = max(triton.next_power_of_2(triton.cdiv(call.vocab, call.held)), _LEAST_GROUP)
-    if group > call.held:
+    if call.chunks > call.held:
         raise NotImplementedError(f"needs a vocabulary of at most {call.held**2}")
-    if call.vocab <= call.held:
+    if call.chunks == 1:
         call.from_held(top_k, None, 1)
-    elif 0 < top_k * group <= call.held:
+    elif 0 < top_k * _LEAST_GROUP <= call.held:
+        # Large enough for a program to hold all the maxima, if it can still hold the best groups.
+        group = max(triton.next_power_of_2(call.chunks), _LEAST_GROUP)
+        group = min(group, call.held // triton.next_power_of_2(top_k))
         call.from_held(top_k, call.best_groups(top_k, group), group)
     else:
         call.by_rejection(call.masked(top_k) if top_k else call.logits)
@@ -52,7 +54,7 @@ class _Call:
         self.device, self.logits, self.uniform = device, logits, uniform
         self.scale, self.top_p = in_float32_range(1 / temperature), in_float32_range(top_p)
         self.rows, self.vocab = logits.shape
-        self.held = min(device.limits["row_block"], _MOST_HELD)
+        self.held = min(device.limits["row_block"] // 2, _MOST_HELD)
         self.chunks = triton.cdiv(self.vocab, self.held)
         self.key_bits = _KEY_BITS[logits.dtype]
         self.tokens = logits.new_empty(self.rows, dtype=torch.int64)
@@ -70,15 +72,21 @@ class _Call:
         )
 
     def best_groups(self, top_k: int, group: int) -> Tensor:
-        groups, pieces = triton.cdiv(self.vocab, group), self.rows * self.chunks
+        groups, together = (
+            triton.cdiv(self.vocab, group),
+            self.held // block_for(self.device, group),
+        )
+        pieces = self.rows * triton.cdiv(groups, together)
         maxima = self.logits.new_empty((self.rows, groups), dtype=torch.float32)
         best = self.logits.new_empty((self.rows, top_k), dtype=torch.int32)
         maxima_kernel[grid_of(self.device, pieces)](
             *(self.logits, maxima, self.logits.stride(0), pieces, self.vocab),
-            GROUPS=self.held // group,
+            GROUPS=together,
             GROUP=group,
             num_warps=self._warps(self.held),
         )
+        if groups > self.held:
+            return self._streamed(maxima, best, top_k, listed=True)
         block = block_for(self.device, groups)
         best_groups_kernel[grid_of(self.device, self.rows)](
             *(maxima, best, self.rows, groups, top_k, self.key_bits),
@@ -89,13 +97,16 @@ class _Call:
 
     def masked(self, top_k: int) -> Tensor:
         masked = self.logits.new_empty(self.logits.shape)
-        mask_kernel[grid_of(self.device, self.rows)](
-            *(self.logits, masked, self.logits.stride(0), self.rows, self.vocab),
-            *(top_k, self.key_bits),
+        return self._streamed(self.logits, masked, top_k, listed=False)
+
+    def _streamed(self, values: Tensor, out: Tensor, top_k: int, listed: bool) -> Tensor:
+        first_k_kernel[grid_of(self.device, self.rows)](
+            *(values, out, values.stride(0), *values.shape, top_k, self.key_bits),
             BLOCK=self.held,
+            LISTED=listed,
             num_warps=self._warps(self.held),
         )
-        return masked
+        return out
 
     def by_rejection(self, logits: Tensor) -> None:
         pieces, stride = self.rows * self.chunks, logits.stride(0)

@@ -21,14 +21,16 @@ def shortest_prefix(
     """
     edge = tl.full((keys.shape[0],), -0x80000000, tl.int32)
     reached = tl.full((keys.shape[0],), float("inf"), tl.float32)
-    bit = 31
-    while bit >= 32 - key_bits:
-        trial = edge ^ (1 << bit)
-        amount = tl.sum(tl.where(keys >= trial[:, None], amounts, 0.0), 1)
-        enough = amount >= needed
-        edge, reached = tl.where(enough, trial, edge), tl.where(enough, amount, reached)
-        # A count is often met exactly with half of the bits still to go.
-        bit = tl.where(tl.max((reached > needed).to(tl.int32), 0) > 0, bit - 1, -1)
+    unsettled = tl.full((), 1, tl.int32)
+    # Not `while`, on which triton-ascend 3.2 crashes.
+    for done in range(key_bits):
+        if unsettled > 0:
+            trial = edge ^ (1 << (31 - done))
+            amount = tl.sum(tl.where(keys >= trial[:, None], amounts, 0.0), 1)
+            enough = amount >= needed
+            edge, reached = tl.where(enough, trial, edge), tl.where(enough, amount, reached)
+            # A count is often met exactly with half of the bits still to go.
+            unsettled = tl.max((reached > needed).to(tl.int32), 0)
     above, level = keys > edge[:, None], keys == edge[:, None]
     missing = needed - tl.sum(tl.where(above, amounts, 0.0), 1)
     tied = tl.where(level, amounts, 0.0)

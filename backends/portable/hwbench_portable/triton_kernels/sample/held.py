@@ -10,7 +10,7 @@ from hwbench_portable.triton_kernels.rows import load_logits, row_of
 from hwbench_portable.triton_kernels.sample.choosing import drawn, first_k, keys_of, shortest_prefix
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["pieces"])
 def maxima_kernel(
     logits: tl.tensor,
     maxima: tl.tensor,

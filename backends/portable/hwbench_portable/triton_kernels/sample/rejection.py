@@ -14,11 +14,15 @@ import triton.language as tl
 from hwbench_portable.triton_kernels.rows import load_logits, row_of
 from hwbench_portable.triton_kernels.sample.choosing import drawn
 
+# triton-ascend 3.2 crashes on `while`. The redraws are at worst Poisson with a mean of ln(vocab),
+# so under one row in 10^20 would need more at a vocabulary of 262,144.
+_MOST_DRAWS = tl.constexpr(64)
+
 
 @triton.jit
 def _fresh(uniform: tl.tensor, turn: tl.tensor) -> tl.tensor:
     """Another uniform number for each turn, by hashing."""
-    bits = (uniform * 16777216.0).to(tl.int32) + turn * 0x3C6EF35F
+    bits = (uniform * 16777216.0).to(tl.int32) + tl.cast(turn, tl.int32) * 0x3C6EF35F
     for _ in tl.static_range(3):
         bits = (bits ^ ((bits >> 15) & 0x1FFFF)) * 0x2C1B3C6D
     return ((bits >> 8) & 0xFFFFFF).to(tl.float32) * (1.0 / 16777216.0)
@@ -73,6 +77,24 @@ def _drawn_ahead(
 
 
 @triton.jit
+def _masses_ahead(
+    logits: tl.tensor,
+    peaks: tl.tensor,
+    vocab: tl.tensor,
+    scale: tl.tensor,
+    token: tl.tensor,
+    CHUNKS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    masses, bar = tl.zeros((1, CHUNKS), tl.float32), tl.load(logits + token).to(tl.float32)
+    for chunk in range(tl.cdiv(vocab, BLOCK)):
+        columns = chunk * BLOCK + tl.arange(0, BLOCK)
+        mass = tl.sum(_weighed(logits, columns, vocab, scale, tl.load(peaks + chunk), bar, token))
+        masses = tl.where(tl.arange(0, CHUNKS)[None, :] == chunk, mass, masses)
+    return masses
+
+
+@triton.jit(do_not_specialize=["pieces"])
 def weigh_kernel(
     logits: tl.tensor,
     peaks: tl.tensor,
@@ -133,15 +155,14 @@ def draw_kernel(
             _, left = _by_chunk(row_peaks, row_of(ahead, row, chunks), chunks, scale, CHUNKS)
             # Above 0, so that the likeliest token ends the loop. So does NaN.
             limit, mass = tl.maximum(top_p * tl.sum(whole), 1e-37), tl.sum(left)
-            bar, turn = tl.load(start + token).to(tl.float32), tl.full((), 1, tl.int32)
-            while mass >= limit:
-                token = _drawn_ahead(
-                    start, row_peaks, left, vocab, scale, bar, token, seed, turn, BLOCK
-                )
-                bar = tl.load(start + token).to(tl.float32)
-                for chunk in range(chunks):
-                    columns, peak = chunk * BLOCK + tl.arange(0, BLOCK), tl.load(row_peaks + chunk)
-                    part = tl.sum(_weighed(start, columns, vocab, scale, peak, bar, token))
-                    left = tl.where(tl.arange(0, CHUNKS)[None, :] == chunk, part * factors, left)
-                mass, turn = tl.sum(left), turn + 1
+            for turn in range(1, _MOST_DRAWS):
+                if mass >= limit:
+                    bar = tl.load(start + token).to(tl.float32)
+                    token = _drawn_ahead(
+                        start, row_peaks, left, vocab, scale, bar, token, seed, turn, BLOCK
+                    )
+                    left = factors * _masses_ahead(
+                        start, row_peaks, vocab, scale, token, CHUNKS, BLOCK
+                    )
+                    mass = tl.sum(left)
         tl.store(tokens + row, token)
