@@ -25,7 +25,7 @@ def shortest_prefix(
     # Not `while`, on which triton-ascend 3.2 crashes.
     for done in range(key_bits):
         if unsettled > 0:
-            trial = edge ^ (1 << (31 - done))
+            trial = edge ^ (tl.full((), 1, tl.int32) << (31 - done))
             amount = tl.sum(tl.where(keys >= trial[:, None], amounts, 0.0), 1)
             enough = amount >= needed
             edge, reached = tl.where(enough, trial, edge), tl.where(enough, amount, reached)
