@@ -125,9 +125,10 @@ def test_a_program_can_take_several_windows(monkeypatch):
     assert evaluate(SHIFTED, "triton", on).status == "passed"
 
 
+@pytest.mark.slow
 def test_torch_compile_takes_the_peer_whole():
-    traced = torch.compile(swin_stage, fullgraph=True, dynamic=False, backend="eager")
-    assert evaluate(SHIFTED, lambda **given: traced(**given)).status == "passed"
+    result = evaluate(SHIFTED, "torch-compile")
+    assert result.status == "passed", result.reason
 
 
 @pytest.mark.sim

@@ -200,7 +200,7 @@ def flops(case: Case) -> int:
 
 def _in(working: torch.dtype, given: dict[str, Any], **steps: Any) -> Outputs:
     """The stage computed in the `working` dtype, with some steps changed."""
-    wide = {n: v.to(working) if isinstance(v, Tensor) else v for n, v in given.items()}
+    wide = given | {n: v.to(working) for n, v in given.items() if isinstance(v, Tensor)}
     return tuple(out.to(given["x"].dtype) for out in reference(**wide, steps=_Steps(**steps)))
 
 
@@ -327,6 +327,9 @@ OP = Op(
     arguments=arguments,
     outputs=outputs,
     reference=reference,
+    largest_intermediate=lambda case: (
+        256 * min(64 * _WINDOWS_AT_ONCE, (case["height"] + 14) * (case["width"] + 14))
+    ),
     invalid=invalid,
     flops=flops,
     matrix_dtype=lambda case: case["dtype"],

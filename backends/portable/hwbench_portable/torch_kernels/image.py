@@ -45,7 +45,10 @@ def swin_stage(
 
 def _mirrored(at: Tensor, size: int) -> Tensor:
     """torch's own reflection refuses padding that is wider than the image."""
-    return size - 1 - (at.abs() % (2 * size - 2) - (size - 1)).abs()
+    # No `abs`, which in an index trips an assertion in torch 2.13's compiler.
+    period = 2 * size - 2
+    folded = at % period
+    return torch.minimum(folded, period - folded)
 
 
 def _windows(x: Tensor, shift: tuple[int, int]) -> Tensor:

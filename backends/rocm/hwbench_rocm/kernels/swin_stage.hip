@@ -1,26 +1,10 @@
 // swin_stage, fused: one block of four waves for each 8×8 window. All tensors are dense.
-//
-// A wave keeps 16 tokens, two rows of the window, in registers from the first step to the last.
-// Every product is taken transposed, as weightsᵀ·tokensᵀ. A lane then holds channels of one token,
-// number lane % 16, so norms and softmaxes need few shuffles, and a result is already laid out as
-// the next product's operand. LDS holds only what waves share: weights, keys, values and 2×2 groups.
-#include "wave.h"
+// LDS holds only what waves share: weights, keys, values and 2×2 groups. swin_stage.h says how
+// tokens lie in registers.
+#include "swin_stage.h"
 
-constexpr int WAVES = 4, THREADS = WAVES * LANES;
-constexpr int CHANNELS = 64, KEYS = 96, HIDDEN = 256, MERGED = 96, FILTER = 12;
-constexpr int TILES = CHANNELS / 16, KEY_TILES = KEYS / 16;
-constexpr float EPS = 1e-6f, LOG2_E = 1.4426950408889634f, SCALE = 0.17677669529663687f;  // 1/√32
-
-// Rows in LDS are padded by 16 bytes, so that the 16 rows of an operand start in different banks.
-template <int ROWS, int COLUMNS> struct alignas(16) Matrix {
-  static constexpr int STRIDE = COLUMNS + 8;
-  Half rows[ROWS][STRIDE];
-
-  // Places are counted in tiles.
-  INLINE Operand operand(int down, int right) const {
-    return load_operand(&rows[16 * down][16 * right], STRIDE);
-  }
-};
+constexpr int KEYS = 96, KEY_TILES = KEYS / 16, HIDDEN = 256, MERGED = 96, FILTER = 12;
+constexpr float LOG2_E = 1.4426950408889634f, SCALE = 0.17677669529663687f;  // 1/√32
 
 // The steps take turns in the same 27 KB, with a barrier between one's reads and the next's writes.
 union Shared {
@@ -68,52 +52,7 @@ INLINE Place place_of(int key, Place corner) {
 
 INLINE int own_token() { return 16 * wave() + tile_column(); }
 
-// A lane's share of its token
-
-struct Token {
-  Tile tiles[TILES];
-};
-
-struct Operands {
-  Operand tiles[TILES];
-};
-
-typedef unsigned Words __attribute__((vector_size(sizeof(Operand))));
-
-// `line` is this lane's own 16 values, of which it moves those that it holds.
-INLINE Tile load_tile(const Half* line) {
-  // Read as an operand, it takes one or two wide loads.
-  const Operand values = load_operand(line, 0);
-  Tile tile;
-#pragma unroll
-  for (int i = 0; i < TILE_VALUES; ++i) {
-#ifdef __GFX11__
-    // A shift picks the even or the odd value. Written as a choice, it becomes a slow indexed read.
-    const unsigned pair = __builtin_bit_cast(Words, values)[i];
-    tile[i] = __builtin_bit_cast(Half, static_cast<unsigned short>(pair >> (lane() & 16)));
-#else
-    tile[i] = values[i];
-#endif
-  }
-  return tile;
-}
-
-template <class T> INLINE void store_tile(T* line, Tile tile) {
-#pragma unroll
-  for (int i = 0; i < TILE_VALUES; ++i) line[tile_row(i)] = T(tile[i]);
-}
-
-INLINE Token load_token(const Half* channels) {
-  Token token;
-#pragma unroll
-  for (int t = 0; t < TILES; ++t) token.tiles[t] = load_tile(channels + 16 * t);
-  return token;
-}
-
-INLINE void store_token(Half* channels, const Token& token) {
-#pragma unroll
-  for (int t = 0; t < TILES; ++t) store_tile(channels + 16 * t, token.tiles[t]);
-}
+// The steps
 
 // Values are summed over keys, so they are kept as [channel][key].
 INLINE void store_value(Matrix<CHANNELS, KEYS>& values, int key, const Token& value) {
@@ -122,88 +61,6 @@ INLINE void store_value(Matrix<CHANNELS, KEYS>& values, int key, const Token& va
 #pragma unroll
     for (int i = 0; i < TILE_VALUES; ++i) values.rows[16 * t + tile_row(i)][key] = Half(value.tiles[t][i]);
 }
-
-// Over the lanes that share a token.
-INLINE float token_sum(float value) {
-#pragma unroll
-  for (int distance = 16; distance < LANES; distance *= 2) value += __shfl_xor(value, distance);
-  return value;
-}
-
-INLINE float token_max(float value) {
-#pragma unroll
-  for (int distance = 16; distance < LANES; distance *= 2) value = fmaxf(value, __shfl_xor(value, distance));
-  return value;
-}
-
-INLINE Operand as_operand(Tile tile) {
-  Operand operand;
-#pragma unroll
-  for (int i = 0; i < TILE_VALUES; ++i) {
-#ifdef __GFX11__
-    // Here an operand has all 16 values, and a token's two lanes hold the even and the odd ones.
-    const float other = __shfl_xor(tile[i], 16);
-    operand[2 * i] = Half(lane() < 16 ? tile[i] : other);
-    operand[2 * i + 1] = Half(lane() < 16 ? other : tile[i]);
-#else
-    operand[i] = Half(tile[i]);
-#endif
-  }
-  return operand;
-}
-
-INLINE Operands as_operands(const Token& token) {
-  Operands operands;
-#pragma unroll
-  for (int t = 0; t < TILES; ++t) operands.tiles[t] = as_operand(token.tiles[t]);
-  return operands;
-}
-
-INLINE Operands normed(Token token, const Half* gain) {
-  float squares = 0;
-#pragma unroll
-  for (int t = 0; t < TILES; ++t)
-#pragma unroll
-    for (int i = 0; i < TILE_VALUES; ++i) squares += token.tiles[t][i] * token.tiles[t][i];
-  const float scale = rsqrtf(token_sum(squares) / CHANNELS + EPS);
-#pragma unroll
-  for (int t = 0; t < TILES; ++t) token.tiles[t] *= load_tile(gain + 16 * t) * scale;
-  return as_operands(token);
-}
-
-// Products
-
-// Copies 64 rows of an [in, out] matrix to LDS as [out][in], since an operand's neighbours are those
-// that are summed over. A thread turns 4×4 values at a time, so each load and store moves 8 bytes.
-template <int OUTPUTS, int ROWS> INLINE void stage(Matrix<ROWS, 64>& to, const Half* from, int stride) {
-  using Four = Pack<Half, 4>;
-  for (int square = threadIdx.x; square < 16 * (OUTPUTS / 4); square += THREADS) {
-    const int in = square / (OUTPUTS / 4) * 4, out = square % (OUTPUTS / 4) * 4;
-    Four rows[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) rows[i] = Four::load(from + (in + i) * stride + out);
-#pragma unroll
-    for (int j = 0; j < 4; ++j)
-      Four{{rows[0].values[j], rows[1].values[j], rows[2].values[j], rows[3].values[j]}}.store(&to.rows[out + j][in]);
-  }
-}
-
-// `sum` plus 16 channels of tokens @ weights.
-template <int ROWS>
-INLINE Tile project(const Operands& tokens, const Matrix<ROWS, 64>& weights, int tile, Tile sum = Tile{}) {
-#pragma unroll
-  for (int k = 0; k < TILES; ++k) sum = multiply_add(weights.operand(tile, k), tokens.tiles[k], sum);
-  return sum;
-}
-
-// All 64 channels.
-INLINE Token project(const Operands& tokens, const Matrix<64, 64>& weights, Token sum = Token{}) {
-#pragma unroll
-  for (int t = 0; t < TILES; ++t) sum.tiles[t] = project(tokens, weights, t, sum.tiles[t]);
-  return sum;
-}
-
-// The steps
 
 // Each wave projects its own tokens. Of the two tiles of strips, waves 0 and 1 make the keys, and
 // waves 2 and 3 the values.
