@@ -287,6 +287,12 @@ def test_spills_are_counted(run, compiler_checks):
     assert run(source, torch.zeros(1), np.int32(7), block=[1]).builds[0]["spills"] >= 2000
 
 
+def test_a_kernel_may_have_a_name_that_means_something_in_yaml(run, compiler_checks):
+    need_cross_compiler()
+    source = "".join(f'extern "C" __global__ void {name}(int* y) {{}}' for name in ("on", "inf"))
+    assert run(source, None, entry="on").builds[0]["function"] == "on"
+
+
 def test_an_edit_to_a_header_is_seen(run, tmp_path):
     source = '#include "value.h"\n__global__ void kernel(float* y) { *y = VALUE; }'
     for value in (1, 2):

@@ -17,6 +17,8 @@ class AttentionTile(NamedTuple):
     keys: int
     warps: int
     stages: int
+    depth: int = 128
+    """The most of a head's width that a product takes at once. Less needs fewer registers."""
 
 
 class Limits(TypedDict):

@@ -80,7 +80,7 @@ def _launch(
     kernel(
         *(_descriptor(x, rows, width) if described else x for x, rows in tiled),
         *(*rest, batch, seq, heads, by_key[0].shape[2], 1 / math.sqrt(dim)),
-        *(causal, described, dim, width, tile.queries, tile.keys),
+        *(causal, described, dim, width, tile.queries, tile.keys, tile.depth),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

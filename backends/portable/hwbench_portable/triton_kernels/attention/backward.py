@@ -11,6 +11,7 @@ from hwbench_portable.triton_kernels.attention.tiles import (
     LOG2_E,
     key_span,
     load,
+    products_in_slices,
     query_tile,
     statistics_at,
     store,
@@ -39,6 +40,7 @@ def queries_kernel(
     WIDTH: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> None:
     """dq = ds·k. It also stores the means, for `keys_kernel`."""
     to_log2 = scale * LOG2_E
@@ -59,8 +61,42 @@ def queries_kernel(
             for start in range(clear if masked else 0, end if masked else clear, KEYS):
                 keys = load(k, batch, start, kv_head, seq, kv_heads, DESCRIBED, DIM, WIDTH, KEYS)
                 values = load(v, batch, start, kv_head, seq, kv_heads, DESCRIBED, DIM, WIDTH, KEYS)
-                scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
-                dp = tl.dot(incoming, tl.trans(values), input_precision="ieee")
+                if DEPTH < WIDTH:
+                    scores = products_in_slices(
+                        q,
+                        k,
+                        batch,
+                        first,
+                        start,
+                        head,
+                        kv_head,
+                        seq,
+                        heads,
+                        kv_heads,
+                        DIM,
+                        DEPTH,
+                        QUERIES,
+                        KEYS,
+                    )
+                    dp = products_in_slices(
+                        do,
+                        v,
+                        batch,
+                        first,
+                        start,
+                        head,
+                        kv_head,
+                        seq,
+                        heads,
+                        kv_heads,
+                        DIM,
+                        DEPTH,
+                        QUERIES,
+                        KEYS,
+                    )
+                else:
+                    scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+                    dp = tl.dot(incoming, tl.trans(values), input_precision="ieee")
                 p = tl.exp2(scores * to_log2 - log_total[:, None])
                 if masked:
                     seen = visible(query[:, None], start + tl.arange(0, KEYS)[None, :], seq, CAUSAL)
@@ -91,6 +127,7 @@ def keys_kernel(
     WIDTH: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    DEPTH: tl.constexpr,
     FROM_ZERO: tl.constexpr,
 ) -> None:
     """dk = dsᵀ·q and dv = pᵀ·do, summed over the heads of a group. Scores are [keys, queries]."""
@@ -118,8 +155,42 @@ def keys_kernel(
                 at = statistics_at(batch, head, seq, heads) + query
                 log_total = tl.load(log_totals + at, mask=query < seq, other=0.0)
                 mean = tl.load(means + at, mask=query < seq, other=0.0)
-                scores = tl.dot(keys, tl.trans(queries), input_precision="ieee")
-                dp = tl.dot(values, tl.trans(incoming), input_precision="ieee")
+                if DEPTH < WIDTH:
+                    scores = products_in_slices(
+                        k,
+                        q,
+                        batch,
+                        first,
+                        start,
+                        kv_head,
+                        head,
+                        seq,
+                        kv_heads,
+                        heads,
+                        DIM,
+                        DEPTH,
+                        KEYS,
+                        QUERIES,
+                    )
+                    dp = products_in_slices(
+                        v,
+                        do,
+                        batch,
+                        first,
+                        start,
+                        kv_head,
+                        head,
+                        seq,
+                        kv_heads,
+                        heads,
+                        DIM,
+                        DEPTH,
+                        KEYS,
+                        QUERIES,
+                    )
+                else:
+                    scores = tl.dot(keys, tl.trans(queries), input_precision="ieee")
+                    dp = tl.dot(values, tl.trans(incoming), input_precision="ieee")
                 p = tl.exp2(scores * to_log2 - log_total[None, :])
                 if masked:
                     p = tl.where(key[:, None] <= query[None, :], p, 0.0)

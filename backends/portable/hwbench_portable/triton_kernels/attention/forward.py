@@ -10,6 +10,7 @@ from hwbench_portable.triton_kernels.attention.tiles import (
     LOG2_E,
     key_span,
     load,
+    products_in_slices,
     query_tile,
     statistics_at,
     store,
@@ -35,6 +36,7 @@ def forward_kernel(
     WIDTH: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> None:
     to_log2 = scale * LOG2_E
     count = batches * heads * tl.cdiv(seq, QUERIES)
@@ -50,7 +52,25 @@ def forward_kernel(
         for masked in tl.static_range(2):
             for start in range(clear if masked else 0, end if masked else clear, KEYS):
                 keys = load(k, batch, start, kv_head, seq, kv_heads, DESCRIBED, DIM, WIDTH, KEYS)
-                scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+                if DEPTH < WIDTH:
+                    scores = products_in_slices(
+                        q,
+                        k,
+                        batch,
+                        first,
+                        start,
+                        head,
+                        kv_head,
+                        seq,
+                        heads,
+                        kv_heads,
+                        DIM,
+                        DEPTH,
+                        QUERIES,
+                        KEYS,
+                    )
+                else:
+                    scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
                 if masked:
                     seen = visible(query[:, None], start + tl.arange(0, KEYS)[None, :], seq, CAUSAL)
                     scores = tl.where(seen, scores, float("-inf"))

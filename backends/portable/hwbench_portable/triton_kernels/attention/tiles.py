@@ -50,6 +50,36 @@ def load(
 
 
 @triton.jit
+def products_in_slices(
+    a: tl.tensor,
+    b: tl.tensor,
+    batch: tl.tensor,
+    a_start: tl.tensor,
+    b_start: tl.tensor,
+    a_head: tl.tensor,
+    b_head: tl.tensor,
+    seq: tl.tensor,
+    a_heads: tl.tensor,
+    b_heads: tl.tensor,
+    DIM: tl.constexpr,
+    DEPTH: tl.constexpr,
+    A_ROWS: tl.constexpr,
+    B_ROWS: tl.constexpr,
+) -> tl.tensor:
+    """A tile of a times the transpose of a tile of b, with only DEPTH columns of each held."""
+    left, in_a = _addressed(a, batch, a_start, a_head, seq, a_heads, DIM, DEPTH, A_ROWS)
+    right, in_b = _addressed(b, batch, b_start, b_head, seq, b_heads, DIM, DEPTH, B_ROWS)
+    total = tl.zeros((A_ROWS, B_ROWS), tl.float32)
+    # The bound is DIM. Were it a constant, the loop would be unrolled, and every slice held.
+    for first in range(0, tl.minimum(a_heads * DIM, DIM), DEPTH):
+        inside = tl.arange(0, DEPTH)[None, :] < DIM - first
+        rows = tl.load(left + first, mask=in_a & inside, other=0.0)
+        columns = tl.load(right + first, mask=in_b & inside, other=0.0)
+        total = tl.dot(rows, tl.trans(columns), total, input_precision="ieee")
+    return total
+
+
+@triton.jit
 def store(
     x: tl.tensor,
     tile: tl.tensor,
