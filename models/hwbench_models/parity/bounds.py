@@ -30,7 +30,7 @@ _OVERALL, _ELEMENT = 4.0, 10.0
 _WIDEST_USEFUL = 0.005
 
 
-class _Disturbed(TorchDispatchMode):
+class Disturbed(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.generator = torch.Generator().manual_seed(0)
@@ -143,7 +143,7 @@ def _printing_error(tensor: Tensor) -> float:
 
 
 def expectations(dump: Dump, ops: Any) -> dict[str, Expected]:
-    exact, mode = evaluate(dump, ops), _Disturbed()
+    exact, mode = evaluate(dump, ops), Disturbed()
     variances = {name: torch.zeros_like(value) for name, value in exact.items()}
     printed = {name: _printing_error(t) for name, t in (dump.weights | dump.results).items()}
     for _ in range(_RUNS):

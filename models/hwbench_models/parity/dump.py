@@ -60,7 +60,7 @@ def _setting(text: str, kinds: dict[str, Any]) -> tuple[str, float]:
     return key, kinds[key](value)
 
 
-def require_memory(config: Config, source: object) -> None:
+def require_memory(config: Config, source: object, times: int = 1) -> None:
     """From the configuration alone, so that nothing is allocated first."""
     c, tokens = config, config.batch * config.seq
     layer = sum(map(math.prod, c.layer_shapes().values()))
@@ -68,7 +68,7 @@ def require_memory(config: Config, source: object) -> None:
     per_token = 12 * (c.dim + c.n_heads * c.head_dim) + 6 * c.ffn_hidden + 5 * c.n_heads * c.seq
     # float64. Gradients are held several times over, and each tensor has its bookkeeping.
     needed = 8 * (10 * weights + tokens * (c.n_layers * per_token + 10 * c.vocab))
-    needed, free = needed + c.n_layers * (1 << 20), Device().free_bytes()
+    needed, free = times * needed + c.n_layers * (1 << 20), Device().free_bytes()
     if needed > free:
         raise UsageError(
             f"{source}: this configuration needs about {needed / 2**30:,.1f} GiB of memory, "

@@ -1,0 +1,72 @@
+"""The curve that the float64 references give, and how far from it an honest backend can be.
+
+Training amplifies rounding by an amount that depends on the data. So the bound is measured, by
+training again with errors of float32's size on every operation.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+import hwbench
+from hwbench_models.config import Config
+from hwbench_models.parity.bounds import Disturbed
+from hwbench_models.training.trainer import Trainer
+from hwbench_models.transformer import References
+
+QUANTITIES = ("loss", "gradient norm")
+_RUNS = 3
+# The bound is this many times the furthest that any run has strayed so far, plus the least.
+_MARGIN, _LEAST = 10.0, 2e-6
+_WIDEST_USEFUL = 0.01
+
+
+class _InPlaceReferences(References):
+    def adamw(self, **arguments: Any) -> Tensor:
+        *changed, norm = hwbench.reference("adamw", **arguments)
+        for name, values in zip(("params", "m", "v"), changed, strict=True):
+            torch._foreach_copy_(arguments[name], values)
+        return norm
+
+
+class _ReferenceTrainer(Trainer):
+    _dtype = torch.float64
+
+
+@dataclass(frozen=True)
+class ReferenceCurve:
+    """A row of `QUANTITIES` for each step, until the bound is too wide to tell anything."""
+
+    values: Tensor
+    bounds: Tensor
+
+    def ratios(self, curve: Tensor) -> Tensor:
+        """Each error over its bound."""
+        errors = (curve[: len(self.values)] - self.values).abs()
+        return (errors / self.bounds).nan_to_num(torch.inf, torch.inf)
+
+
+def reference_curve(config: Config, batches: Iterable[Tensor], **settings: Any) -> ReferenceCurve:
+    host = cast(hwbench.OpenBackend, SimpleNamespace(ops=_InPlaceReferences(), device="cpu"))
+    exact, *others = (_ReferenceTrainer(host, config, **settings) for _ in range(1 + _RUNS))
+    disturbed, strayed = Disturbed(), torch.zeros(len(QUANTITIES), dtype=torch.float64)
+    values, bounds = [], []
+    for batch in batches:
+        ids, targets = batch[:, :-1], batch[:, 1:]
+        value = torch.stack(exact.step(ids, targets))
+        for other in others:
+            with disturbed:
+                found = torch.stack(other.step(ids, targets))
+            strayed = strayed.maximum((found / value - 1).abs())
+        relative = _MARGIN * strayed + _LEAST
+        if not (relative <= _WIDEST_USEFUL).all():
+            break
+        values.append(value.tolist())
+        bounds.append((value * relative).tolist())
+    return ReferenceCurve(
+        *(torch.tensor(rows, dtype=torch.float64).view(-1, 2) for rows in (values, bounds))
+    )
