@@ -1,18 +1,13 @@
-"""Reads a suite from YAML. docs/suites.md describes the format.
-
-It works on the parser's nodes and constructs nothing: every scalar stays text until the op says
-what it is, each error has its line, and an alias is counted without being expanded.
-"""
+"""Reads a suite from YAML. docs/suites.md describes the format."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 from itertools import product
 from pathlib import Path
 
-import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from hwbench.case import Case, make_case, read_number, read_parameter, read_size
@@ -20,10 +15,10 @@ from hwbench.errors import UsageError, unknown
 from hwbench.kernels import is_user_kernel
 from hwbench.plugins import registry
 from hwbench.settings import Tolerance
+from hwbench.yaml_file import Fields, YamlReader, composed, items_of
 
 VERSION = 1
 MOST_CASES = 100_000
-MOST_BYTES = 1 << 20
 _SHARED_KEYS = ("kernels", "rtol", "atol")
 _ENTRY_KEYS = ("op", "calls", *_SHARED_KEYS)
 _MOST_KERNELS = 100
@@ -41,38 +36,18 @@ class Request:
 
 
 def read_suite(path: Path) -> list[Request]:
-    try:
+    # A name that the system refuses is reported when the file is read.
+    with suppress(OSError):
         if not path.is_file():
-            raise unknown(
-                "suite file", str(path), sorted(map(str, path.parent.glob("*.y*ml")))[:20]
-            )
-        if path.stat().st_size > MOST_BYTES:
-            raise UsageError(f"{path}: a suite file may be at most 1 MiB")
-        root = yaml.compose(path.read_bytes(), yaml.SafeLoader)
-        if root is None:
-            raise UsageError(f"{path}: the file is empty")
+            beside = sorted(map(str, path.parent.glob("*.y*ml")))
+            raise unknown("suite file", str(path), beside[:20])
+    with composed(path, "suite file") as root:
         return _Reader(path).requests(root)
-    except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark or error.context_mark
-        cause = ", ".join(filter(None, [error.context, error.problem]))
-        raise UsageError(f"{path}:{mark.line + 1 if mark else 1}: not YAML: {cause}") from None
-    except yaml.YAMLError as error:
-        cause = str(error).splitlines()[0]
-        raise UsageError(f"{path}: not UTF-8 text ({cause})") from None
-    except RecursionError:
-        raise UsageError(f"{path}: it is nested too deeply, or an alias contains itself") from None
-    except OSError as error:
-        raise UsageError(f"{path}: {error.strerror}") from None
 
 
-# A key's node and its value's node, by the key's text.
-_Fields = dict[str, tuple[Node, Node]]
-
-
-class _Reader:
+class _Reader(YamlReader):
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self._fields_seen: dict[Node, _Fields] = {}
+        super().__init__(path)
         self._sweeps_seen: dict[Node, list[tuple[Node, str]]] = {}
         self._values_left = 10 * MOST_CASES
 
@@ -95,7 +70,7 @@ class _Reader:
         shared = {name: top[name] for name in _SHARED_KEYS if name in top}
         return [request for entry in listed.value for request in self._entry(entry, shared)]
 
-    def _entry(self, entry: Node, shared: _Fields) -> Iterator[Request]:
+    def _entry(self, entry: Node, shared: Fields) -> Iterator[Request]:
         if isinstance(entry, ScalarNode):
             fields, text = shared, self._text(entry)
             with self._at(entry):
@@ -110,7 +85,7 @@ class _Reader:
         kernels, tolerance = self._kernels(fields), self._tolerance(fields)
         return (Request(case, True, kernels, tolerance) for case in cases)
 
-    def _cases(self, entry: Node, fields: _Fields) -> list[Case]:
+    def _cases(self, entry: Node, fields: Fields) -> list[Case]:
         if "op" not in fields:
             raise self._error(entry, f"this entry needs `op:`, one of {', '.join(registry().ops)}")
         name = self._text(fields["op"][1])
@@ -127,11 +102,11 @@ class _Reader:
             rows = (dict(zip(sweeps, row, strict=True)) for row in product(*texts))
             return [make_case(op, given, self.path.parent) for given in rows]
 
-    def _kernels(self, fields: _Fields) -> tuple[tuple[str, str], ...]:
+    def _kernels(self, fields: Fields) -> tuple[tuple[str, str], ...]:
         if "kernels" not in fields:
             return ()
         node = fields["kernels"][1]
-        items = node.value if isinstance(node, SequenceNode) else [node]
+        items = items_of(node)
         if not 0 < len(items) <= _MOST_KERNELS:
             raise self._error(node, f"list from 1 to {_MOST_KERNELS} kernels")
         return tuple((self._beside_file(self._text(item)), self._place(item)) for item in items)
@@ -141,7 +116,7 @@ class _Reader:
             return str(self.path.parent / Path(kernel).expanduser())
         return kernel
 
-    def _tolerance(self, fields: _Fields) -> Tolerance | None:
+    def _tolerance(self, fields: Fields) -> Tolerance | None:
         given = {"rtol": 0.0, "atol": 0.0}
         tolerance = None
         for name in given.keys() & fields.keys():
@@ -154,7 +129,7 @@ class _Reader:
     def _sweep(self, node: Node) -> list[tuple[Node, str]]:
         """A value, a range, or a list of those."""
         if node not in self._sweeps_seen:
-            items = node.value if isinstance(node, SequenceNode) else [node]
+            items = items_of(node)
             values: list[tuple[Node, str]] = []
             for item in items:
                 texts = self._range(item) if isinstance(item, MappingNode) else [self._text(item)]
@@ -187,54 +162,5 @@ class _Reader:
             yield str(int(at) if at == at.to_integral_value() else at)
             at = at * times + step
 
-    def _fields(self, node: Node) -> _Fields:
-        if node in self._fields_seen:
-            return self._fields_seen[node]
-        if not isinstance(node, MappingNode):
-            raise self._error(node, "expected `name: value` pairs here")
-        self._require_plain(node)
-        own: _Fields = {}
-        for key, value in node.value:
-            name = self._text(key)
-            if name in own:
-                first = own[name][0].start_mark.line + 1
-                raise self._error(key, f"duplicate key {name!r}: it is also on line {first}")
-            own[name] = key, value
-        merged: _Fields = {}
-        if "<<" in own:
-            bases = own.pop("<<")[1]
-            for base in reversed(bases.value) if isinstance(bases, SequenceNode) else [bases]:
-                merged.update(self._fields(base))
-        self._fields_seen[node] = {**merged, **own}
-        return self._fields_seen[node]
-
-    def _only(self, fields: _Fields, kind: str, valid: Sequence[str]) -> None:
-        for name, (key, _) in fields.items():
-            if name not in valid:
-                raise self._error(key, str(unknown(kind, name, valid)))
-
-    def _text(self, node: Node) -> str:
-        self._require_plain(node)
-        if not isinstance(node, ScalarNode) or not node.value.strip():
-            raise self._error(node, "expected a single value here")
-        return node.value.strip()
-
-    def _require_plain(self, node: Node) -> None:
-        if not node.tag.startswith("tag:yaml.org,2002:") or "python" in node.tag:
-            raise self._error(node, f"the tag {node.tag} is not allowed")
-
-    @contextmanager
-    def _at(self, node: Node) -> Iterator[None]:
-        try:
-            yield
-        except UsageError as error:
-            raise self._error(node, str(error)) from None
-
     def _too_many(self, node: Node) -> UsageError:
         return self._error(node, f"the suite expands to more than {MOST_CASES:,} cases")
-
-    def _error(self, node: Node, message: str) -> UsageError:
-        return UsageError(f"{self._place(node)}: {message}")
-
-    def _place(self, node: Node) -> str:
-        return f"{self.path}:{node.start_mark.line + 1}"

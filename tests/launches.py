@@ -8,6 +8,7 @@ import torch
 from triton import JITFunction
 
 import hwbench
+from hwbench.lists import substituted
 from hwbench.plugins import registry
 from hwbench.suites import suite_cases
 from hwbench.verdict.inputs import torch_dtype
@@ -34,7 +35,7 @@ def launches(chip, case):
 
     problem = Problem(registry().op(case.op), case, 0, device)
     tensors = {name: _shaped(problem, name) for name in problem.inputs}
-    arguments = {name: tensors.get(name, given) for name, given in problem.arguments.items()}
+    arguments = substituted(problem.arguments, tensors)
     kernels = registry().kernels(registry().backend("npu"))
     function = next(k for k in kernels if (k.op, k.name) == (case.op, "triton")).load(device)
     with patch.object(JITFunction, "run", record), torch.enable_grad():

@@ -1,7 +1,6 @@
 """The built-in ops. Each file holds one: arguments, cases, reference, cost and mutants."""
 
 from importlib import import_module
-from importlib.util import find_spec
 
 import hwbench
 
@@ -29,6 +28,4 @@ _OPS = (
 
 @hwbench.hookimpl
 def hwbench_ops() -> list[hwbench.Op]:
-    return [
-        import_module(f"{__name__}.{name}").OP for name in _OPS if find_spec(f"{__name__}.{name}")
-    ]
+    return [import_module(f"{__name__}.{name}").OP for name in _OPS]
