@@ -196,10 +196,11 @@ class Bench:
         finally:
             result.deterministic = trial.deterministic
             self._draws_reached[case, kernel] = trial._draw
+            if seen := trial.observation:
+                result.notes += seen.notes
+                result.builds = [Build(**build) for build in seen.builds]
         result.error_ratio = trial.error_ratio
-        if seen := trial.observation:
-            result.notes += seen.notes
-            result.builds = [Build(**build) for build in seen.builds]
+        if seen:
             result.traffic = Traffic(
                 launches=seen.launches,
                 bytes_loaded=seen.bytes_loaded,

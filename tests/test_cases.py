@@ -79,5 +79,6 @@ def test_edge_suite_varies_every_parameter(name):
         for smaller in range(1, least[size]):
             with pytest.raises(UsageError):
                 make_case(op, {**least.parameters, size: smaller})
-    # Attention's work grows with the square of its length.
-    assert max(max(seen[size]) for size in op.sizes) > (1024 if name == "attention" else 8192)
+    # Attention's work grows with the square of its length, and a pixel has 64 channels.
+    long = 1024 if name in ("attention", "swin_stage") else 8192
+    assert max(max(seen[size]) for size in op.sizes) > long

@@ -124,6 +124,11 @@ def test_a_result_carries_what_the_compiler_said(acme):
     ]
 
 
+def test_a_wrong_answer_still_says_that_it_compiled(acme):
+    result = evaluate(CASE, acme.softmax("p / tl.sum(p, 0)", "p"), acme.bench())
+    assert (result.status, [build.compiler for build in result.builds]) == ("failed", ["acme 1.0"])
+
+
 def test_one_process_without_torch_sees_each_specialisation_once(acme):
     kernel, device, x = acme.kernel(), acme.bench().device, torch.zeros(40)
     with device.observe():

@@ -3,6 +3,7 @@
 import pytest
 
 from environments import ROOT, Environment, copy_of
+from hwbench.plugins import registry
 from support import results_in
 
 pytestmark = pytest.mark.slow
@@ -13,7 +14,7 @@ MAIN_JOB = "hwbench run --backend npu --mode sim --json out.json"
 def assert_the_main_job_passed(path):
     results = results_in(path)
     assert {(result["kernel"], result["status"]) for result in results} == {("triton", "passed")}
-    assert len({result["op"] for result in results}) >= 9
+    assert {result["op"] for result in results} == set(registry().ops)
 
 
 def test_the_wheel_runs_the_main_job(user, tmp_path):
@@ -32,7 +33,9 @@ def test_a_git_url_with_no_extras_says_what_to_install(tmp_path):
     # torch's CUDA builds bring Triton along.
     shell(f"pip install {url} && pip uninstall -y triton", elsewhere)
 
-    assert "27 passed" in shell("hwbench run --backend cpu --test precision", elsewhere)
+    shell("hwbench run --backend cpu --test precision --json cpu.json", elsewhere)
+    results = results_in(elsewhere / "cpu.json")
+    assert {(r["op"], r["status"]) for r in results} == {(op, "passed") for op in registry().ops}
     assert "install hwbench-kernels[sim]" in shell(MAIN_JOB, elsewhere, status=2)
     for backend in ("rocm", "npu"):
         assert "install" in shell(f"hwbench run --backend {backend}", elsewhere, status=2)

@@ -136,7 +136,7 @@ class DumpReplay(Replay):
     def verify(self) -> None:
         self._guard(NAN_GUARD)
         self._poison_outputs()
-        self.observation = self._checked_call(0, GuardedAllocations(self.device.torch_device))
+        self._checked_call(0, GuardedAllocations(self.device.torch_device))
         # This fills the outputs with other bytes, so none can match by never being written.
         self._guard(HUGE_GUARD)
         for _ in range(1 + (0 if self.observation else _REPEATS)):

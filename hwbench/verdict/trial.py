@@ -34,6 +34,7 @@ class Trial:
         self.error_ratio = 0.0
         self.deterministic: bool | None = None
         self.observation: Observation | None = None
+        """Of the first call, even if its outputs were wrong."""
         self.accepted: dict[int, dict[str, Tensor]] = {}
         """For each draw of input values, the first outputs that passed."""
 
@@ -54,7 +55,7 @@ class Trial:
         # First with everything poisoned, including what the kernel allocates.
         self._guard(NAN_GUARD)
         self._poison_outputs()
-        self.observation = self._checked_call(0, GuardedAllocations(self.device.torch_device))
+        self._checked_call(0, GuardedAllocations(self.device.torch_device))
 
         # Then as a program would call it: new values at the same addresses, and no poison.
         self._guard(HUGE_GUARD)
@@ -130,9 +131,7 @@ class Trial:
             if difference := first_difference(self._buffers[name].tensor, values):
                 raise KernelFault(f"changed its input {name}: {difference}")
 
-    def _checked_call(
-        self, draw: int, allocations: GuardedAllocations | None = None
-    ) -> Observation | None:
+    def _checked_call(self, draw: int, allocations: GuardedAllocations | None = None) -> None:
         self.load(draw)
         self.device.synchronize()
         with allocations or nullcontext(), self.device.observe() as observation:
@@ -143,6 +142,7 @@ class Trial:
                 observation.outputs = outputs
         if observation:
             observation.outputs = {}
+        self.observation = self.observation or observation
         for buffer in allocations.buffers if allocations else ():
             if stray := buffer.stray_write():
                 names = [n for n, t in outputs.items() if t.data_ptr() == buffer.tensor.data_ptr()]
@@ -150,7 +150,6 @@ class Trial:
                 raise KernelFault(f"wrote outside {what}, {stray}")
         self.check_memory()
         self.accept(outputs)
-        return observation
 
     def _call_with_gradients(self) -> Any:
         try:

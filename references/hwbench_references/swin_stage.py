@@ -200,7 +200,9 @@ def flops(case: Case) -> int:
 
 def _in(working: torch.dtype, given: dict[str, Any], **steps: Any) -> Outputs:
     """The stage computed in the `working` dtype, with some steps changed."""
-    wide = given | {n: v.to(working) for n, v in given.items() if isinstance(v, Tensor)}
+    wide: dict[str, Any] = {
+        name: v.to(working) if isinstance(v, Tensor) else v for name, v in given.items()
+    }
     return tuple(out.to(given["x"].dtype) for out in reference(**wide, steps=_Steps(**steps)))
 
 
@@ -350,6 +352,8 @@ OP = Op(
             {"height": 12, "width": 14, "shift_y": 6, "shift_x": 4},
             *({"height": 8, "width": 16, "zeroed": name} for name in ("w_out", "w2", "both")),
             {"height": 4, "width": 6, "layout": "far"},
+            # A row of more than 2^16 elements.
+            {"height": 2, "width": 1026},
         ],
     },
     edge_sizes={"height": [6, 2, 10], "width": [6, 2, 10, 18]},
