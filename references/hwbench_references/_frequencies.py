@@ -1,4 +1,4 @@
-"""Whether tokens were drawn as often as they should be. docs/sampling.md derives the false alarms.
+"""Whether tokens were drawn as often as they should be. docs/training.md gives the false alarms.
 
 Every row has its own distribution, so each test adds up, over the rows, something whose mean and
 range are known. The bounds on such sums hold for any number of rows.

@@ -20,15 +20,16 @@ def reference(grads: list[Tensor], max_norm: float) -> tuple[list[Tensor], Tenso
 
 def answer(
     grads: list[Tensor], max_norm: float, norm: Tensor | None
-) -> dict[str, tuple[Tensor, Tensor | float]]:
-    clipping = Clipping(grads, max_norm, norm)
-    answers: dict[str, tuple[Tensor, Tensor | float]] = {}
+) -> dict[str, tuple[Tensor, Tensor]]:
+    clipping, answers = Clipping(grads, max_norm, norm), {}
     for at, grad in enumerate(grads):
         scaled, info = grad.double() * clipping.scale, torch.finfo(grad.dtype)
         error = scaled.abs() * clipping.scale_error
         binade = (scaled.abs() + error).clamp(min=info.tiny).log2().floor().exp2()
         error += binade * (info.eps / 2) + FLUSHED
-        answers[f"grads[{at}]"] = scaled, error if clipping.scale_error else 0.0
+        # Unclipped values keep their bits, but a NaN may come back as any other.
+        untouched = ~scaled.isnan() & (not clipping.scale_error)
+        answers[f"grads[{at}]"] = scaled, error.masked_fill(untouched, 0.0)
     return {**answers, "norm": (clipping.norm, clipping.norm_error)}
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ from hwbench_references._frequencies import Frequencies
 from hwbench_references._kept_set import KeptSet, Strays, first, ranked, reaching
 from hwbench_references._models import QWEN3_8B
 
-ROWS_FOR_A_DISTRIBUTION = 16384
 _UNIFORM_STEPS = 1 << 24
 _JUST_UNDER_1 = 1 - 1 / _UNIFORM_STEPS
 _JUDGED_AT_ONCE = 1 << 20
@@ -23,14 +22,13 @@ _HANDFUL_OF_ROWS = 8
 
 
 def out_of_range(temperature: float, top_k: int, top_p: float) -> str | None:
-    rules = {
-        f"temperature must be finite and 0 or more, not {temperature}": 0 <= temperature < math.inf,
-        f"top_k must be a whole number, 0 (keep all) or more, not {top_k}": (
-            isinstance(top_k, Integral) and top_k >= 0
-        ),
-        f"top_p must be above 0 and at most 1 (keep all), not {top_p}": 0 < top_p <= 1,
-    }
-    return next((rule for rule, holds in rules.items() if not holds), None)
+    if not (isinstance(temperature, Real) and 0 <= float(temperature) < math.inf):
+        return f"temperature must be finite and 0 or more, not {temperature!r}"
+    if not (isinstance(top_k, Integral) and int(top_k) >= 0):
+        return f"top_k must be a whole number, 0 (keep all) or more, not {top_k!r}"
+    if not (isinstance(top_p, Real) and 0 < float(top_p) <= 1):
+        return f"top_p must be above 0 and at most 1 (keep all), not {top_p!r}"
+    return None
 
 
 def reference(
@@ -38,6 +36,11 @@ def reference(
 ) -> Tensor:
     if reason := out_of_range(temperature, top_k, top_p):
         raise UsageError(reason)
+    if logits.dim() != 2 or uniform.shape != logits.shape[:1]:
+        raise UsageError(
+            "logits must be [rows, vocab] and uniform [rows], "
+            f"not {list(logits.shape)} and {list(uniform.shape)}"
+        )
     if temperature == 0:
         return logits.argmax(-1)
     _, order, scores = ranked(logits, temperature)
@@ -104,16 +107,6 @@ def _matched(tokens: Tensor | None, **arguments: Any) -> dict[str, tuple[Tensor,
         return answer(**arguments, tokens=tokens)
     except KernelFault:
         return answer(**arguments, tokens=None)
-
-
-def caveat(case: Case) -> str | None:
-    if case["temperature"] == 0:
-        return None
-    if case["draws"] == "ends":
-        return "the distribution was not judged: these draws are not random"
-    if case["rows"] < ROWS_FOR_A_DISTRIBUTION:
-        return f"too few rows to judge the distribution, which takes {ROWS_FOR_A_DISTRIBUTION}"
-    return None
 
 
 def arguments(case: Case) -> dict[str, Any]:
@@ -241,8 +234,10 @@ VARIANTS = [_kernel("reversed_order", draw=_from_the_end), gumbel_noise_on_sorte
 _ALL: dict[str, Any] = {"top_k": 0, "top_p": 1.0}
 _TOP_P: dict[str, Any] = {"top_k": 0}
 _TOP_K: dict[str, Any] = {"top_p": 1.0}
-_MANY = {"rows": ROWS_FOR_A_DISTRIBUTION}
+# Enough to show a temperature that is wrong by a tenth.
+_MANY = {"rows": 16384}
 _SHORT, _LONG = {"rows": 64, "vocab": 67}, {"rows": 4, "vocab": 8209}
+_EVEN_PAIR = {**_LONG, "rows": 32, "temperature": 1000, "values": "runners_up"}
 
 OP = Op(
     name="sample",
@@ -266,6 +261,7 @@ OP = Op(
         "smoke": [
             {**_MANY, "vocab": 16, "temperature": 0.5, **_ALL},
             {"rows": 1024, "vocab": 16, "top_k": 5, "top_p": 0.8, "dtype": "bfloat16"},
+            {**_SHORT, "draws": "ends", "values": "masked", "dtype": "float16", **_ALL},
             {"rows": 2, "vocab": 9001},
             {"rows": 2, "vocab": 9001, "temperature": 0.4, "dtype": "float16", **_TOP_P},
         ],
@@ -280,7 +276,9 @@ OP = Op(
             {"rows": 1024, "vocab": 16, "top_p": 0.7, **_TOP_P},
             {"rows": 256, "vocab": 4, "temperature": 1, "top_k": 2, "values": "runners_up"},
             {"rows": 256, "vocab": 4, "top_p": 0.6, "values": "runners_up", **_TOP_P},
-            {"rows": 16, "vocab": 8209, "top_k": 2, "values": "runners_up", **_TOP_K},
+            # Kernels treat long rows in another way. These show a kept set of the wrong size there.
+            {**_EVEN_PAIR, "top_k": 2, **_TOP_K},
+            {**_EVEN_PAIR, "top_p": 0.6, **_TOP_P},
             *(
                 {**shape, **settings}
                 for shape in (_SHORT, _LONG)

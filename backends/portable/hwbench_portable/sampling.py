@@ -1,7 +1,7 @@
 """Checks on the arguments of argmax and sample, shared by all their kernels."""
 
 import math
-from numbers import Integral
+from numbers import Integral, Real
 
 from torch import Tensor
 
@@ -21,12 +21,12 @@ def require_settings(
         raise UsageError(
             f"uniform must be [{len(logits)}], a number for each row, not {list(uniform.shape)}"
         )
-    if not 0 <= temperature < math.inf:
-        raise UsageError(f"temperature must be finite and 0 or more, not {temperature}")
+    if not isinstance(temperature, Real) or not 0 <= temperature < math.inf:
+        raise UsageError(f"temperature must be finite and 0 or more, not {temperature!r}")
     if not isinstance(top_k, Integral) or top_k < 0:
-        raise UsageError(f"top_k must be a whole number, 0 (keep all) or more, not {top_k}")
-    if not 0 < top_p <= 1:
-        raise UsageError(f"top_p must be above 0 and at most 1 (keep all), not {top_p}")
+        raise UsageError(f"top_k must be a whole number, 0 (keep all) or more, not {top_k!r}")
+    if not isinstance(top_p, Real) or not 0 < top_p <= 1:
+        raise UsageError(f"top_p must be above 0 and at most 1 (keep all), not {top_p!r}")
 
 
 def in_float32_range(factor: float) -> float:

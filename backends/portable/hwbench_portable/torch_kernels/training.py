@@ -1,6 +1,7 @@
 """Clipping and AdamW, through torch's multi-tensor kernels. The norm stays on the device."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,17 +46,16 @@ def adamw(
     weight_decay: float,
     max_norm: float,
 ) -> Tensor:
-    settings = {"lr": lr, "beta1": beta1, "beta2": beta2, "eps": eps, "weight_decay": weight_decay}
-    require_settings(step, max_norm=max_norm, **settings)
+    settings = {"beta1": beta1, "beta2": beta2, "eps": eps, "weight_decay": weight_decay}
+    require_settings(step, lr=lr, max_norm=max_norm, **settings)
     require_lists(grads, params=params, m=m, v=v)
     norm, scale = _norm_and_scale(grads, max_norm)
     clipped = list(torch._foreach_mul(grads, scale)) if max_norm else grads
     dense = all(tensor.is_contiguous() for tensor in (*params, *clipped, *m, *v))
     if dense and norm.device.type in _HAVE_FUSED_ADAMW and not torch.compiler.is_compiling():
         steps = [torch.full_like(norm, step)] * len(params)
-        torch._fused_adamw_(
-            params, clipped, m, v, [], steps, amsgrad=False, maximize=False, **settings
-        )
+        options: dict[str, Any] = {"amsgrad": False, "maximize": False, **settings}
+        torch._fused_adamw_(params, clipped, m, v, [], steps, lr=lr, **options)
         return norm
 
     torch._foreach_lerp_(m, clipped, 1 - beta1)
