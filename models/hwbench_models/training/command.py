@@ -16,7 +16,13 @@ from hwbench.terminal.output import line, plain, table
 from hwbench_models.config import Config
 from hwbench_models.parity.dump import read_config, require_memory
 from hwbench_models.training.corpus import Corpus, read_text, seeded
-from hwbench_models.training.tracking import QUANTITIES, ReferenceCurve, reference_curve
+from hwbench_models.training.generated import require_kept
+from hwbench_models.training.tracking import (
+    QUANTITIES,
+    ReferenceCurve,
+    reference_curve,
+    shows_learning,
+)
 from hwbench_models.training.trainer import Decoding, Trainer
 from hwbench_models.training.transfers import counted
 
@@ -60,14 +66,7 @@ def train(
         f"{config.batch}×{config.seq} tokens a step, a vocabulary of {config.vocab:,}",
         "bold",
     )
-    compared = islice(job.batches("cpu"), reference_steps)
-    reference = reference_curve(config, compared, seed=job.seed, lr=job.lr)
-    # The second step's loss is the first to show an update.
-    if len(reference.values) < 2:
-        raise UsageError(
-            "with these settings, float32's own error could hide one of 1% by the second step. "
-            "Try a lower --lr, or a larger vocabulary"
-        )
+    reference = _reference(job, reference_steps)
     try:
         failure = _learn(job, backend, trainer, reference)
         if failure:
@@ -77,7 +76,8 @@ def train(
             _generate(job, backend, trainer, tokens)
     except (NotImplementedError, AttributeError) as reason:
         raise UsageError(f"{backend.name} cannot run the model: {reason}") from None
-    except (KernelFault, RuntimeError) as error:
+    # A token outside the vocabulary goes on to the embedding, which may raise IndexError.
+    except (KernelFault, RuntimeError, IndexError) as error:
         line(f"failed: {describe(error)}", "bold red")
         return 1
     judged = len(reference.values)
@@ -85,6 +85,24 @@ def train(
     if judged < min(job.steps, reference_steps):
         line("After those, float32's own error could hide one of 1%.")
     return 0
+
+
+def _reference(job: Job, steps: int) -> ReferenceCurve:
+    """Refuses settings with which a wrong backend would pass."""
+    compared = islice(job.batches("cpu"), steps)
+    reference = reference_curve(job.config, compared, seed=job.seed, lr=job.lr)
+    # The second step's loss is the first to show an update.
+    if len(reference.values) < 2:
+        raise UsageError(
+            "with these settings, float32's own error could hide one of 1% by the second step. "
+            "Try a lower --lr, or a larger vocabulary"
+        )
+    if not shows_learning(reference, job.config, job.batches("cpu"), job.seed):
+        raise UsageError(
+            f"at --lr {job.lr:g}, a backend that never changed the weights would pass. "
+            "Try a higher one"
+        )
+    return reference
 
 
 def _learn(job: Job, backend: OpenBackend, trainer: Trainer, reference: ReferenceCurve) -> str:
@@ -150,14 +168,13 @@ def _generate(job: Job, backend: OpenBackend, trainer: Trainer, count: int) -> N
     with counted(backend.device) as seen:
         generated = trainer.generate(prompt, count, seed=job.seed)
     tokens, rate = generated[0].tolist(), ""
-    if outside := [token for token in tokens if not 0 <= token < job.config.vocab]:
-        raise KernelFault(f"it generated the token {outside[0]}, which is not in the vocabulary")
+    require_kept(trainer, job.config, start.tolist(), tokens)
+    began = time.perf_counter()
+    again = trainer.generate(prompt, count, seed=job.seed)[0].tolist()
     if backend.mode != "sim":
-        began = time.perf_counter()
-        again = trainer.generate(prompt, count, seed=job.seed)[0].tolist()
         rate = f", {count / (time.perf_counter() - began):,.0f} tokens/s"
-        if again != tokens:
-            rate += ". The same seed then gave other tokens"
+    if again != tokens:
+        raise KernelFault("the same seed then generated other tokens")
     line("")
     line(f"Generated {count} tokens, with {seen.count / count:.3g} host transfers a token{rate}")
     line(f"prompt: {job.corpus.spelt(start.tolist())}")

@@ -33,6 +33,9 @@ class _InPlaceReferences(References):
         return norm
 
 
+_HOST = cast(hwbench.OpenBackend, SimpleNamespace(ops=_InPlaceReferences(), device="cpu"))
+
+
 class _ReferenceTrainer(Trainer):
     _dtype = torch.float64
 
@@ -51,8 +54,7 @@ class ReferenceCurve:
 
 
 def reference_curve(config: Config, batches: Iterable[Tensor], **settings: Any) -> ReferenceCurve:
-    host = cast(hwbench.OpenBackend, SimpleNamespace(ops=_InPlaceReferences(), device="cpu"))
-    exact, *others = (_ReferenceTrainer(host, config, **settings) for _ in range(1 + _RUNS))
+    exact, *others = (_ReferenceTrainer(_HOST, config, **settings) for _ in range(1 + _RUNS))
     disturbed, strayed = Disturbed(), torch.zeros(len(QUANTITIES), dtype=torch.float64)
     values, bounds = [], []
     for batch in batches:
@@ -70,3 +72,15 @@ def reference_curve(config: Config, batches: Iterable[Tensor], **settings: Any) 
     return ReferenceCurve(
         *(torch.tensor(rows, dtype=torch.float64).view(-1, 2) for rows in (values, bounds))
     )
+
+
+def shows_learning(
+    reference: ReferenceCurve, config: Config, batches: Iterable[Tensor], seed: int
+) -> bool:
+    """Whether a backend that never changed the weights would be well outside the bounds."""
+    frozen = _ReferenceTrainer(_HOST, config, seed=seed, lr=0.0)
+    for value, bound, batch in zip(reference.values, reference.bounds, batches, strict=False):
+        found = torch.stack(frozen.step(batch[:, :-1], batch[:, 1:]))
+        if ((found - value).abs() > 2 * bound).any():
+            return True
+    return False
