@@ -12,6 +12,7 @@ import hwbench
 import hwbench_rocm
 from hwbench import KernelFault, UsageError
 from hwbench_rocm.simulator import host
+from hwbench_rocm.simulator.compilers import candidates
 from hwbench_rocm.simulator.device import SimulatedRocm
 from hwbench_rocm.targets import SIMULATED, Target
 from support import bench, command, evaluate, results_in, write
@@ -25,15 +26,13 @@ def _host_compiler():
     need_host_compiler()
 
 
-@pytest.fixture(params=["default", "g++"])
+@pytest.fixture(params=["clang", "g++"])
 def either_compiler(request, monkeypatch):
     """The two watch memory in different ways."""
-    if request.param == "g++":
-        monkeypatch.setenv("HWBENCH_CXX", "g++")
-        found = host.host.__wrapped__()
-        need(isinstance(found, host.Host), "a g++ with _Float16")
-        monkeypatch.delenv("HWBENCH_CXX")
-        monkeypatch.setattr(host, "host", lambda: found)
+    named = (compiler for compiler in candidates("g++") if compiler.name.startswith(request.param))
+    need(compiler := next(named, None), request.param)
+    found = host.Host(compiler)
+    monkeypatch.setattr(host, "host", lambda: found)
 
 
 @pytest.fixture
@@ -313,6 +312,16 @@ def test_without_a_host_compiler_hip_kernels_are_skipped(tmp_path):
     results = {result["kernel"]: result for result in results_in(tmp_path / "r.json")}
     assert (done.returncode, results["hip"]["status"]) == (0, "skipped")
     assert "needs clang" in results["hip"]["reason"]
+
+
+def test_a_guard_takes_the_branch_that_it_takes_on_the_chip(run, either_compiler, compiler_checks):
+    source = """
+        #if __HIP_DEVICE_COMPILE__ && __HIPCC__ && __HIP_PLATFORM_AMD__ && __AMDGCN__ && __gfx1201__
+        __global__ void kernel(float* x) { x[0] = isnan(x[1]) ? 3 : 2; }
+        #endif
+    """
+    run(source, x := torch.tensor([0, torch.nan]), block=(1,))
+    assert x[0] == 3
 
 
 def test_a_cuda_file_is_refused(tmp_path):

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -94,6 +95,14 @@ def test_a_users_file_that_does_not_compile_quotes_hiprtc(hip, tmp_path):
     assert hip.calls()[-1] == "destroy"
 
 
+def test_a_users_arguments_are_checked_once_before_the_launch(hip, tmp_path):
+    start = hip.device.load_source(write(tmp_path / "k.hip", "// fine"), "rms_norm")
+    for _ in range(2):
+        start([1], [1], [None, None, None, np.int64(1), np.int64(2), np.float32(3)])
+    steps = [call.split()[0] for call in hip.calls()]
+    assert steps == ["compile", "destroy"] * 2 + ["launch"] * 2
+
+
 def test_a_chip_without_matrix_instructions_skips_the_hip_kernels(hip):
     hip.device.target = type(hip.device.target)("gfx1030")
     with pytest.raises(Unavailable, match="need a CDNA chip"):
@@ -138,6 +147,7 @@ WITH_REAL_HIPRTC = """if True:
     ctypes.CDLL(sys.argv[1])
     from pathlib import Path
     from hwbench import UsageError
+    from hwbench_portable.parameters import parameter_checks
     from hwbench_rocm import runtime
     from hwbench_rocm.programs import Program
     from toolchains import hip_programs
@@ -147,8 +157,15 @@ WITH_REAL_HIPRTC = """if True:
         for program in {p.entry: p for p in hip_programs(target, "smoke")}.values():
             code, name = runtime.compile_program(program, target)
             print(target, name.decode(), code[1:4].decode(), target.encode() in code)
-    print(runtime.compile_program(Program(Path(sys.argv[2]), "fill<int>"), "gfx942")[1].decode())
+
+    def checked(*types):
+        fill = Program(Path(sys.argv[2]), "fill<int>")
+        return runtime.compile_program(fill, "gfx942", parameter_checks(fill.entry, types))
+
+    print(checked("pointer")[1].decode())
     for attempt in (
+        lambda: checked("int64"),
+        lambda: checked(),
         lambda: runtime.compile_program(Program(Path(sys.argv[2]), "absent"), "gfx942"),
         lambda: runtime.Function(code, name),
     ):
@@ -167,7 +184,7 @@ def test_a_real_hiprtc_builds_every_kernel(tmp_path):
         "#include <hip/hip_runtime.h>\ntemplate <class T> __global__ void fill(T* y) { *y = 1; }"
     )
     tests = os.pathsep.join([str(Path(__file__).parent), *sys.path])
-    *built, lowered, refused, no_device = python(
+    *built, lowered, wrong_type, too_few, refused, no_device = python(
         WITH_REAL_HIPRTC, library, write(tmp_path / "k.hip", source), PYTHONPATH=tests
     )
     ops = ["sum_lstm", "rms_norm", "quant_matvec", "swin_stage"]
@@ -175,5 +192,6 @@ def test_a_real_hiprtc_builds_every_kernel(tmp_path):
         f"{target} {op} ELF True" for target in ("gfx1201", "gfx1100", "gfx942") for op in ops
     )
     assert lowered == "_Z4fillIiEvPT_"
+    assert "parameter 1 is no int64" in wrong_type and "does not have 0 parameters" in too_few
     assert "does not compile" in refused and "absent" in refused
     assert no_device.startswith("hipModuleLoadData failed with 100: no ROCm-capable device")

@@ -11,32 +11,9 @@ from torch import Tensor
 
 from hwbench import UsageError
 from hwbench_cuda.launch import cupy_stream
+from hwbench_portable.parameters import parameter_checks, types_of
 
 Argument = Tensor | np.generic | None
-# The driver takes an array of addresses on trust, so the compiler is asked what they should be.
-_PARAMETERS = """
-namespace hwbench_check {
-template <class T> constexpr char kind = '?';
-template <class T> constexpr char kind<T*> = 'p';
-template <> constexpr char kind<float> = 'f';
-template <> constexpr char kind<double> = 'f';
-template <> constexpr char kind<int> = 'i';
-template <> constexpr char kind<long> = 'i';
-template <> constexpr char kind<long long> = 'i';
-template <> constexpr char kind<unsigned> = 'i';
-template <> constexpr char kind<unsigned long> = 'i';
-template <> constexpr char kind<unsigned long long> = 'i';
-template <class Function> struct Takes;
-template <class... P> struct Takes<void(P...)> {
-  static constexpr int count = sizeof...(P);
-  static constexpr char kinds[] = {kind<P>..., 0};
-  static constexpr unsigned long long sizes[] = {sizeof(P)..., 0};
-};
-template <class T, int At, char Kind, int Size, int Known = (At < T::count ? At : T::count)>
-constexpr bool fits = At >= T::count ||
-    (T::sizes[Known] == Size && (T::kinds[Known] == Kind || T::kinds[Known] == '?'));
-}
-"""
 
 
 class EntryPoint:
@@ -54,9 +31,9 @@ class EntryPoint:
         arguments: Sequence[Argument],
         shared_bytes: int = 0,
     ) -> None:
-        types = tuple(a.dtype.name if isinstance(a, np.generic) else "pointer" for a in arguments)
+        types = types_of(arguments)
         if types not in self._checked:
-            checks = _parameter_checks(self._entry, types)
+            checks = parameter_checks(self._entry, types)
             self._compiled(self._source + checks, "does not take these arguments")
             self._checked.add(types)
         packed = tuple(
@@ -92,20 +69,3 @@ class EntryPoint:
             ) from None
         finally:
             os.environ[variable] = before
-
-
-def _parameter_checks(entry: str, types: Sequence[str]) -> str:
-    lines = [
-        _PARAMETERS,
-        f"using hwbench_entry = hwbench_check::Takes<decltype({entry})>;",
-        f"static_assert(hwbench_entry::count == {len(types)},"
-        f'\n"it does not have {len(types)} parameters");',
-    ]
-    for at, name in enumerate(types):
-        kind = "p" if name == "pointer" else "f" if name.startswith("float") else "i"
-        size = 8 if name == "pointer" else np.dtype(name).itemsize
-        lines.append(
-            f"static_assert(hwbench_check::fits<hwbench_entry, {at}, '{kind}', {size}>,"
-            f'\n"parameter {at + 1} is no {name}");'
-        )
-    return "\n".join(lines)

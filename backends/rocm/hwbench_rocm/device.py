@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from hwbench_portable.accelerator import TritonDevice
+from hwbench_portable.parameters import parameter_checks, types_of
 from hwbench_rocm import runtime
 from hwbench_rocm.programs import Argument, HipDevice, Program, Sides
 from hwbench_rocm.targets import Target
@@ -20,6 +21,7 @@ class RocmDevice(TritonDevice, HipDevice):
         # torch reports only the L2. Behind it lies a cache of up to 256 MB.
         self.cache_bytes = max(self.cache_bytes, 256 << 20)
         self._functions: dict[Program, runtime.Function] = {}
+        self._checked: set[tuple[Program, tuple[str, ...]]] = set()
 
     def require_compiler(self) -> None:
         runtime.library("hiprtc")
@@ -30,6 +32,12 @@ class RocmDevice(TritonDevice, HipDevice):
             with self.module.device(self.index):
                 self._functions[program] = runtime.Function(*compiled)
         return self._functions[program]
+
+    def require_parameters(self, program: Program, arguments: Sequence[Argument]) -> None:
+        if (program, types := types_of(arguments)) not in self._checked:
+            checks = parameter_checks(program.entry, types)
+            runtime.compile_program(program, self.target.name, checks)
+            self._checked.add((program, types))
 
     def start(
         self, program: Program, grid: Sides, block: Sides, arguments: Sequence[Argument], lds: int

@@ -82,7 +82,20 @@ class HipDevice(Device, ABC):
         self.require_compiler()
         program = Program(path.resolve(), entry)
         self.build(program)
-        return lambda *launch, **named: self.launch(program, *launch, **named)
+
+        def launch(
+            grid: Sequence[int],
+            block: Sequence[int],
+            arguments: Sequence[Argument],
+            shared_bytes: int = 0,
+        ) -> None:
+            self.require_parameters(program, arguments)
+            self.launch(program, grid, block, arguments, shared_bytes)
+
+        return launch
+
+    def require_parameters(self, program: Program, arguments: Sequence[Argument]) -> None:
+        """For a user's entry point, where `start` takes its arguments on trust."""
 
 
 def _sides(given: Sequence[int]) -> Sides:

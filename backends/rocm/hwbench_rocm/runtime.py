@@ -27,18 +27,19 @@ def library(name: str) -> ctypes.CDLL:
     return ctypes.CDLL(str(found[0]))
 
 
-def compile_program(program: Program, architecture: str) -> tuple[bytes, bytes]:
-    """The code object, and the entry point's name in it."""
+def compile_program(program: Program, architecture: str, checks: str = "") -> tuple[bytes, bytes]:
+    """The code object, and the entry point's name in it. `checks` follows the source."""
     rtc, handle, entry = library("hiprtc"), c_void_p(), program.entry.encode()
     headers = _strings([b"\n"] * len(_BUILT_IN_HEADERS)), _strings(_BUILT_IN_HEADERS)
-    source, name = program.path.read_bytes(), program.path.name.encode()
+    source, name = program.path.read_bytes() + checks.encode(), program.path.name.encode()
     _call(rtc, "hiprtcCreateProgram", byref(handle), source, name, len(_BUILT_IN_HEADERS), *headers)
     try:
         _call(rtc, "hiprtcAddNameExpression", handle, entry)
         options = [*program.options(), "-O3", f"--offload-arch={architecture}"]
         if rtc.hiprtcCompileProgram(handle, len(options), _strings([o.encode() for o in options])):
             log = _fetched(rtc, "hiprtcGetProgramLog", handle).decode(errors="replace")
-            raise UsageError(f"{program.path.name} does not compile: {log.strip(chr(0))[:2000]}")
+            fault = "does not take these arguments" if checks else "does not compile"
+            raise UsageError(f"{program.path.name} {fault}: {log.strip(chr(0))[:2000]}")
         lowered = c_char_p()
         _call(rtc, "hiprtcGetLoweredName", handle, entry, byref(lowered))
         return _fetched(rtc, "hiprtcGetCode", handle), lowered.value or entry

@@ -38,8 +38,10 @@ class Compiler:
         done = subprocess.run([self.path, *arguments], input=source, capture_output=True)
         if done.returncode:
             lines = done.stderr.decode(errors="replace").splitlines()
-            errors = [line for line in lines if re.search("error|undefined", line)] or lines
-            raise Rejected(f"{self.name} says: {'; '.join(errors[:3])[:1500]}")
+            errors = [
+                line for line in lines if re.search("error|undefined|multiple", line)
+            ] or lines
+            raise Rejected(f"{self.name} says: {'; '.join((errors or lines)[:3])[:1500]}")
         return done.stdout
 
 

@@ -43,9 +43,9 @@ inline int dot4(bool a_signed, unsigned a, bool b_signed, unsigned b, int sum, b
 // What each parameter of a kernel is, as NumPy's kind and a size: "p8i4f4".
 template <class T> constexpr char KIND = __is_class(T) || __is_union(T) ? '?' : 'i';
 template <class T> constexpr char KIND<T*> = 'p';
-template <> constexpr char KIND<_Float16> = 'f';
-template <> constexpr char KIND<float> = 'f';
-template <> constexpr char KIND<double> = 'f';
+template <> inline constexpr char KIND<_Float16> = 'f';
+template <> inline constexpr char KIND<float> = 'f';
+template <> inline constexpr char KIND<double> = 'f';
 
 template <class... Parameters> void describe(void (*)(Parameters...), char* text) {
   const char kinds[] = {KIND<Parameters>..., 0}, sizes[] = {char('0' + sizeof(Parameters) % 10)..., 0};

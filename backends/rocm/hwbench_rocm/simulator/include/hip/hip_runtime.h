@@ -18,7 +18,16 @@ constexpr int warpSize = 32;
 #include "on_the_chip.h"
 #else
 #include "on_the_host.h"
+// From here on, `#if` must choose what it chooses for the chip.
+#define __AMDGCN__ 1
+#define __AMDGPU__ 1
+#define __AMD__ 1
+#define __HIP__ 1
+#define __HIPCC__ 1
+#define __HIP_DEVICE_COMPILE__ 1
 #endif
+#define __HIP_PLATFORM_AMD__ 1
+#define __HIPCC_RTC__ 1
 
 #define SHIM __device__ __forceinline__
 

@@ -41,6 +41,9 @@ ATOMIC(atomicOr, fetch_or) ATOMIC(atomicExch, exchange)
 UNARY(expf) UNARY(exp2f) UNARY(logf) UNARY(log2f) UNARY(sqrtf) UNARY(sinf) UNARY(cosf) UNARY(fabsf)
 UNARY(floorf) UNARY(ceilf) UNARY(truncf) UNARY(rintf) UNARY(roundf)
 #undef UNARY
+ON_CHIP bool isnan(float x) { return __builtin_isnan(x); }
+ON_CHIP bool isinf(float x) { return __builtin_isinf(x); }
+ON_CHIP bool isfinite(float x) { return __builtin_isfinite(x); }
 ON_CHIP float fmaxf(float x, float y) { return __builtin_fmaxf(x, y); }
 ON_CHIP float fminf(float x, float y) { return __builtin_fminf(x, y); }
 ON_CHIP float fmaf(float x, float y, float z) { return __builtin_fmaf(x, y, z); }
