@@ -177,12 +177,12 @@ class Bench:
             sampler = self._timer._sampler if self.settings.timed else None
             result.timing = trial.run(sampler, self.settings.cache)
             result.error_ratio, result.deterministic = trial.error_ratio, trial.deterministic
-            result.notes += trial.observation.notes if trial.observation else []
         except (Exception, SystemExit) as error:
             # Arguments that do not fit an entry point are the manifest's fault.
             if is_native(kernel) and isinstance(error, UsageError):
                 raise
             _record(result, error)
+        _note_observed(trial, result)
         with _as_usage_error():
             return trial.outcome(result)
 
@@ -196,11 +196,9 @@ class Bench:
         finally:
             result.deterministic = trial.deterministic
             self._draws_reached[case, kernel] = trial._draw
-            if seen := trial.observation:
-                result.notes += seen.notes
-                result.builds = [Build(**build) for build in seen.builds]
+            _note_observed(trial, result)
         result.error_ratio = trial.error_ratio
-        if seen:
+        if seen := trial.observation:
             result.traffic = Traffic(
                 launches=seen.launches,
                 bytes_loaded=seen.bytes_loaded,
@@ -260,6 +258,12 @@ class Bench:
         if self.settings.simulated and not kernel.simulated:
             raise NotImplementedError(f"the simulator cannot execute the {name} kernel")
         return kernel.load(self.device)
+
+
+def _note_observed(trial: Trial, result: Result) -> None:
+    if seen := trial.observation:
+        result.notes += seen.notes
+        result.builds = [Build(**build) for build in seen.builds]
 
 
 def _require_same_bits(trials: Sequence[Trial], kernels: Sequence[str]) -> None:

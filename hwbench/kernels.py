@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import inspect
+import re
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache, wraps
@@ -28,6 +29,8 @@ def load_user_kernel(name: str) -> Callable[..., Any]:
     source, _, attribute = name.rpartition(":")
     if not source or not attribute:
         raise UsageError(f"name the kernel as FILE.py:FUNCTION or MODULE:FUNCTION, not {name!r}")
+    if re.search(r"\.(cu|hip):", name):
+        raise UsageError(f"{name} needs a grid and a block: `hwbench replay` runs such a file")
     is_file = source.endswith(".py") or "/" in source
     path = Path(source).expanduser()
     if is_file and not path.is_file():

@@ -55,7 +55,7 @@ def refused(folder, cause):
         ("expected: y.bin", "ignore: all", "nothing to compare"),
         ("y.bin", "y.bin, ignore: 3", "{axis: -1, at: 3}"),
         ("y.bin", "y.bin, ignore: {axis: 3, at: 0}", "from -3 to 2"),
-        ("y.bin", "y.bin, ignore: {axis: 2, at: 4}", "from 0 to 3"),
+        ("y.bin", "y.bin, ignore: {axis: 2, at: 4}", "from -4 to 3"),
         ("y.bin", "y.bin, rtol: -1", "0 or more"),
         ("factor: 2", "factor: 0,5", "write 0,5 as a number"),
         ("factor: 2", "factor: 010", "write 010 as a number"),

@@ -9,13 +9,15 @@ from safetensors.torch import save_file
 
 from environments import ROOT, copy_of
 from hwbench import UsageError
+from hwbench.bench import Bench
 from hwbench.captures.command import replay_folder
 from hwbench.captures.outcome import show
 from hwbench.captures.storage import DTYPES
+from hwbench.kernels import load_user_kernel
 from hwbench.settings import Settings
 from replaying import X, dump, replayed, scale, untimed
 from support import write
-from toolchains import need_host_compiler
+from toolchains import need_cross_compiler, need_host_compiler
 
 IN_PLACE = ("output,", "inplace, file: x.bin,")
 
@@ -55,6 +57,7 @@ def test_a_zero_of_the_other_sign_is_different(tmp_path):
     ("ignore", "left_out"),
     [
         ("{axis: -1, at: 3}", 24),
+        ("{axis: -1, at: -1}", 24),
         ("{axis: 2, at: [3, {from: 2, to: 3}]}", 48),
         ("[{axis: 2, at: 3}, {axis: 0, at: 0}]", 60),
     ],
@@ -84,6 +87,22 @@ def test_a_tolerance_passes_without_the_word_identical(tmp_path, capsys):
     assert "1 of 96 bytes differ" in printed
     for factor in (1.002, torch.nan):
         assert replayed(tmp_path, lambda x, f=factor, **_: x * 2 * f).verdict == "DIFFERENT"
+
+
+@pytest.mark.parametrize(
+    ("dtype", "expected", "got", "tolerance", "verdict"),
+    [
+        ("float16", 65504, torch.inf, "rtol: 1e-5", "DIFFERENT"),
+        ("float16", 65504, torch.inf, "atol: 16", "WITHIN TOLERANCE"),
+        ("int64", 2**60, 2**60 + 100, "atol: 0.5", "DIFFERENT"),
+        ("int64", 2**50, 2**50 + 1, "atol: 1", "WITHIN TOLERANCE"),
+    ],
+)
+def test_a_tolerance_at_the_end_of_a_range(tmp_path, dtype, expected, got, tolerance, verdict):
+    y = f"role: output, dtype: {dtype}, shape: [1], expected: y.npy, {tolerance}"
+    write(tmp_path / "capture.yaml", f"version: 1\nbuffers:\n  y: {{{y}}}")
+    np.save(tmp_path / "y.npy", np.array([expected], dtype))
+    assert replayed(tmp_path, lambda y: y.fill_(got)).verdict == verdict
 
 
 def test_one_later_call_that_differs_is_enough(tmp_path):
@@ -246,6 +265,21 @@ def test_the_cuda_example_in_torch(examples):
 
 
 @pytest.mark.sim
+def test_it_says_whether_the_chips_compiler_saw_the_kernel(examples, monkeypatch, capsys):
+    need_host_compiler()
+    need_cross_compiler()
+    source = examples / "hip/row_means.hip"
+    for checks, said in (("0", "not compiler-checked: HWBENCH"), ("1", " registers, ")):
+        monkeypatch.setenv("HWBENCH_COMPILER_CHECKS", checks)
+        show(replayed(source.parent, f"{source}:row_means", Bench(Settings("rocm", "sim"))))
+        assert said in capsys.readouterr().out
+
+
+def test_a_run_sends_a_source_file_to_replay():
+    with pytest.raises(UsageError, match="hwbench replay"):
+        load_user_kernel("k.hip:image::blur")
+
+
 def test_the_hip_example_in_simulation(examples):
     need_host_compiler()
     on, source = untimed("rocm", "sim", test="all"), examples / "hip/row_means.hip"

@@ -195,7 +195,7 @@ def test_an_autotuned_kernel_runs_and_says_how():
     for case in ("softmax[rows=2,cols=8]", "softmax[rows=3,cols=8]"):
         result = evaluate(case, kernel, sim())
         assert result.status == "passed", result.reason
-        assert "only the first" in result.notes[0]
+        assert "only one was simulated" in result.notes[0]
 
 
 def test_simulating_leaves_triton_as_it_was():

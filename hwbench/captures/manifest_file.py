@@ -166,7 +166,7 @@ class _Reader(YamlReader):
             self._only(fields, "range key", ["from", "to"])
             self._require(node, fields, "a range", ["from", "to"])
             ends = [fields["from"][1], fields["to"][1]]
-        first, last = (self._integer(end, "a position", range(size)) for end in ends)
+        first, last = (self._integer(end, "a position", range(-size, size)) % size for end in ends)
         if first > last:
             raise self._error(node, "this range does not rise from `from` to `to`")
         return range(first, last + 1)

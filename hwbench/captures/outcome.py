@@ -65,5 +65,6 @@ def show(outcome: Outcome) -> None:
             f"time: {text.figure(timing.median_us)} µs ({low} to {high}), the median of "
             f"{len(timing.samples_us)} calls by {timing.timer}, {timing.cache} cache"
         )
-    for remark in text.remarks(result) if result.status == "passed" else ():
+    remarks = text.remarks(result) if result.status == "passed" else []
+    for remark in remarks + text.compiler_remarks(result):
         wrapped(remark)

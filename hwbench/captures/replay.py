@@ -157,7 +157,7 @@ class DumpReplay(Replay):
                 raise KernelFault(f"{name} must match byte for byte")
             got = blanked(got, self.problem.ignored(name))
             if got.dtype not in _JUDGED_AS_THEY_ARE:
-                got = got.cpu().double()
+                got = _in_float64(name, got.cpu(), expected.cpu())
             ratio = judge({name: got}, _pieces(name, expected.cpu()), tolerance)
             self.error_ratio = max(self.error_ratio, ratio)
         self._keep(outputs)
@@ -194,6 +194,16 @@ def replay_of(
             f"for the saved inputs: {mismatch}"
         ) from None
     return replay
+
+
+def _in_float64(name: str, got: Tensor, expected: Tensor) -> Tensor:
+    """Unless that would round away a difference between two integers."""
+    wide = got.double()
+    if got.dtype in (torch.int64, torch.uint64):
+        rounded = torch.maximum(wide.abs(), expected.double().abs()) >= 2**53
+        if (rounded & (bits(got) != bits(expected))).any():
+            raise KernelFault(f"{name} must match exactly from 2^53 on, whatever its tolerance")
+    return wide
 
 
 def _pieces(name: str, expected: Tensor) -> Iterator[Piece]:

@@ -80,8 +80,9 @@ def build_figure(result: Result, name: str) -> int | None:
 
 def compiler_remarks(result: Result) -> list[str]:
     """Whether this one result was compiler-checked, and what the compiler reported."""
-    if not result.builds:
-        return [note for note in result.notes if note.startswith(_UNCHECKED)]
+    causes = [note for note in result.notes if note.startswith(_UNCHECKED)]
+    if causes or not result.builds:
+        return causes
     figures = ((build_figure(result, name), name.replace("_", " ")) for name in BUILD_FIGURES)
     listed = ", ".join(f"{value} {name}" for value, name in figures if value is not None)
     return [f"compiler-checked: {listed}" if listed else "compiler-checked"]

@@ -194,8 +194,12 @@ class _Tally:
 
 def _agree(got: Tensor, want: Tensor, bound: Tensor, dtype: torch.dtype) -> Tensor:
     """Where both are NaN, or `got` is the infinity that a value within the bound rounds to."""
-    largest = torch.finfo(dtype).max if dtype.is_floating_point else math.inf
-    overflows = got.isinf() & (got.sign() == want.sign()) & (want.abs() + bound > largest)
+    limit = math.inf
+    if dtype.is_floating_point:
+        # Half a step past the largest value.
+        info = torch.finfo(dtype)
+        limit = info.max * ((2 - info.eps / 2) / (2 - info.eps))
+    overflows = got.isinf() & (got.sign() == want.sign()) & (want.abs() + bound >= limit)
     return overflows | (got.isnan() & want.isnan())
 
 

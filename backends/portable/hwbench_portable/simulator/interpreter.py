@@ -252,7 +252,7 @@ def _redirect_launches(monitor: Monitor, imported: ImportedNames) -> None:
     def tune(tuner: Any, *args: Any, **kwargs: Any) -> Any:
         # Which one a device would pick depends on times, and there are none here.
         if len(tuner.configs) > 1:
-            monitor.note("of an autotuned kernel's configurations, only the first was simulated")
+            monitor.note("of an autotuned kernel's configurations, only one was simulated")
         tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
         configs, fault = tuner.prune_configs(kwargs), monitor.fault
         for config in configs:
