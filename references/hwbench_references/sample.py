@@ -259,9 +259,9 @@ OP = Op(
     flops=lambda case: 4 * case["rows"] * case["vocab"],
     suites={
         "smoke": [
-            {**_MANY, "vocab": 16, "temperature": 0.5, **_ALL},
             {"rows": 1024, "vocab": 16, "top_k": 5, "top_p": 0.8, "dtype": "bfloat16"},
             {**_SHORT, "draws": "ends", "values": "masked", "dtype": "float16", **_ALL},
+            {**_MANY, "vocab": 16, "temperature": 0.5, **_ALL},
             {"rows": 2, "vocab": 9001},
             {"rows": 2, "vocab": 9001, "temperature": 0.4, "dtype": "float16", **_TOP_P},
         ],
