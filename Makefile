@@ -11,7 +11,7 @@ test: $(INSTALLED)
 	$(BIN)/pytest -q -n 2 -m 'not slow'
 
 test-slow: $(INSTALLED)
-	$(BIN)/pytest -q -m slow
+	$(BIN)/pytest -q -n 2 --dist loadfile -m slow
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 from importlib.metadata import distribution
+from io import TextIOWrapper
 from pathlib import Path
 from typing import Annotated
 
@@ -285,6 +286,8 @@ for _entry in distribution(DISTRIBUTION).entry_points.select(group="hwbench.comm
 
 
 def main() -> None:
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except UsageError as error:

@@ -92,7 +92,7 @@ class Op:
     """For an op whose bound cannot be derived from its reference. It takes the kernel's arguments,
     and gives each output's right values and their largest errors. An error of 0 means bit for bit.
     Where several answers are right, it names the outputs as parameters too, and gives the answer
-    nearest to the kernel's. They are None if there is no kernel."""
+    nearest to the kernel's, or raises `KernelFault`. They are None if there is no kernel."""
     differentiable: bool = False
     """Whether the op has a `grad` parameter."""
     independent_axes: Sequence[Mapping[str, int]] = ()

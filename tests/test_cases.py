@@ -81,4 +81,8 @@ def test_edge_suite_varies_every_parameter(name):
                 make_case(op, {**least.parameters, size: smaller})
     # Attention's work grows with the square of its length, and a pixel has 64 channels.
     long = 1024 if name in ("attention", "swin_stage") else 8192
-    assert max(max(seen[size]) for size in op.sizes) > long
+    lengths = [max(seen[size]) for size in op.sizes]
+    if name in ("clip_grad_norm", "adamw"):
+        # To these, a tensor is one run of elements.
+        lengths = [case["rows"] * case["cols"] for case in cases]
+    assert max(lengths) > long

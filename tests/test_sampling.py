@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import hwbench
+from hwbench.settings import Tolerance
 from hwbench.suites import suite_cases
 from hwbench_references import sample
 from support import bench, evaluate
@@ -76,17 +77,8 @@ def test_the_reference_keeps_what_the_definition_says(settings, kept):
     ],
 )
 def test_the_smoke_suite_catches(mutant, finding):
-    with pytest.raises(AssertionError, match="tokens"):
+    with pytest.raises(AssertionError, match=finding):
         hwbench.check("sample", MUTANTS[mutant], backend="cpu", suite="smoke")
-
-    generator = torch.Generator().manual_seed(0)
-    logits, uniform = (
-        torch.randn(16384, 16, generator=generator),
-        torch.rand(16384, generator=generator),
-    )
-    arguments = {"logits": logits, "uniform": uniform, "temperature": 0.5, "top_k": 12, "top_p": 1}
-    with pytest.raises(hwbench.KernelFault, match=finding):
-        sample.answer(**arguments, tokens=MUTANTS[mutant](**arguments))
 
 
 @pytest.mark.parametrize("mutant", ["kept_set_one_too_large", "kept_set_one_too_small"])
@@ -187,3 +179,11 @@ def test_sampling_does_not_wait_for_the_device(name, settings):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert tokens.tolist() == [77, 77]
+
+
+def test_a_tolerance_does_not_pass_a_neighbouring_token():
+    def off_by_one(logits):
+        return logits.argmax(-1) + 1
+
+    lenient = bench("cpu", tolerance=Tolerance(rtol=1e-2, atol=2))
+    assert evaluate("argmax[rows=1,vocab=9001]", off_by_one, lenient).status == "failed"

@@ -20,7 +20,7 @@ from hwbench.timing.sampler import Sampler
 from hwbench.timing.timers import Subject
 from hwbench.verdict.allocations import GuardedAllocations
 from hwbench.verdict.buffers import HUGE_GUARD, NAN_GUARD, bits
-from hwbench.verdict.compare import Mismatch, judge
+from hwbench.verdict.compare import judge
 from hwbench.verdict.problem import Piece
 from hwbench.verdict.rounding import Estimate
 from hwbench.verdict.trial import Trial, in_context
@@ -188,7 +188,7 @@ def replay_of(
     replay = CaseReplay(problem, function, tolerance or manifest.tolerance)
     try:
         judge(replay._wanted, problem.expected(manifest.draw, replay._wanted), None)
-    except Mismatch as mismatch:
+    except KernelFault as mismatch:
         raise UsageError(
             f"{manifest.path}: the saved outputs are not what {case.op} gives "
             f"for the saved inputs: {mismatch}"

@@ -64,7 +64,9 @@ class _Sums:
 
 class _Tally:
     def __init__(self, name: str, output: Tensor, tolerance: Tolerance | None) -> None:
-        self.name, self.output, self.tolerance = name, output.detach(), tolerance
+        self.name, self.output = name, output.detach()
+        # A tolerance meant for values must not pass a token that is nearly right.
+        self.tolerance = tolerance if output.is_floating_point() else None
         self.worst: Element | None = None
         self.worst_ratio = -1.0
         self.wrong = self.unwritten = self.not_finite = 0

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hwbench.case import Case
 from hwbench.device import Device
-from hwbench.errors import BrokenReference, Unavailable, UsageError, describe
+from hwbench.errors import BrokenReference, KernelFault, Unavailable, UsageError, describe
 from hwbench.kernels import fills_outputs
 from hwbench.lists import flattened, substituted, whole_name
 from hwbench.op import Input, Op, Output, gradient_of
@@ -291,6 +291,9 @@ class Problem:
     def _blamed_on_the_op(self) -> Iterator[None]:
         try:
             yield
+        except KernelFault:
+            # An `answer` that has seen the kernel's outputs.
+            raise
         except Exception as error:
             what = "reference or its gradient" if self.differentiated else "reference"
             raise BrokenReference(

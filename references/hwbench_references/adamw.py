@@ -232,7 +232,8 @@ OP = Op(
         "smoke": [
             {"rows": 33, "cols": 257},
             {**SMALL, "step": 1},
-            {**SMALL, **_BOLD, "step": 2**16 + 1, "max_norm": 7.5},
+            {**SMALL, "step": 2**16 + 1, "lr": 0.1, "max_norm": 7.5},
+            {**SMALL, "beta1": 0.8, "beta2": 0.999, "eps": 1e-3},
         ],
         "models": [_gradients.MODELS],
         "edge": [
@@ -242,6 +243,8 @@ OP = Op(
             {**SMALL, **_BOLD, "step": 1000},
             {**SMALL, "beta1": 0.0, "beta2": 0.0},
             {**SMALL, "lr": 0.0},
+            {**SMALL, **_BOLD, "step": 2**16 + 1, "max_norm": 7.5},
+            {**SMALL, "uneven": False},
             {"rows": 2, "cols": 3, "tensors": 41},
         ],
     },

@@ -101,14 +101,6 @@ def answer(
     return {"tokens": (tokens, 0.0)}
 
 
-def _matched(tokens: Tensor | None, **arguments: Any) -> dict[str, tuple[Tensor, float]]:
-    """Tokens that show a fault are held against the reference's."""
-    try:
-        return answer(**arguments, tokens=tokens)
-    except KernelFault:
-        return answer(**arguments, tokens=None)
-
-
 def arguments(case: Case) -> dict[str, Any]:
     rows, vocab = case["rows"], case["vocab"]
 
@@ -255,7 +247,7 @@ OP = Op(
     arguments=arguments,
     outputs=lambda case: {"tokens": Output((case["rows"],), "int64")},
     reference=reference,
-    answer=_matched,
+    answer=answer,
     flops=lambda case: 4 * case["rows"] * case["vocab"],
     suites={
         "smoke": [
