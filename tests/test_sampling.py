@@ -77,8 +77,8 @@ def test_the_reference_keeps_what_the_definition_says(settings, kept):
     ],
 )
 def test_the_smoke_suite_catches(mutant, finding):
-    with pytest.raises(AssertionError, match=finding):
-        hwbench.check("sample", MUTANTS[mutant], backend="cpu", suite="smoke")
+    results = [evaluate(case.id, MUTANTS[mutant]) for case in suite_cases(sample.OP, "smoke")]
+    assert any(result.status == "failed" and finding in result.reason for result in results)
 
 
 @pytest.mark.parametrize("mutant", ["kept_set_one_too_large", "kept_set_one_too_small"])
