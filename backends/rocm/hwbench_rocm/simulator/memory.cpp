@@ -17,6 +17,7 @@ enum Kind { LOAD, STORE, ATOMIC };
 struct Range {
   uint64_t start, bytes;
   bool holds(uint64_t at, uint64_t size) const { return at - start < bytes && at - start + size <= bytes; }
+  uint64_t distance(uint64_t at) const { return at < start ? start - at : holds(at, 1) ? 0 : at - start - bytes; }
 };
 
 struct Access { uint64_t time : 48, thread : 14, kind : 2; };
@@ -86,7 +87,13 @@ void watch(const void* address, uint64_t size, Kind kind) {
     if (kind != LOAD) launch->bytes_stored += size, tensor->stored = 1;
     return;
   }
-  if (Range{static_lds.start - 4096, static_lds.bytes + 8192}.holds(at, 1))
+  // The LDS is on the heap and may lie right beside a tensor, so the nearer one is blamed.
+  uint64_t nearest = 4096;
+  for (Extent* tensor = launch->tensors; tensor < launch->tensors + launch->tensor_count; ++tensor) {
+    const uint64_t away = Range{tensor->start, tensor->end - tensor->start}.distance(at);
+    if (away < nearest) nearest = away;
+  }
+  if (static_lds.distance(at) < nearest)
     stop(FAILED, "%s outside its LDS in thread %d", kind == LOAD ? "loads" : "stores", thread);
   launch->address = at, launch->address_bytes = size;
   stop(kind == LOAD ? LOADED_OUTSIDE : STORED_OUTSIDE, "");
