@@ -3,20 +3,16 @@
 Every side is first judged as `hwbench run` would. They are then timed in turns, from a cold cache.
 """
 
-from functools import partial
-from statistics import median
-
 from hwbench.bench import Bench
 from hwbench.case import parse_case
 from hwbench.plugins import registry
 from hwbench.settings import Settings
-from hwbench.timing.sampler import Sampler
 from hwbench.timing.timers import Subject
 from hwbench.verdict.problem import Problem
 from hwbench.verdict.trial import Trial
+from turns import judged, median_times
 
 KERNELS = ("torch", "torch-compile", "triton", "cuda")
-REPEATS = 5
 # The case, the peer, and the least ratio of the peer's time to ours.
 TARGETS = [
     ("sum_lstm[batch=32,dim=4096,dtype=float16]", "torch-compile", 1.4),
@@ -28,18 +24,11 @@ TARGETS = [
 def measure(bench: Bench, case_id: str, with_copy: bool) -> dict[str, float]:
     case = parse_case(case_id, registry().ops)
     problem = Problem(registry().op(case.op), case, 0, bench.device)
-    subjects = {}
-    for name in KERNELS:
-        trial = Trial(problem, bench.function(case.op, name))
-        trial.verify()
-        subjects[name] = Subject(trial.call, prepare=partial(trial.load, 1))
+    subjects = {name: judged(Trial(problem, bench.function(case.op, name))) for name in KERNELS}
     if with_copy:
         x = problem.values(1)["x"]
         subjects.update(clone=Subject(x.clone), negate=Subject(x.neg))
-    sampler = Sampler(bench.device)
-    runs = [sampler.measure(list(subjects.values())) for _ in range(REPEATS)]
-    assert all(timing.timer == "profiler" for run in runs for timing in run)
-    times = {name: median(run[at].median_us for run in runs) for at, name in enumerate(subjects)}
+    times = dict(zip(subjects, median_times(bench.device, list(subjects.values())), strict=True))
     if with_copy:
         # The faster of the driver's copy and an element-wise kernel.
         times["copy"] = min(times["clone"], times["negate"])

@@ -7,8 +7,6 @@ cold cache.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from statistics import median
 
 import torch
 from torch import Tensor
@@ -17,12 +15,10 @@ from hwbench.bench import Bench
 from hwbench.case import parse_case
 from hwbench.plugins import registry
 from hwbench.settings import Settings
-from hwbench.timing.sampler import Sampler
 from hwbench.timing.timers import Subject
 from hwbench.verdict.problem import Problem
 from hwbench.verdict.trial import Trial
-
-REPEATS = 5
+from turns import judged, median_times
 
 
 def by_argmax(logits: Tensor) -> Tensor:
@@ -110,12 +106,7 @@ TARGETS = [
 ]
 
 
-def judged(trial: Trial) -> Subject:
-    trial.verify()
-    return Subject(trial.call, prepare=partial(trial.load, 1))
-
-
-def measure(bench: Bench, target: Target, kernel: str = "triton") -> tuple[float, float]:
+def measure(bench: Bench, target: Target, kernel: str = "triton") -> list[float]:
     """Our time and the peer's."""
     case = parse_case(target.case, registry().ops)
     problem = Problem(registry().op(case.op), case, 0, bench.device)
@@ -127,10 +118,7 @@ def measure(bench: Bench, target: Target, kernel: str = "triton") -> tuple[float
         subjects.append(Subject(peer.run, peer.prepare))
     else:
         subjects.append(judged(Trial(problem, target.peer)))
-    sampler = Sampler(bench.device)
-    runs = [sampler.measure(subjects) for _ in range(REPEATS)]
-    assert len({timing.timer for run in runs for timing in run}) == 1
-    return median(run[0].median_us for run in runs), median(run[1].median_us for run in runs)
+    return median_times(bench.device, subjects)
 
 
 def row(target: Target, ours: float, theirs: float) -> str:

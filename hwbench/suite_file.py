@@ -15,11 +15,11 @@ from hwbench.errors import UsageError, unknown
 from hwbench.kernels import is_user_kernel
 from hwbench.plugins import registry
 from hwbench.settings import Tolerance
-from hwbench.yaml_file import Fields, YamlReader, composed, items_of
+from hwbench.yaml_file import TOLERANCE_KEYS, Fields, YamlReader, composed, items_of
 
 VERSION = 1
 MOST_CASES = 100_000
-_SHARED_KEYS = ("kernels", "rtol", "atol")
+_SHARED_KEYS = ("kernels", *TOLERANCE_KEYS)
 _ENTRY_KEYS = ("op", "calls", *_SHARED_KEYS)
 _MOST_KERNELS = 100
 
@@ -115,16 +115,6 @@ class _Reader(YamlReader):
         if is_user_kernel(kernel) and ".py:" in kernel:
             return str(self.path.parent / Path(kernel).expanduser())
         return kernel
-
-    def _tolerance(self, fields: Fields) -> Tolerance | None:
-        given = {"rtol": 0.0, "atol": 0.0}
-        tolerance = None
-        for name in given.keys() & fields.keys():
-            text = self._text(fields[name][1])
-            with self._at(fields[name][1]):
-                given[name] = read_number(name, text)
-                tolerance = Tolerance(**given)
-        return tolerance
 
     def _sweep(self, node: Node) -> list[tuple[Node, str]]:
         """A value, a range, or a list of those."""

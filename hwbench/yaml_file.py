@@ -11,9 +11,12 @@ from pathlib import Path
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
+from hwbench.case import read_number
 from hwbench.errors import UsageError, unknown
+from hwbench.settings import Tolerance
 
 MOST_BYTES = 1 << 20
+TOLERANCE_KEYS = ("rtol", "atol")
 # A key's node and its value's node, by the key's text.
 Fields = dict[str, tuple[Node, Node]]
 
@@ -82,6 +85,16 @@ class YamlReader:
         if not isinstance(node, ScalarNode) or not node.value.strip():
             raise self._error(node, "expected a single value here")
         return node.value.strip()
+
+    def _tolerance(self, fields: Fields) -> Tolerance | None:
+        given: dict[str, float] = {}
+        tolerance = None
+        for name in (name for name in TOLERANCE_KEYS if name in fields):
+            text = self._text(fields[name][1])
+            with self._at(fields[name][1]):
+                given[name] = read_number(name, text)
+                tolerance = Tolerance.given(given.get("rtol"), given.get("atol"))
+        return tolerance
 
     def _require_plain(self, node: Node) -> None:
         if not node.tag.startswith("tag:yaml.org,2002:") or "python" in node.tag:

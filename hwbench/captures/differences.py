@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hwbench.captures.outcome import Difference
 from hwbench.verdict.buffers import UNWRITTEN, bits, repeated
-from hwbench.verdict.compare import _describe, _unravel
+from hwbench.verdict.compare import _unravel, along_axes, places
 
 Regions = Sequence[tuple[int, range]]
 
@@ -43,30 +43,18 @@ def difference(name: str, got: Tensor, expected: Tensor, ignored: Regions) -> Di
     offset = int(differs.byte().argmax())
     index = _unravel(offset // size, got.shape)
     wrong = bits(got) != bits(expected)
-    places = _pattern(wrong)
+    pattern = places(along_axes(wrong))
     count = int(wrong.count_nonzero())
     unwritten = int((wrong & (bits(got) == repeated(UNWRITTEN, size))).count_nonzero())
     # One wrong byte in 256 looks like the poison by chance.
     if unwritten > (count // 2 if size == 1 else 0):
-        places.append(f"{unwritten:,} never written")
+        pattern.append(f"{unwritten:,} never written")
     shown, wanted = (_spelled(tensor[tuple(index)]) for tensor in (got, expected))
     where = (
-        f"in {count:,} of {compared // size:,} elements: {', '.join(places)}",
+        f"in {count:,} of {compared // size:,} elements: {', '.join(pattern)}",
         f"the first is byte {offset:,}: {name}{index or ''} is {shown}, expected {wanted}",
     )
     return Difference(name, compared, int(differs.count_nonzero()), left_out, where)
-
-
-def _pattern(wrong: Tensor) -> list[str]:
-    nouns = {1: ["element"], 2: ["row", "column"]}.get(wrong.dim())
-    places = (
-        _describe(
-            nouns[axis] if nouns else f"axis-{axis} position",
-            wrong.movedim(axis, 0).reshape(size, -1).any(1),
-        )
-        for axis, size in enumerate(wrong.shape)
-    )
-    return [place for place in places if place] or ["throughout"]
 
 
 def _spelled(element: Tensor) -> str:

@@ -13,19 +13,17 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 from hwbench.captures.folders import MANIFEST, file_in
 from hwbench.captures.manifest import ROLES, VERSION, Launch, Manifest, SavedBuffer
 from hwbench.captures.storage import DTYPES, Stored
-from hwbench.case import MAX_SIZE, _read_choice, read_number, read_size
+from hwbench.case import MAX_SIZE, _read_choice, read_size
 from hwbench.errors import unknown
 from hwbench.lists import whole_name
 from hwbench.plugins import registry
-from hwbench.settings import Tolerance
-from hwbench.yaml_file import Fields, YamlReader, composed, items_of
+from hwbench.yaml_file import TOLERANCE_KEYS, Fields, YamlReader, composed, items_of
 
-_TOLERANCE = ("rtol", "atol")
 _KEYS = ("version", "buffers", "scalars", "launch", "op", "case", "seed", "draw", "kernel")
 _BUFFER_KEYS = {
     "input": ("file",),
-    "output": ("expected", "ignore", *_TOLERANCE),
-    "inplace": ("file", "expected", "ignore", *_TOLERANCE),
+    "output": ("expected", "ignore", *TOLERANCE_KEYS),
+    "inplace": ("file", "expected", "ignore", *TOLERANCE_KEYS),
 }
 _SCALAR_TYPES = [name for name in DTYPES if re.fullmatch(r"(u?int|float)\d+|bool", name)]
 _WORDS = {
@@ -60,7 +58,7 @@ class _Reader(YamlReader):
                 f"this hwbench reads captures of version {VERSION}, not {version}: "
                 "a later version needs a newer hwbench-kernels",
             )
-        self._only(top, "key", [*_KEYS, *_TOLERANCE])
+        self._only(top, "key", [*_KEYS, *TOLERANCE_KEYS])
         self._require(root, top, "a manifest", ["buffers"])
         buffers = self._buffers(top["buffers"][1])
         scalars = self._scalars(top["scalars"][1], buffers) if "scalars" in top else {}
@@ -85,7 +83,7 @@ class _Reader(YamlReader):
         settled = "does not go with `case:`, which settles it"
         self._refuse(top, ["op", "scalars"], settled)
         for _, buffer in self._fields(top["buffers"][1]).values():
-            self._refuse(self._fields(buffer), ["ignore", *_TOLERANCE], settled)
+            self._refuse(self._fields(buffer), ["ignore", *TOLERANCE_KEYS], settled)
         text = self._text(top["case"][1])
         if re.search(r"\bgguf\s*=", text):
             raise self._error(top["case"][1], "a capture's case cannot name a file: leave out gguf")
@@ -244,16 +242,6 @@ class _Reader(YamlReader):
         if not fits:
             raise self._error(given, f"{text} is not a value of type {dtype}, or a scalar with one")
         return dtype.type(value)
-
-    def _tolerance(self, fields: Fields) -> Tolerance | None:
-        given: dict[str, float] = {}
-        tolerance = None
-        for name in (name for name in _TOLERANCE if name in fields):
-            text = self._text(fields[name][1])
-            with self._at(fields[name][1]):
-                given[name] = read_number(name, text)
-                tolerance = Tolerance.given(given.get("rtol"), given.get("atol"))
-        return tolerance
 
     def _sizes(self, node: Node, name: str, lengths: range) -> tuple[int, ...]:
         texts = [self._text(item) for item in self._items(node, name, lengths)]

@@ -1,7 +1,6 @@
 """A trial on saved buffers. It runs in the worker."""
 
 from collections.abc import Callable, Iterator, Mapping
-from itertools import cycle
 from typing import Any
 
 import torch
@@ -17,15 +16,14 @@ from hwbench.kernels import misfit
 from hwbench.results import Result, Timing
 from hwbench.settings import Tolerance
 from hwbench.timing.sampler import Sampler
-from hwbench.timing.timers import Subject
+from hwbench.timing.trials import DRAWS, checked_timings
 from hwbench.verdict.allocations import GuardedAllocations
 from hwbench.verdict.buffers import HUGE_GUARD, NAN_GUARD, bits
 from hwbench.verdict.compare import judge
 from hwbench.verdict.problem import Piece
 from hwbench.verdict.rounding import Estimate
-from hwbench.verdict.trial import Trial, in_context
+from hwbench.verdict.trial import REPEATS, Trial, in_context
 
-_REPEATS = 2
 _PIECE_ELEMENTS = 1 << 20
 _JUDGED_AS_THEY_ARE = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -64,20 +62,9 @@ class Replay(Trial):
         return timing
 
     def _time(self, sampler: Sampler, cache: str) -> Timing | None:
-        """Loading restores what a call changes in place, and every timed call is checked."""
         manifest = self.problem.manifest
-        draws = cycle({2: None, 1: None, manifest.draw: None} if manifest.case else [0])
-        subject = Subject(
-            prepare=lambda: self.load(next(draws)),
-            run=self.call,
-            finish=lambda returned: self.accept(self.outputs_of(returned)),
-        )
-        try:
-            (timing,) = sampler.measure([subject], cache)
-            self.check_memory()
-        except KernelFault as fault:
-            raise in_context(fault, "right when checked, wrong on a timed call") from None
-        return timing if timing.median_us > 0 else None
+        draws = list(dict.fromkeys([*DRAWS, manifest.draw])) if manifest.case else [0]
+        return checked_timings(sampler, [self], cache, draws)[0]
 
     def outcome(self, result: Result) -> Outcome:
         outputs = self._shown
@@ -139,7 +126,7 @@ class DumpReplay(Replay):
         self._checked_call(0, GuardedAllocations(self.device.torch_device))
         # This fills the outputs with other bytes, so none can match by never being written.
         self._guard(HUGE_GUARD)
-        for _ in range(1 + (0 if self.observation else _REPEATS)):
+        for _ in range(1 + (0 if self.observation else REPEATS)):
             try:
                 self._checked_call(0)
             except KernelFault as fault:

@@ -1,6 +1,6 @@
 """Times kernels that have passed, checks every timed call, and sets the time against its floor."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import cycle
@@ -17,6 +17,8 @@ from hwbench.verdict.trial import Trial, in_context
 
 # Ceilings are measured, not proved, so a good kernel may pass one by a little.
 _IMPOSSIBLE = 0.75
+# Each call has other values than the last, so an answer left from that one is wrong.
+DRAWS = (2, 1)
 
 
 def least_traffic(problem: Problem) -> tuple[int, int]:
@@ -26,6 +28,28 @@ def least_traffic(problem: Problem) -> tuple[int, int]:
         for spec in problem.inputs.values()
     )
     return size_in_bytes(read), size_in_bytes(problem.judged.values())
+
+
+def checked_timings(
+    sampler: Sampler, trials: Sequence[Trial], cache: str, draws: Sequence[int] = DRAWS
+) -> list[Timing | None]:
+    """None stands for a kernel that gave the device no work."""
+    try:
+        timings = sampler.measure([_subject(trial, cycle(draws)) for trial in trials], cache)
+        for trial in trials:
+            trial.check_memory()
+    except KernelFault as fault:
+        raise in_context(fault, "right when checked, wrong on a timed call") from None
+    return [timing if timing.median_us > 0 else None for timing in timings]
+
+
+def _subject(trial: Trial, draws: Iterator[int]) -> Subject:
+    """Loading restores what a call changes in place, and every timed call is checked."""
+    return Subject(
+        prepare=lambda: trial.load(next(draws)),
+        run=trial.call,
+        finish=lambda returned: trial.accept(trial.outputs_of(returned)),
+    )
 
 
 class TrialTimer:
@@ -45,27 +69,12 @@ class TrialTimer:
             self._matrix_us(problem)
 
     def time(self, trials: Sequence[Trial]) -> list[Timing | None]:
-        """None stands for a kernel that gave the device no work."""
         self.measure_ceilings(trials[0].problem)
-        try:
-            timings = self._sampler.measure([self._subject(trial) for trial in trials], self.cache)
-            for trial in trials:
-                trial.check_memory()
-        except KernelFault as fault:
-            raise in_context(fault, "right when checked, wrong on a timed call") from None
+        timings = checked_timings(self._sampler, trials, self.cache)
         return [
-            self._rated(trial, timing) if timing.median_us > 0 else None
+            timing and self._rated(trial, timing)
             for trial, timing in zip(trials, timings, strict=True)
         ]
-
-    def _subject(self, trial: Trial) -> Subject:
-        # Each call has other values than the last, so an answer left from that one is wrong.
-        draws = cycle((2, 1))
-        return Subject(
-            prepare=lambda: trial.load(next(draws)),
-            run=trial.call,
-            finish=lambda returned: trial.accept(trial.outputs_of(returned)),
-        )
 
     def _rated(self, trial: Trial, timing: Timing) -> Timing:
         problem, time_us = trial.problem, timing.median_us

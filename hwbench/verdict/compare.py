@@ -133,8 +133,7 @@ class _Tally:
         self.not_finite += int((wrong & ~poison & ~piece.isfinite()).sum())
         if not self.wrong_along:
             self.wrong_along = [wrong.new_zeros(size) for size in self.output.shape]
-        for axis, along in enumerate(self.wrong_along):
-            hit = wrong.movedim(axis, 0).reshape(wrong.shape[axis], -1).any(1)
+        for axis, (along, hit) in enumerate(zip(self.wrong_along, along_axes(wrong), strict=True)):
             start = first_row if axis == 0 else 0
             along[start : start + len(hit)] |= hit
 
@@ -179,12 +178,7 @@ class _Tally:
         raise Mismatch(reason, ratio, worst, ["a small error throughout"])
 
     def _where(self) -> list[str]:
-        rank = self.output.dim()
-        nouns = {1: ["element"], 2: ["row", "column"]}.get(
-            rank, [f"axis-{axis} position" for axis in range(rank)]
-        )
-        places = [_describe(noun, hit) for noun, hit in zip(nouns, self.wrong_along, strict=True)]
-        where = [place for place in places if place] or ["throughout"]
+        where = places(self.wrong_along)
         for count, what in (
             (self.unwritten, "never written"),
             (self.not_finite, "NaN or infinite"),
@@ -203,6 +197,21 @@ def _agree(got: Tensor, want: Tensor, bound: Tensor, dtype: torch.dtype) -> Tens
         limit = info.max * ((2 - info.eps / 2) / (2 - info.eps))
     overflows = got.isinf() & (got.sign() == want.sign()) & (want.abs() + bound >= limit)
     return overflows | (got.isnan() & want.isnan())
+
+
+def along_axes(wrong: Tensor) -> list[Tensor]:
+    """For each axis, the positions that hold a wrong element."""
+    return [
+        wrong.movedim(axis, 0).reshape(size, -1).any(1) for axis, size in enumerate(wrong.shape)
+    ]
+
+
+def places(wrong_along: list[Tensor]) -> list[str]:
+    rank = len(wrong_along)
+    nouns = {1: ["element"], 2: ["row", "column"]}.get(
+        rank, [f"axis-{axis} position" for axis in range(rank)]
+    )
+    return list(filter(None, map(_describe, nouns, wrong_along))) or ["throughout"]
 
 
 def _describe(noun: str, hit: Tensor) -> str | None:

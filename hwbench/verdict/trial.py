@@ -20,7 +20,7 @@ from hwbench.verdict.compare import first_difference, judge
 from hwbench.verdict.inputs import torch_dtype
 from hwbench.verdict.problem import Problem, named_results, size_in_bytes, specified
 
-_REPEATS = 2
+REPEATS = 2
 
 
 class Trial:
@@ -64,7 +64,7 @@ class Trial:
         except KernelFault as fault:
             raise in_context(fault, "right at first, wrong on a call with fresh values") from None
         # A simulator runs one program after another, so repeating a call there shows no race.
-        for _ in range(0 if self.observation else _REPEATS):
+        for _ in range(0 if self.observation else REPEATS):
             self._poison_outputs()
             try:
                 self._checked_call(1)

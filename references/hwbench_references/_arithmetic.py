@@ -5,6 +5,8 @@ import torch
 from torch import Tensor
 
 LOG2_E = 1.4426950408889634
+# The least normal float32. A kernel may flush anything smaller to zero.
+FLUSHED = 2.0**-126
 
 
 def running_sum(terms: Tensor) -> Tensor:

@@ -13,7 +13,6 @@ from torch import Tensor
 from hwbench import Case, Input, UsageError
 
 UNIT = 2.0**-24
-FLUSHED = 2.0**-126
 SIZES = {"rows": 64, "cols": 1024, "tensors": 4}
 # The long side is `rows`, since guard bands grow with `cols`.
 EDGE_SIZES = {"rows": [7, 1, 1367], "cols": [13, 1, 1025], "tensors": [2, 1, 9]}

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from hwbench import Case, Input, Op, Output
 from hwbench_references import _gradients
-from hwbench_references._gradients import FLUSHED, SMALL, UNIT, Clipping, joint_norm, scale_for
+from hwbench_references._arithmetic import FLUSHED
+from hwbench_references._gradients import SMALL, UNIT, Clipping, joint_norm, scale_for
 
 _LISTS = ("params", "grads", "m", "v")
 _CHANGED = ("params", "m", "v")

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from hwbench import Case, Op, Output
 from hwbench_references import _gradients
-from hwbench_references._arithmetic import cut_mantissa, running_sum
-from hwbench_references._gradients import FLUSHED, SMALL, Clipping, joint_norm, scale_for
+from hwbench_references._arithmetic import FLUSHED, cut_mantissa, running_sum
+from hwbench_references._gradients import SMALL, Clipping, joint_norm, scale_for
 
 
 def reference(grads: list[Tensor], max_norm: float) -> tuple[list[Tensor], Tensor]:

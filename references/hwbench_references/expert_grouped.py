@@ -11,7 +11,7 @@ from torch.nn.functional import silu
 
 from hwbench import Case, Input, Op, Output
 from hwbench_references import _formats, _q8_1, quant_matvec
-from hwbench_references._arithmetic import drawn_below
+from hwbench_references._arithmetic import FLUSHED, drawn_below
 from hwbench_references._formats import FORMATS, Draw, format_named
 from hwbench_references._q8_1 import CODE_ERROR, FLOAT32_STEP, as_half, grouped, in_steps
 from hwbench_references.quant_matvec import Product
@@ -100,7 +100,7 @@ def _activated(both: Tensor, errors: Tensor) -> tuple[Tensor, Tensor]:
     bend = ((gate.abs() + gate_error + 2) * (gate_error - gate.abs()).exp()).clamp(max=_BEND)
     act_error = (slope + bend * gate_error) * gate_error + act.abs() * 4 * FLOAT32_STEP
     error = act_error * (up.abs() + up_error) + act.abs() * up_error
-    return act * up, error + quant_matvec.FLUSHED
+    return act * up, error + FLUSHED
 
 
 def _requantised(h: Tensor, error: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:

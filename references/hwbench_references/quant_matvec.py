@@ -8,9 +8,9 @@ from torch import Tensor
 
 from hwbench import Case, Op, Output
 from hwbench_references import _formats, _q8_1
+from hwbench_references._arithmetic import FLUSHED
 from hwbench_references._formats import FORMATS, decoded, factored
 
-FLUSHED = 2.0**-126
 _DEVIATIONS = 4
 _GGML_DISTANCE = 4e-5
 # Sub-block scales are eighths, so cutting a product with one to an integer loses at most this.

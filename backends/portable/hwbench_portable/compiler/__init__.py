@@ -66,7 +66,8 @@ class Compiler:
         request = json.dumps({"target": self._target, **launch})
         key = hashlib.sha256(_identity(toolchain) + request.encode()).hexdigest()
         if key not in self._answers:
-            self._answers[key] = self._answer(toolchain, request, _cache_folder() / f"{key}.json")
+            file = cache_folder("compiler") / f"{key}.json"
+            self._answers[key] = self._answer(toolchain, request, file)
         match self._answers[key]:
             case {"accepted": figures}:
                 return {"function": function, "compiler": toolchain.name, **figures}
@@ -94,8 +95,8 @@ class Compiler:
         return answer
 
 
-def _cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hwbench/compiler"
+def cache_folder(name: str) -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hwbench" / name
 
 
 @cache

@@ -41,7 +41,8 @@ class Monitor:
         self._kernel = ""
         self._all_checked = True
         self._missing_dtypes = chip.missing_dtypes
-        self._extents: list[_Extent] = []
+        self.extents: list[_Extent] = []
+        """Of the last launch's tensors, in their order."""
 
     def note(self, text: str) -> None:
         if text not in self.observation.notes:
@@ -51,47 +52,52 @@ class Monitor:
         self._kernel, chip = kernel, self.chip
         self.observation.launches += 1
         if chip.max_programs and math.prod(grid) > chip.max_programs:
-            self._fail(
+            self.fail(
                 f"launches {math.prod(grid)} programs, "
                 f"and the grid limit of {chip.name} is {chip.max_programs}"
             )
         for axis, (side, limit) in enumerate(zip(grid, chip.max_grid, strict=False)):
             if side > limit:
-                self._fail(
+                self.fail(
                     f"has {side} programs along axis {axis}, "
                     f"and the grid limit of {chip.name} there is {limit}"
                 )
-        self._extents = []
+        self.extents = []
         for name, tensor in tensors.items():
             is_fp8 = "float8" in str(tensor.dtype)
             self.use_dtype("fp8" if is_fp8 else _TRITON_NAMES.get(tensor.dtype, ""))
             self.provenance.passed(tensor)
             last = sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
             length = (last + 1) * tensor.element_size() if tensor.numel() else 0
-            self._extents.append(
+            self.extents.append(
                 _Extent(name, tensor, tensor.data_ptr(), tensor.data_ptr() + length)
             )
 
     def compiler_check(self, describe: Callable[[], Mapping[str, Any]]) -> bool:
-        """Whether the chip's compiler saw the launch. A result has builds only if it saw all."""
-        compiler, builds = self.chip.compiler, self.observation.builds
-        if compiler is None:
+        """Whether the chip's compiler saw the launch."""
+        if (compiler := self.chip.compiler) is None:
             return False
         try:
             # First, so that nothing is described for a compiler that is not there.
             compiler.toolchain()
-            build = compiler.check(describe())
+            self.built(compiler.check(describe()))
         except Rejected as rejection:
             self.fault = self.fault or rejection
             raise
         except Unavailable as cause:
-            self.note(f"{UNCHECKED}{cause}")
-            self._all_checked = False
-            builds.clear()
+            self.unchecked(cause)
             return False
-        if self._all_checked and build not in builds:
-            builds.append(build)
         return True
+
+    def built(self, build: Mapping[str, Any]) -> None:
+        if self._all_checked and build not in self.observation.builds:
+            self.observation.builds.append(build)
+
+    def unchecked(self, cause: Unavailable) -> None:
+        """A result has builds only if the compiler saw all of its launches."""
+        self.note(f"{UNCHECKED}{cause}")
+        self._all_checked = False
+        self.observation.builds.clear()
 
     def launch_options(self, names: Iterable[str]) -> None:
         """For a launch that no compiler saw."""
@@ -110,7 +116,7 @@ class Monitor:
 
     def use_dtype(self, name: str) -> None:
         if name.startswith(self._missing_dtypes):
-            self._fail(f"uses {name.replace('fp', 'float')}, which {self.chip.name} does not have")
+            self.fail(f"uses {name.replace('fp', 'float')}, which {self.chip.name} does not have")
         if name.startswith("fp8"):
             raise NotImplementedError("Triton's interpreter does not convert FP8 correctly")
 
@@ -125,16 +131,16 @@ class Monitor:
         if not addresses.size:
             return
         low, high = int(addresses.min()), int(addresses.max()) + itemsize
-        touched = [extent for extent in self._extents if extent.start <= low and high <= extent.end]
+        touched = [extent for extent in self.extents if extent.start <= low and high <= extent.end]
         if not touched:
             # One access may still span several tensors, through a `tl.where` on pointers.
             inside = [
-                (addresses >= e.start) & (addresses + itemsize <= e.end) for e in self._extents
+                (addresses >= e.start) & (addresses + itemsize <= e.end) for e in self.extents
             ]
             outside = addresses[~np.any(inside, axis=0)] if inside else addresses
             if outside.size:
                 self._out_of_bounds(int(outside[0]), "stores" if stores else "loads", program)
-            touched = [e for e, hit in zip(self._extents, inside, strict=True) if hit.any()]
+            touched = [e for e, hit in zip(self.extents, inside, strict=True) if hit.any()]
         self.observation.bytes_loaded += loads * addresses.size * itemsize
         self.observation.bytes_stored += stores * addresses.size * itemsize
         for extent in touched if stores else ():
@@ -142,15 +148,15 @@ class Monitor:
 
     def _out_of_bounds(self, address: int, verb: str, program: Sequence[int]) -> NoReturn:
         where = f"{verb} out of bounds in program {tuple(program)}"
-        if not self._extents:
-            self._fail(f"{where}: it was given no tensor")
-        near = min(self._extents, key=lambda e: max(e.start - address, address - e.end))
+        if not self.extents:
+            self.fail(f"{where}: it was given no tensor")
+        near = min(self.extents, key=lambda e: max(e.start - address, address - e.end))
         size = near.tensor.element_size()
-        self._fail(
+        self.fail(
             f"{where}: offset {(address - near.start) // size} from {near.name}, the nearest "
             f"tensor, whose offsets run from 0 to {(near.end - near.start) // size - 1}"
         )
 
-    def _fail(self, what: str) -> NoReturn:
+    def fail(self, what: str) -> NoReturn:
         self.fault = self.fault or KernelFault(f"{self._kernel} {what}")
         raise self.fault

@@ -7,13 +7,6 @@ constexpr int STEP = THREADS * VECTOR;
 // This many packs a thread stay in registers, so most rows are read only once.
 constexpr int HELD = 4;
 
-INLINE float sum_of_squares(Values x) {
-  float sum = 0;
-#pragma unroll
-  for (int i = 0; i < VECTOR; ++i) sum += x[i] * x[i];
-  return sum;
-}
-
 INLINE Values scaled(Values x, float scale, Values weight) {
   Values y;
 #pragma unroll

@@ -51,13 +51,6 @@ struct Row {
   }
 };
 
-INLINE float sum_of_squares(Floats x) {
-  float sum = 0;
-#pragma unroll
-  for (int i = 0; i < VECTOR; ++i) sum += x[i] * x[i];
-  return sum;
-}
-
 // Calls `stage(pack, at)` for this thread's part of a row. `again(at)` gives a pack that is not held.
 template <class Again, class Stage>
 INLINE void each_pack(Floats (&held)[HELD], long long dim, Again again, Stage stage) {

@@ -31,6 +31,13 @@ template <class T, int COUNT> struct alignas(COUNT * sizeof(T)) Pack {
   INLINE void set(int i, float value) { values[i] = T(value); }
 };
 
+template <class T, int COUNT> INLINE float sum_of_squares(Pack<T, COUNT> x) {
+  float sum = 0;
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) sum += x[i] * x[i];
+  return sum;
+}
+
 INLINE float sigmoid(float x) {
   return __builtin_amdgcn_rcpf(1 + __builtin_amdgcn_exp2f(x * -1.4426950408889634f));
 }
@@ -67,13 +74,6 @@ INLINE void wave_barrier() {
 template <int WIDTH = LANES> INLINE float lane_sum(float value) {
 #pragma unroll
   for (int distance = WIDTH / 2; distance > 0; distance /= 2) value += __shfl_xor(value, distance);
-  return value;
-}
-
-template <int WIDTH = LANES> INLINE float lane_max(float value) {
-#pragma unroll
-  for (int distance = WIDTH / 2; distance > 0; distance /= 2)
-    value = fmaxf(value, __shfl_xor(value, distance));
   return value;
 }
 

@@ -12,11 +12,10 @@ from hwbench import Unavailable
 from hwbench_portable.compiler import Toolchain, require_checks_on
 from hwbench_rocm.programs import Program
 from hwbench_rocm.simulator.assembly import figures
-from hwbench_rocm.simulator.compilers import INCLUDE, Compiler, Rejected, candidates, kept
+from hwbench_rocm.simulator.compilers import SHIM, Compiler, Rejected, candidates, kept
 from hwbench_rocm.targets import Target
 
 _HIP = ("-xhip", "--offload-device-only", "--no-gpu-bundle-output", "-nogpulib", "-nogpuinc", "-O3")
-_SHIM = (f"-I{INCLUDE}", "-include", "hip/hip_runtime.h")
 
 
 def triton_toolchain() -> Toolchain:
@@ -46,7 +45,7 @@ def compile_for_chip(program: Program, target: Target) -> dict[str, Any]:
     """The entry for `Observation.builds`, and `most_threads`."""
     compiler = require_cross_compiler(target)
     chip = f"--offload-arch={target.name}"
-    text = compiler.run(*_HIP, chip, *program.options(), *_SHIM, "-E", program.path)
+    text = compiler.run(*_HIP, chip, *program.options(), *SHIM, "-E", program.path)
     # Naming a template's instance makes the compiler build it.
     text += f"\nauto* hwbench_entry = &{program.entry};\n".encode()
     if found := figures(_assembly(compiler, text, target), program.entry):

@@ -11,8 +11,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from hwbench import UsageError
+from hwbench_portable.compiler import cache_folder
 
 INCLUDE = Path(__file__).with_name("include")
+SHIM = (f"-I{INCLUDE}", "-include", "hip/hip_runtime.h")
 _NEWEST_CLANG, _OLDEST_CLANG = 30, 15
 
 
@@ -38,9 +40,7 @@ class Compiler:
         done = subprocess.run([self.path, *arguments], input=source, capture_output=True)
         if done.returncode:
             lines = done.stderr.decode(errors="replace").splitlines()
-            errors = [
-                line for line in lines if re.search("error|undefined|multiple", line)
-            ] or lines
+            errors = [line for line in lines if re.search("error|undefined|multiple", line)]
             raise Rejected(f"{self.name} says: {'; '.join((errors or lines)[:3])[:1500]}")
         return done.stdout
 
@@ -57,7 +57,7 @@ def candidates(*others: str) -> Iterator[Compiler]:
 
 def kept(key: Sequence[object], suffix: str, build: Callable[[Path], object]) -> Path:
     """The file that `build` writes, from the cache if it has been built for this key before."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hwbench" / "hip"
+    folder = cache_folder("hip")
     path = folder / (hashlib.sha256(repr(key).encode()).hexdigest() + suffix)
     if not path.exists():
         folder.mkdir(parents=True, exist_ok=True)

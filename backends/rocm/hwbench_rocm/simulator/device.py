@@ -3,14 +3,14 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from hwbench import KernelFault, Unavailable, UsageError
+from hwbench import Unavailable, UsageError
 from hwbench_portable.chips import Chip
-from hwbench_portable.compiler import UNCHECKED, Compiler
+from hwbench_portable.compiler import Compiler
 from hwbench_portable.simulator.device import SimulatedDevice
 from hwbench_portable.simulator.monitor import Monitor
 from hwbench_rocm.programs import Argument, HipDevice, Program, Sides
@@ -78,17 +78,18 @@ class SimulatedRocm(SimulatedDevice, HipDevice):
         built, monitor = self.build(program), self.monitor or Monitor(self.chip)
         tensors = {f"argument {n}": a for n, a in enumerate(arguments, 1) if isinstance(a, Tensor)}
         monitor.launch(program.entry, grid, tensors)
-        self._require_room(monitor, program.entry, built, math.prod(block), lds)
-        ran = built.kernel.run(grid, block, arguments, lds, list(map(_extent, tensors.values())))
+        self._require_room(monitor, built, math.prod(block), lds)
+        extents = [(extent.start, extent.end) for extent in monitor.extents]
+        ran = built.kernel.run(grid, block, arguments, lds, extents)
 
         monitor.observation.bytes_loaded += ran.bytes_loaded
         monitor.observation.bytes_stored += ran.bytes_stored
         for position, tensor in enumerate(tensors.values()):
             if ran.tensors[position].stored:
                 monitor.provenance.stored(tensor)
-        message, where = f"{program.entry} {ran.message.decode()}", tuple(ran.failed_block)
+        message, where = ran.message.decode(), tuple(ran.failed_block)
         if ran.outcome == host.UNSUPPORTED:
-            raise NotImplementedError(message)
+            raise NotImplementedError(f"{program.entry} {message}")
         if ran.outcome in (host.LOADED_OUTSIDE, host.STORED_OUTSIDE):
             # Byte by byte, so that the monitor names the first one that is outside.
             addresses = np.arange(min(ran.address_bytes, 1 << 20), dtype=np.uint64) + ran.address
@@ -96,32 +97,18 @@ class SimulatedRocm(SimulatedDevice, HipDevice):
             monitor.access(addresses, 1, not stores, stores, where)
             message += "makes one access that runs from one tensor into the next"
         if ran.outcome != host.FINISHED:
-            _fail(monitor, f"{message}, in block {where}")
+            monitor.fail(f"{message}, in block {where}")
 
-    def _require_room(
-        self, monitor: Monitor, entry: str, built: _Built, threads: int, lds: int
-    ) -> None:
+    def _require_room(self, monitor: Monitor, built: _Built, threads: int, lds: int) -> None:
         most_threads = MOST_THREADS
         if isinstance(built.figures, Unavailable):
-            monitor.note(f"{UNCHECKED}{built.figures}")
+            monitor.unchecked(built.figures)
         else:
             lds += built.figures["shared_bytes"]
             build = {**built.figures, "shared_bytes": lds}
             most_threads = build.pop("most_threads")
-            if build not in monitor.observation.builds:
-                monitor.observation.builds.append(build)
+            monitor.built(build)
         if threads > most_threads:
-            _fail(monitor, f"{entry} has {threads} threads, and __launch_bounds__({most_threads})")
+            monitor.fail(f"has {threads} threads, and __launch_bounds__({most_threads})")
         if lds > (most := self.target.lds_bytes):
-            _fail(monitor, f"{entry} needs {lds} bytes of LDS, and {self.name} has {most}")
-
-
-def _extent(tensor: Tensor) -> tuple[int, int]:
-    last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    length = (last + 1) * tensor.element_size() if tensor.numel() else 0
-    return tensor.data_ptr(), tensor.data_ptr() + length
-
-
-def _fail(monitor: Monitor, message: str) -> NoReturn:
-    monitor.fault = monitor.fault or KernelFault(message)
-    raise monitor.fault
+            monitor.fail(f"needs {lds} bytes of LDS, and {self.name} has {most}")

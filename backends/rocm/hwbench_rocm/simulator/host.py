@@ -11,7 +11,7 @@ import numpy as np
 
 from hwbench import Unavailable, UsageError
 from hwbench_rocm.programs import Argument, Program, Sides, packed
-from hwbench_rocm.simulator.compilers import INCLUDE, Compiler, Rejected, candidates, kept
+from hwbench_rocm.simulator.compilers import INCLUDE, SHIM, Compiler, Rejected, candidates, kept
 from hwbench_rocm.targets import Target
 
 FINISHED, LOADED_OUTSIDE, STORED_OUTSIDE, FAILED, UNSUPPORTED = range(5)
@@ -84,8 +84,7 @@ class Host:
     def library(self, program: Program, target: Target) -> Path:
         compiler = self.compiler
         chip = (f"-D__{target.name}__", f"-D__{target.family.upper()}__")
-        shim = (f"-I{INCLUDE}", "-include", "hip/hip_runtime.h")
-        text = compiler.run("-xc++", *program.options(), *_COMMON, *chip, *shim, "-E", program.path)
+        text = compiler.run("-xc++", *program.options(), *_COMMON, *chip, *SHIM, "-E", program.path)
         text = _DYNAMIC_LDS.sub(rb"\1\2* const \3 = (\2*)simulated::dynamic_lds;", text)
         text += _ENTRY_POINTS.format(entry=program.entry).encode()
         flags = (*_COMMON, *(_CLANG_WATCHING if compiler.is_clang else _GCC_WATCHING))
