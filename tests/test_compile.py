@@ -37,12 +37,12 @@ def builds(architecture):
                 found.add(rms_norm.choose_build(dtype, cols, vector))
                 for spare in (0, 2, 4, 8):
                     found.add(sum_lstm.choose_build(dtype, cols, vector, spare, architecture >= 90))
-    return found
+    return {build.program for build in found}
 
 
 def test_no_cuda_source_is_left_out():
     sources = {path.name for path in package_files("hwbench_cuda.kernels").iterdir()}
-    assert {f"{build.op}.cu" for build in builds(90)} == {n for n in sources if n.endswith(".cu")}
+    assert {f"{build.entry}.cu" for build in builds(90)} == {n for n in sources if n.endswith(".cu")}
 
 
 @pytest.mark.parametrize("architecture", [80, 90])

@@ -1,9 +1,10 @@
 """Compiles a .cu file with CuPy, and launches it on torch's memory and stream."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from importlib.resources import files
 from typing import Any
 
@@ -14,8 +15,9 @@ from torch import Tensor
 from hwbench import Device, Unavailable
 from hwbench_cuda.device import CudaDevice
 
-_ELEMENT_TYPES = {torch.float16: "Half", torch.bfloat16: "BFloat16", torch.float32: "float"}
-_INCLUDE = '#include "common.cuh"'
+ELEMENT_TYPES = {torch.float16: "Half", torch.bfloat16: "BFloat16", torch.float32: "float"}
+_INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
+_DEFAULT_SHARED_BYTES = 48 * 1024
 
 
 def import_cupy() -> None:
@@ -36,8 +38,74 @@ def require_cupy(device: Device) -> None:
 
 
 @dataclass(frozen=True)
+class Program:
+    """One compilation of the kernel `entry`, which lies in the file of that name."""
+
+    entry: str
+    macros: tuple[tuple[str, int | str], ...] = ()
+
+    def source(self) -> str:
+        return _with_headers(f"{self.entry}.cu", set())
+
+    def options(self) -> tuple[str, ...]:
+        return ("-std=c++17", *(f"-D{name}={value}" for name, value in self.macros))
+
+
+def _with_headers(name: str, seen: set[str]) -> str:
+    """Each header is pasted in once, because CuPy's disk cache would not notice a change to it."""
+    if name in seen:
+        return ""
+    seen.add(name)
+    text = files("hwbench_cuda.kernels").joinpath(name).read_text("utf-8")
+    return _INCLUDE.sub(lambda line: _with_headers(line[1], seen), text)
+
+
+def run(
+    device: Device,
+    program: Program,
+    grid: Sequence[int],
+    threads: int,
+    *arguments: Tensor | int | float | np.generic | np.ndarray | None,
+    shared_bytes: int = 0,
+) -> None:
+    """Tensors and None become pointers, an int `long long`, and a float `float`.
+
+    NumPy values are passed as they are.
+    """
+    # Entering a device or a stream context costs more Python than the rest of the launch.
+    is_current = torch.cuda.current_device() == device.index
+    with nullcontext() if is_current else torch.cuda.device(device.index):
+        stream = cupy_stream(torch.cuda.current_stream(device.index))
+        kernel = _compiled(program, device.index)
+        if _DEFAULT_SHARED_BYTES < shared_bytes > kernel.max_dynamic_shared_size_bytes:
+            kernel.max_dynamic_shared_size_bytes = shared_bytes
+        packed = tuple(map(_packed, arguments))
+        kernel.kernel(tuple(grid), (threads,), packed, shared_mem=shared_bytes, stream=stream)
+
+
+def _packed(argument: object) -> object:
+    if isinstance(argument, Tensor):
+        return argument.data_ptr()
+    return np.float32(argument) if type(argument) is float else 0 if argument is None else argument
+
+
+@cache
+def _compiled(program: Program, device_index: int) -> Any:
+    import cupy
+
+    return cupy.RawKernel(program.source(), program.entry, options=program.options())
+
+
+@cache
+def cupy_stream(stream: torch.cuda.Stream) -> Any:
+    import cupy
+
+    return cupy.cuda.Stream.from_external(stream)
+
+
+@dataclass(frozen=True)
 class Build:
-    """One compilation of a kernel. The fields reach the source as macros."""
+    """One compilation of a row kernel. The fields reach the source as macros."""
 
     op: str
     dtype: torch.dtype
@@ -49,18 +117,10 @@ class Build:
     cluster: int = 1
     """Blocks that share a row."""
 
-    def source(self) -> str:
-        # The header is pasted in, because CuPy's disk cache would not notice a change to it.
-        folder = files("hwbench_cuda.kernels")
-        header, body = (
-            folder.joinpath(n).read_text("utf-8") for n in ("common.cuh", f"{self.op}.cu")
-        )
-        return body.replace(_INCLUDE, header)
-
-    def options(self) -> tuple[str, ...]:
-        sizes = ("vector", "threads", "packs", "cluster")
-        macros = [f"-D{name.upper()}={getattr(self, name)}" for name in sizes]
-        return ("-std=c++17", f"-DELEMENT={_ELEMENT_TYPES[self.dtype]}", *macros)
+    @cached_property
+    def program(self) -> Program:
+        sizes = ((n.upper(), getattr(self, n)) for n in ("vector", "threads", "packs", "cluster"))
+        return Program(self.op, (("ELEMENT", ELEMENT_TYPES[self.dtype]), *sizes))
 
 
 def threads_for(cols: int, elements_a_thread: int) -> int:
@@ -71,30 +131,6 @@ def threads_for(cols: int, elements_a_thread: int) -> int:
 def launch(
     device: Device, build: Build, rows: int, *arguments: Tensor | int | float | None
 ) -> None:
-    """Tensors and None become pointers, an int `long long`, and a float `float`."""
     if rows * build.cluster >= 2**31:
         raise NotImplementedError("needs fewer than 2^31 rows")
-    packed = tuple(
-        np.float32(a) if isinstance(a, float) else a.data_ptr() if isinstance(a, Tensor) else a or 0
-        for a in arguments
-    )
-    # Entering a device or a stream context costs more Python than the rest of the launch.
-    is_current = torch.cuda.current_device() == device.index
-    with nullcontext() if is_current else torch.cuda.device(device.index):
-        stream = cupy_stream(torch.cuda.current_stream(device.index))
-        kernel = _compiled(build, device.index)
-        kernel((rows * build.cluster,), (build.threads,), packed, stream=stream)
-
-
-@cache
-def _compiled(build: Build, device_index: int) -> Callable[..., None]:
-    import cupy
-
-    return cupy.RawKernel(build.source(), build.op, options=build.options()).kernel
-
-
-@cache
-def cupy_stream(stream: torch.cuda.Stream) -> Any:
-    import cupy
-
-    return cupy.cuda.Stream.from_external(stream)
+    run(device, build.program, (rows * build.cluster,), build.threads, *arguments)
