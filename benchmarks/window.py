@@ -12,7 +12,8 @@ from hwbench.verdict.problem import Problem
 from hwbench.verdict.trial import Trial
 from turns import judged, median_times
 
-KERNELS = ("torch", "torch-compile", "triton")
+# Ours is built first: torch.compile may switch Triton to torch's own ptxas for the whole process.
+KERNELS = ("triton", "torch", "torch-compile")
 # The least ratio of torch.compile's time to ours.
 TARGET = 2.0
 

@@ -14,7 +14,7 @@ from hwbench.plugins import registry
 from hwbench.verdict.problem import Problem
 from hwbench_portable.torch_kernels.image import swin_stage
 from hwbench_references import swin_stage as definition
-from support import bench, case_of, evaluate
+from support import bench, case_of, command, evaluate
 from toolchains import need_host_compiler
 
 SHIFTED = "swin_stage[height=4,width=10,shift_y=6,shift_x=2]"
@@ -125,6 +125,12 @@ def test_a_program_can_take_several_windows(monkeypatch):
     assert evaluate(SHIFTED, "triton", on).status == "passed"
 
 
+@pytest.mark.sim
+def test_the_transposed_products_that_hopper_takes():
+    result = evaluate(SHIFTED, "triton", bench("cuda", "sim", "sm_90"))
+    assert result.status == "passed", result.reason
+
+
 @pytest.mark.slow
 def test_torch_compile_takes_the_peer_whole():
     result = evaluate(SHIFTED, "torch-compile")
@@ -145,25 +151,49 @@ from triton.compiler import ASTSource
 from hwbench_portable.triton_kernels.swin_stage import _kernel
 
 constants, options = {constants}, {options}
-kinds = ["*fp16"] * 17 + ["i32"] * 4 + ["constexpr"] * 2
+kinds = ["*fp16"] * 17 + ["i32"] * 4 + ["constexpr"] * 3
 aligned = {{(at,): [["tt.divisibility", 16]] for at in range(17)}}
 source = ASTSource(_kernel, dict(zip(_kernel.arg_names, kinds)), constants, aligned)
 built = triton.compile(source, GPUTarget("cuda", 90, 32), options)
 open(sys.argv[1], "wb").write(built.asm["cubin"])
-subprocess.run([triton.knobs.nvidia.cuobjdump.path, "-res-usage", sys.argv[1]], check=True)
+tool = triton.knobs.nvidia.cuobjdump.path
+subprocess.run([tool, "-res-usage", "-sass", sys.argv[1]], check=True)
 """
+
+
+@pytest.fixture(scope="module")
+def sm_90_build(tmp_path_factory):
+    """The launch's warps, and the kernel's resources and machine code as text."""
+    from launches import chip_of, launches
+
+    (launch,) = launches(chip_of("cuda", "sm_90"), case_of("swin_stage[height=540,width=960]"))
+    constants = {name: launch["arguments"][name] for name in ("STEP", "ONE_EACH", "TRANSPOSED")}
+    script = _BUILD_FOR_SM_90.format(constants=constants, options=launch["options"])
+    arguments = [sys.executable, "-c", script, tmp_path_factory.mktemp("swin") / "kernel.cubin"]
+    listing = subprocess.run(arguments, capture_output=True, text=True, check=True).stdout
+    return launch["options"]["num_warps"], listing
 
 
 @pytest.mark.sim
 @pytest.mark.slow
-def test_three_programs_fit_an_sm_90_multiprocessor(tmp_path):
-    from launches import chip_of, launches
-
-    (launch,) = launches(chip_of("cuda", "sm_90"), case_of("swin_stage[height=540,width=960]"))
-    constants = {name: launch["arguments"][name] for name in ("STEP", "ONE_EACH")}
-    script = _BUILD_FOR_SM_90.format(constants=constants, options=launch["options"])
-    command = [sys.executable, "-c", script, tmp_path / "kernel.cubin"]
-    usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+def test_three_programs_fit_an_sm_90_multiprocessor(sm_90_build):
+    warps, listing = sm_90_build
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", listing).groups())
     assert stack == 0
-    assert 3 * launch["options"]["num_warps"] * 32 * (registers + -registers % 8) <= 65536
+    assert 3 * warps * 32 * (registers + -registers % 8) <= 65536
+
+
+@pytest.mark.sim
+@pytest.mark.slow
+def test_no_wgmma_has_the_shape_that_ptxas_12_8_miscompiles(sm_90_build):
+    assert set(re.findall(r"HGMMA\.64x(\d+)x", sm_90_build[1])) == {"32", "64"}
+
+
+@pytest.mark.cuda
+def test_the_triton_kernel_as_built_by_tritons_own_ptxas(monkeypatch):
+    """In a fresh process, since torch.compile may switch this one to torch's ptxas."""
+    monkeypatch.delenv("TRITON_PTXAS_PATH", raising=False)
+    case = "swin_stage[height=128,width=256,shift_y=4,shift_x=2]"
+    options = ("--backend", "cuda", "--kernel", "triton", "--test", "precision")
+    finished = command("run", "--case", case, *options)
+    assert finished.returncode == 0 and "1 passed" in finished.stdout, finished.stdout

@@ -134,12 +134,19 @@ def _filtered(
     column: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
+    TRANSPOSED: tl.constexpr,
 ) -> tl.tensor:
     """gate·filtered, in the first three of 16 columns, which is the fewest that `tl.dot` gives."""
     tap = tl.arange(0, 16)[None, :]
-    at = w_filter + tl.arange(0, 64)[:, None] * 12 + tap
-    logits = tl.dot(tokens, tl.load(at, mask=tap < 9, other=0.0))
-    gates = tl.dot(tokens, tl.load(at + 9, mask=tap < 3, other=0.0))
+    if TRANSPOSED:
+        output = tl.arange(0, 16)[:, None]
+        at, across = w_filter + output + tl.arange(0, 64)[None, :] * 12, tl.trans(tokens)
+        logits = tl.trans(tl.dot(tl.load(at, mask=output < 9, other=0.0), across))
+        gates = tl.trans(tl.dot(tl.load(at + 9, mask=output < 3, other=0.0), across))
+    else:
+        at = w_filter + tl.arange(0, 64)[:, None] * 12 + tap
+        logits = tl.dot(tokens, tl.load(at, mask=tap < 9, other=0.0))
+        gates = tl.dot(tokens, tl.load(at + 9, mask=tap < 3, other=0.0))
     logits = tl.where(tap < 9, logits * _LOG2_E, float("-inf"))
     powers = tl.exp2(logits - tl.max(logits, 1)[:, None])
     # Spare columns read the last tap again, with a weight of 0.
@@ -178,6 +185,7 @@ def _kernel(
     shift_x: tl.tensor,
     STEP: tl.constexpr,
     ONE_EACH: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
 ) -> None:
     across = tl.cdiv(width + shift_x, 8)
     windows = tl.cdiv(height + shift_y, 8) * across
@@ -211,7 +219,7 @@ def _kernel(
             at = merged + group_pixel * 96 + first + tl.arange(0, 32)[None, :]
             tl.store(at, part, mask=group_inside)
 
-        kept = _filtered(result, w_filter, colour, row, column, height, width)
+        kept = _filtered(result, w_filter, colour, row, column, height, width, TRANSPOSED)
         offsets, written = pixel[:, None] * 4 + rgba, inside[:, None] & (rgba < 4)
         remainder = tl.load(colour + offsets, mask=written, other=0.0) - kept
         tl.store(passed + offsets, kept.to(tl.float16), mask=written)
@@ -230,6 +238,9 @@ def swin_stage(
         *(*stage.inputs, *stage.outputs, *stage.geometry),
         STEP=step,
         ONE_EACH=grid == (stage.windows,),
+        # This keeps Hopper, the chip with the copy engine, from a 16-column wgmma. With Triton 3.6
+        # and 3.7, ptxas 12.8 takes that operand's address from a register that it never set.
+        TRANSPOSED=device.limits["copy_engine"],
         # A chip that takes shallow tiles is short of registers, so more threads share the window.
         num_warps=warps_for(device, 64 * 128, per_thread=step),
         num_stages=2 if device.limits["matmul_stages"] > 2 else 1,
