@@ -92,6 +92,8 @@ class Target:
     """The least ratio of the peer's time to ours."""
 
 
+# adamw has no CUDA C++ kernel.
+KERNELS = ("cuda", "triton")
 LOGITS = "vocab=151936,dtype=float32"
 TOP_P = f"{LOGITS},temperature=1,top_k=0,top_p=0.9"
 TOP_K = f"{LOGITS},temperature=1,top_k=50,top_p=1"
@@ -106,33 +108,38 @@ TARGETS = [
 ]
 
 
-def measure(bench: Bench, target: Target, kernel: str = "triton") -> list[float]:
-    """Our time and the peer's."""
+def measure(bench: Bench, target: Target) -> tuple[dict[str, float], float]:
+    """The time of each of our kernels, and the peer's."""
     case = parse_case(target.case, registry().ops)
     problem = Problem(registry().op(case.op), case, 0, bench.device)
-    ours = Trial(problem, bench.function(case.op, kernel))
-    subjects = [judged(ours)]
+    offered = {kernel.name for kernel in registry().kernels(bench.backend) if kernel.op == case.op}
+    ours = {n: Trial(problem, bench.function(case.op, n)) for n in KERNELS if n in offered}
+    subjects = [judged(trial) for trial in ours.values()]
     if target.peer is FusedAdamW:
         peer = FusedAdamW(problem)
-        peer.require_agreement(ours)
+        peer.require_agreement(ours["triton"])
         subjects.append(Subject(peer.run, peer.prepare))
     else:
         subjects.append(judged(Trial(problem, target.peer)))
-    return median_times(bench.device, subjects)
+    *times, theirs = median_times(bench.device, subjects)
+    return dict(zip(ours, times, strict=True)), theirs
 
 
-def row(target: Target, ours: float, theirs: float) -> str:
-    ratio, verdict = theirs / ours, ""
+def row(target: Target, ours: dict[str, float], theirs: float) -> str:
+    """The ratio is for the first of our kernels, which is the one that `backend.ops` takes."""
+    ratio, verdict = theirs / next(iter(ours.values())), ""
     if target.ratio:
         verdict = f"{target.ratio:g}×, {'met' if ratio >= target.ratio else 'MISSED'}"
     peer = f"{target.peer.__name__} {theirs:.1f}"
-    return f"| `{target.case}` | {ours:.1f} | {peer} | {ratio:.2f}× | {verdict} |"
+    cells = " | ".join(f"{ours[name]:.1f}" if name in ours else "" for name in KERNELS)
+    return f"| `{target.case}` | {cells} | {peer} | {ratio:.2f}× | {verdict} |"
 
 
 def main() -> None:
     bench = Bench(Settings("cuda"))
     print(bench.device.name, bench.environment().versions, "\n")
-    print("| Case | triton | Peer | Peer / triton | Target |\n" + "|---" * 5 + "|")
+    print(f"| Case | {' | '.join(KERNELS)} | Peer | Peer / preferred | Target |")
+    print("|---" * (len(KERNELS) + 4) + "|")
     for target in TARGETS:
         print(row(target, *measure(bench, target)), flush=True)
 

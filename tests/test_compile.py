@@ -5,11 +5,12 @@ import os
 import re
 from importlib.metadata import PackageNotFoundError, files
 from importlib.resources import files as package_files
+from itertools import product
 
 import pytest
 import torch
 
-from hwbench_cuda.kernels import rms_norm, sum_lstm
+from hwbench_cuda.kernels import logits, rms_norm, sum_lstm
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 
@@ -37,12 +38,18 @@ def builds(architecture):
                 found.add(rms_norm.choose_build(dtype, cols, vector))
                 for spare in (0, 2, 4, 8):
                     found.add(sum_lstm.choose_build(dtype, cols, vector, spare, architecture >= 90))
+                for op, spare in product(("argmax", "sample"), (0, 1, 2, 4, 8)):
+                    found.add(
+                        logits.choose_build(op, dtype, cols, vector, spare, architecture >= 90)
+                    )
     return {build.program for build in found}
 
 
 def test_no_cuda_source_is_left_out():
     sources = {path.name for path in package_files("hwbench_cuda.kernels").iterdir()}
-    assert {f"{build.entry}.cu" for build in builds(90)} == {n for n in sources if n.endswith(".cu")}
+    assert {f"{build.entry}.cu" for build in builds(90)} == {
+        n for n in sources if n.endswith(".cu")
+    }
 
 
 @pytest.mark.parametrize("architecture", [80, 90])

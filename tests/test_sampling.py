@@ -17,12 +17,14 @@ KERNELS = [
     pytest.param((("npu", "sim"), "triton"), id="simulated", marks=pytest.mark.sim),
     pytest.param((("cuda",), "torch"), id="cuda-torch", marks=pytest.mark.cuda),
     pytest.param((("cuda",), "triton"), id="cuda-triton", marks=pytest.mark.cuda),
+    pytest.param((("cuda",), "cuda"), id="cuda-cuda", marks=pytest.mark.cuda),
 ]
 MUTANTS = {mutant.__name__: mutant for mutant in sample.MUTANTS}
 KEEP_ALL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0}
 JUST_UNDER_1 = 1 - 2**-24
 # A program holds a short row whole, and a long one in chunks.
 SHORT, LONG = 40, 4200
+EACH_METHOD = ["top_k=0,top_p=1", "top_k=0", "top_k=50", "top_k=1000"]
 
 
 def called(kernel, op, **arguments):
@@ -158,15 +160,49 @@ def test_settings_out_of_range_are_refused(kernel, name, value):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("settings", ["top_k=0,top_p=1", "top_k=0", "top_k=50", "top_k=1000"])
-def test_the_distribution_on_long_rows(settings):
+@pytest.mark.parametrize("name", ["triton", "cuda"])
+@pytest.mark.parametrize("settings", EACH_METHOD)
+def test_the_distribution_on_long_rows(name, settings):
     case = f"sample[rows=16384,vocab=8209,temperature=0.3,{settings}]"
-    result = evaluate(case, "triton", bench("cuda"))
+    result = evaluate(case, name, bench("cuda"))
     assert result.status == "passed", result.reason
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("name", ["torch", "triton"])
+@pytest.mark.parametrize("rows", [8, 64])
+@pytest.mark.parametrize("settings", EACH_METHOD)
+def test_the_distribution_where_a_cluster_shares_a_row(rows, settings):
+    """Only a call with few rows is split, so the judge's many rows are drawn a few at a time."""
+    kernel = bench("cuda").function("sample", "cuda")
+
+    def few_at_a_time(logits, uniform, **settings):
+        pieces = zip(logits.split(rows), uniform.split(rows), strict=True)
+        return torch.cat([kernel(logits=x, uniform=u, **settings) for x, u in pieces])
+
+    case = f"sample[rows=4096,vocab=33000,temperature=0.3,{settings}]"
+    result = evaluate(case, few_at_a_time, bench("cuda"))
+    assert result.status == "passed", result.reason
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("top_k", [2, 50, 256, 257])
+@pytest.mark.parametrize("levels", [3, 1000, 10**7], ids=["mostly_tied", "some_tied", "distinct"])
+@pytest.mark.parametrize(("rows", "vocab"), [(8, 262144), (30, 50257), (64, 151936), (200, 9000)])
+def test_the_cuda_kernel_cuts_exactly_at_top_k(rows, vocab, levels, top_k):
+    """So hot that all are alike: each of the first k is drawn, and no other."""
+    row = torch.randint(levels, (vocab,), generator=torch.Generator().manual_seed(0)).float()
+    kept = row.sort(descending=True, stable=True).indices[:top_k]
+    kernel = bench("cuda").function("sample", "cuda")
+    # A token is missed by 32·top_k draws with a probability of e^-32.
+    draws = torch.rand(32 * top_k // rows + 1, rows, device="cuda")
+    logits = row.cuda().expand(rows, vocab)
+    settings = {"temperature": 1e30, "top_k": top_k, "top_p": 1.0}
+    tokens = torch.cat([kernel(logits=logits, uniform=uniform, **settings) for uniform in draws])
+    assert set(tokens.tolist()) == set(kept.tolist())
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", ["torch", "triton", "cuda"])
 @pytest.mark.parametrize("settings", [{}, {"top_k": 50}, {"top_p": 0.9}, {"temperature": 0}])
 def test_sampling_does_not_wait_for_the_device(name, settings):
     kernel = bench("cuda").function("sample", name)

@@ -9,7 +9,7 @@ import hwbench
 import hwbench_portable
 from hwbench_portable.chips import MODEST_LIMITS, AttentionTile, Chip, Limits
 
-_NATIVE_OPS = ("sum_lstm", "rms_norm")
+_NATIVE_OPS = ("sum_lstm", "rms_norm", "argmax", "sample")
 _TARGETS = {"sm_90": (9, 0), "sm_80": (8, 0)}
 
 
