@@ -13,8 +13,10 @@ import torch
 
 from hwbench.bench import Bench
 from hwbench.case import parse_case
+from hwbench.lists import substituted
 from hwbench.plugins import registry
 from hwbench.settings import Settings
+from hwbench.verdict.problem import Problem
 
 
 @cache
@@ -24,6 +26,12 @@ def bench(*where, **settings):
 
 def case_of(text):
     return parse_case(text, registry().ops)
+
+
+def arguments_of(text, on=None):
+    case = case_of(text)
+    problem = Problem(registry().op(case.op), case, 0, (on or bench()).device)
+    return substituted(problem.arguments, problem.values(0))
 
 
 def evaluate(text, kernel, on=None, timed=False):

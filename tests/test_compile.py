@@ -10,9 +10,20 @@ from itertools import product
 import pytest
 import torch
 
-from hwbench_cuda.kernels import logits, rms_norm, sum_lstm
+from hwbench_cuda.kernels import (
+    dequantize,
+    expert_grouped,
+    logits,
+    quant_matvec,
+    quantize_q8_1,
+    rms_norm,
+    sum_lstm,
+)
+from hwbench_cuda.kernels.product_plan import Product, alignment_of, plan
+from hwbench_portable.quant_formats import FORMATS
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
+SHARED_BYTES = {80: 166912, 90: 232448}
 
 
 @pytest.fixture(scope="module")
@@ -45,16 +56,44 @@ def builds(architecture):
     return {build.program for build in found}
 
 
+def quantised_builds(architecture, format):
+    """Each path through the source. Every count of columns and alignment would take too long."""
+
+    def built(program, columns, per_column, *starts):
+        product = Product(format, 8192, 8192, columns, alignment_of(format, *starts))
+        return plan(program, product, per_column, 108, SHARED_BYTES[architecture]).program
+
+    return {
+        quantize_q8_1.PLAIN,
+        quantize_q8_1.GATED,
+        dequantize.program_for(format),
+        built(quant_matvec.PROGRAM, 8, False, 2),
+        built(quant_matvec.PROGRAM, 8, True),
+        built(expert_grouped.program_for(is_down=False, mostly_one=True), 8, False),
+        built(expert_grouped.program_for(is_down=True, mostly_one=False), 8, True),
+    }
+
+
 def test_no_cuda_source_is_left_out():
     sources = {path.name for path in package_files("hwbench_cuda.kernels").iterdir()}
-    assert {f"{build.entry}.cu" for build in builds(90)} == {
-        n for n in sources if n.endswith(".cu")
-    }
+    entries = {build.entry for build in builds(90) | quantised_builds(90, "Q2_0")}
+    assert {f"{entry}.cu" for entry in entries} == {n for n in sources if n.endswith(".cu")}
 
 
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_cuda_kernels_compile_without_spills(nvrtc, architecture):
-    for build in builds(architecture):
+    require_no_spills(nvrtc, builds(architecture), architecture)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_quantised_kernels_compile_without_spills(nvrtc, architecture, format):
+    require_no_spills(nvrtc, quantised_builds(architecture, format), architecture)
+
+
+def require_no_spills(nvrtc, programs, architecture):
+    for build in programs:
         program, log = ctypes.c_void_p(), ctypes.create_string_buffer(1 << 20)
         nvrtc.nvrtcCreateProgram(
             ctypes.byref(program), build.source().encode(), b"k.cu", 0, None, None

@@ -7,14 +7,11 @@ from gguf import GGMLQuantizationType, quants
 
 import hwbench
 from hwbench.interface import Ops
-from hwbench.lists import substituted
-from hwbench.plugins import registry
 from hwbench.verdict.buffers import bits
-from hwbench.verdict.problem import Problem
 from hwbench_portable.torch_kernels import quantised as kernels
 from hwbench_references import _q8_1, expert_grouped, quant_matvec
 from hwbench_references._formats import FORMATS, factored
-from support import bench, case_of, evaluate, ggml_blocks
+from support import arguments_of, bench, case_of, evaluate, ggml_blocks
 
 EXPERT = "expert_grouped[hidden=256,ff=64,groups=3,gate_format=IQ2_S,spare_groups=1]"
 PLACES = [("cpu", "device"), pytest.param(("npu", "sim"), marks=pytest.mark.sim)]
@@ -23,12 +20,6 @@ PLACES = [("cpu", "device"), pytest.param(("npu", "sim"), marks=pytest.mark.sim)
 @pytest.fixture(params=PLACES, ids="-".join, scope="module")
 def ops(request):
     return hwbench.open_backend(request.param[0], mode=request.param[1]).ops
-
-
-def arguments_of(text):
-    case = case_of(text)
-    problem = Problem(registry().op(case.op), case, 0, bench().device)
-    return substituted(problem.arguments, problem.values(0))
 
 
 def by_gguf(blocks, format):

@@ -10,6 +10,7 @@ import hwbench_portable
 from hwbench_portable.chips import MODEST_LIMITS, AttentionTile, Chip, Limits
 
 _NATIVE_OPS = ("sum_lstm", "rms_norm", "argmax", "sample")
+_PRODUCTS = ("quant_matvec", "expert_grouped")
 _TARGETS = {"sm_90": (9, 0), "sm_80": (8, 0)}
 
 
@@ -83,7 +84,16 @@ def hwbench_kernels(backend: hwbench.Backend) -> list[hwbench.Kernel]:
     return [
         *(
             hwbench.Kernel(op=op, name="cuda", load=partial(_load, op), priority=30)
-            for op in _NATIVE_OPS
+            for op in (*_NATIVE_OPS, "dequantize", "quantize_q8_1", *_PRODUCTS)
+        ),
+        *(
+            hwbench.Kernel(
+                op=op,
+                name="cuda-per-column",
+                load=partial(_load, op, per_column=True),
+                by_default=False,
+            )
+            for op in _PRODUCTS
         ),
         hwbench.Kernel(op="attention", name="cudnn", load=_load_cudnn, priority=30),
     ]
@@ -93,8 +103,8 @@ def _load_cudnn(device: hwbench.Device) -> Callable[..., Any]:
     return partial(import_module(f"{__name__}.cudnn").attention, device)
 
 
-def _load(op: str, device: hwbench.Device) -> Callable[..., Any]:
+def _load(op: str, device: hwbench.Device, **options: bool) -> Callable[..., Any]:
     from hwbench_cuda.launch import require_cupy
 
     require_cupy(device)
-    return partial(getattr(import_module(f"{__name__}.kernels.{op}"), op), device)
+    return partial(getattr(import_module(f"{__name__}.kernels.{op}"), op), device, **options)

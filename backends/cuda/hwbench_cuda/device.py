@@ -24,6 +24,7 @@ class CudaDevice(TritonDevice):
         super().__init__("cuda", index)
         self.capability = (self.properties.major, self.properties.minor)
         self.multiprocessors: int = self.properties.multi_processor_count
+        self.shared_bytes: int = self.properties.shared_memory_per_block_optin
         details = {"cuda": str(torch.version.cuda), "target": "sm_{}{}".format(*self.capability)}
         self._nvml_handle = None
         with suppress(Exception):

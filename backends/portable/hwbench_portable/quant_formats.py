@@ -9,6 +9,7 @@ from gguf import quants
 from torch import Tensor
 
 from hwbench import Device
+from hwbench_portable.operands import require_indices
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,17 @@ def expert_shape(
     if not size or size % unit or any((b.dtype, b.shape) != (torch.uint8, (size,)) for b in blobs):
         raise ValueError(f"blobs must be uint8 vectors of one length, a multiple of {unit}")
     return hidden, size // unit * down.block_values
+
+
+def expert_indices(
+    device: Device, starts: Tensor, n_groups: Tensor, tokens: Tensor, dest: Tensor
+) -> list[Tensor]:
+    """The four, as contiguous vectors."""
+    n_groups = n_groups.reshape(-1)
+    for indices in (starts, tokens, dest):
+        require_indices(device, indices, indices.numel())
+    require_indices(device, n_groups, 1)
+    return [indices.contiguous() for indices in (starts, n_groups, tokens, dest)]
 
 
 def require_present(device: Device, *tensors: Tensor) -> None:

@@ -13,8 +13,13 @@ import triton.language as tl
 from torch import Tensor
 
 from hwbench import Device
-from hwbench_portable.operands import require_indices
-from hwbench_portable.quant_formats import Q8_1, expert_shape, format_named, require_present
+from hwbench_portable.quant_formats import (
+    Q8_1,
+    expert_indices,
+    expert_shape,
+    format_named,
+    require_present,
+)
 from hwbench_portable.triton_kernels.blocks import signed_bytes
 from hwbench_portable.triton_kernels.launching import grid_of
 from hwbench_portable.triton_kernels.quant_matvec import multiply
@@ -123,12 +128,7 @@ def expert_grouped(
     gate, down = format_named(gate_format), format_named(down_format)
     hidden, ff = expert_shape(blobs, x, out, gate, down)
     require_present(device, *blobs, x, out)
-    starts, n_groups, tokens, dest = (
-        indices.contiguous() for indices in (starts, n_groups.reshape(-1), tokens, dest)
-    )
-    for indices in (starts, tokens, dest):
-        require_indices(device, indices, indices.numel())
-    require_indices(device, n_groups, 1)
+    starts, n_groups, tokens, dest = expert_indices(device, starts, n_groups, tokens, dest)
     groups, entries = min(len(blobs), len(starts) - 1), min(len(tokens), len(dest))
 
     # Rows of 16 bytes, since Triton would build the kernel again for another alignment.

@@ -1,0 +1,53 @@
+// Single instructions on packed bytes and halves.
+
+using Byte = unsigned char;
+
+// Nibble i of `picks` chooses byte i of the result from the eight of `low` and `high`.
+// A nibble with its top bit set gives that byte's top bit eight times instead.
+__device__ inline unsigned pick(unsigned low, unsigned high, unsigned picks) {
+  unsigned bytes;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(picks));
+  return bytes;
+}
+
+// The bytes of `even` and `odd` in turn: the first four of those eight, or the last four.
+__device__ inline unsigned zip(unsigned even, unsigned odd, int half) {
+  return pick(even, odd, half ? 0x7362 : 0x5140);
+}
+
+// The compiler would otherwise spend two instructions on it.
+__device__ inline unsigned masked_or(unsigned word, unsigned mask, unsigned other) {
+  unsigned bits;
+  asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(bits) : "r"(word), "r"(mask), "r"(other));
+  return bits;
+}
+
+// Each of these two is one dot product, so it spares the pipe that shifts and masks.
+__device__ inline unsigned byte_times(unsigned word, int byte, unsigned factor, unsigned plus) {
+  unsigned sum;
+  asm("dp4a.u32.u32 %0, %1, %2, %3;" : "=r"(sum) : "r"(word), "r"(factor << 8 * byte), "r"(plus));
+  return sum;
+}
+
+__device__ inline unsigned half_times(unsigned word, int half, unsigned factor, unsigned plus) {
+  unsigned sum;
+  asm("dp2a.lo.u32.u32 %0, %1, %2, %3;" : "=r"(sum) : "r"(word), "r"(factor << 8 * half), "r"(plus));
+  return sum;
+}
+
+// A half where `pick` looks for it.
+__device__ inline unsigned half_of(unsigned word, int half) {
+  return half ? half_times(word, 1, 1, 0) : word;
+}
+
+__device__ inline float from_half(unsigned short bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+__device__ inline unsigned to_half(float value) {
+  unsigned short bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}

@@ -1,0 +1,118 @@
+"""The tables and constants that the decoders in blocks.cuh work from."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from hwbench_portable.quant_formats import FORMATS, IQ1_M_DELTA, codebook, sign_patterns
+
+UNIT_VALUES = 256
+_Numbers = NDArray[np.int64]
+_NIBBLES = 16 ** np.arange(8)
+# A pick with this bit set takes from the second four levels.
+_SECOND_LEVELS = 4
+
+
+def _nothing() -> _Numbers:
+    return np.zeros(0, np.int64)
+
+
+@dataclass(frozen=True)
+class Decoding:
+    levels: _Numbers = field(default_factory=_nothing)
+    """Up to 16 signed bytes, which become constants of the kernel."""
+    codebook: _Numbers = field(default_factory=_nothing)
+    signs: _Numbers = field(default_factory=_nothing)
+    """Each table has one 32-bit word an entry."""
+
+
+def _sign_bits(stored: int) -> _Numbers:
+    """[patterns, 8], from seven stored bits or all eight."""
+    patterns = sign_patterns().numpy() if stored == 7 else np.arange(256)
+    return patterns.astype(np.int64)[:, None] >> np.arange(8) & 1
+
+
+def _picks(entries: _Numbers) -> tuple[_Numbers, _Numbers]:
+    """The four levels or fewer that the entries hold, and each entry as nibbles that pick them."""
+    levels = np.unique(entries)
+    return np.resize(levels, _SECOND_LEVELS), np.searchsorted(levels, entries) @ _NIBBLES
+
+
+def _signed_picks(entries: _Numbers, stored: int) -> Decoding:
+    levels, picks = _picks(entries)
+    return Decoding(np.r_[levels, -levels], picks, _SECOND_LEVELS * _sign_bits(stored) @ _NIBBLES)
+
+
+def _offset_picks(entries: _Numbers) -> Decoding:
+    # In units of the offset, every value is a whole number.
+    levels, picks = _picks(entries * round(1 / IQ1_M_DELTA))
+    lowered = picks + _SECOND_LEVELS * _NIBBLES.sum()
+    return Decoding(np.r_[levels + 1, levels - 1], np.r_[picks, lowered])
+
+
+def _bytes(entries: _Numbers) -> _Numbers:
+    return entries @ 256 ** np.arange(4)
+
+
+def _bytes_and_top_bits(entries: _Numbers) -> Decoding:
+    signs = _sign_bits(7)
+    return Decoding(codebook=_bytes(entries), signs=_bytes(128 * signs[:, :4] + 64 * signs[:, 4:]))
+
+
+def _levels(entries: _Numbers) -> Decoding:
+    return Decoding(entries.flatten())
+
+
+_FROM_CODEBOOK: dict[str, Callable[[_Numbers], Decoding]] = {
+    "IQ2_XXS": lambda entries: _signed_picks(entries, stored=7),
+    "IQ2_XS": lambda entries: _signed_picks(entries, stored=7),
+    "IQ2_S": lambda entries: _signed_picks(entries, stored=8),
+    "IQ3_XXS": _bytes_and_top_bits,
+    "IQ3_S": lambda entries: Decoding(codebook=_bytes(entries)),
+    "IQ4_NL": _levels,
+    "IQ4_XS": _levels,
+    "IQ1_M": _offset_picks,
+    "Q2_0": _levels,
+}
+
+
+@cache
+def decoding(name: str) -> Decoding:
+    return _FROM_CODEBOOK[name](codebook(name).numpy().astype(np.int64))
+
+
+@cache
+def tables(name: str, device: str) -> Tensor:
+    """The codebook and then the signs, once each."""
+    words = np.r_[decoding(name).codebook, decoding(name).signs]
+    return torch.from_numpy(words.astype(np.uint32).view(np.int32)).to(device)
+
+
+def unit_bytes(name: str) -> int:
+    return FORMATS[name].row_bytes(UNIT_VALUES)
+
+
+def macros(name: str, codebook_copies: int = 1, sign_copies: int = 1) -> dict[str, int | str]:
+    own = decoding(name)
+    levels = _bytes(np.pad(own.levels % 256, (0, 16 - len(own.levels))).reshape(4, 4))
+    return {
+        "FORMAT": name,
+        "UNIT_BYTES": unit_bytes(name),
+        **{f"LEVELS_{at}": f"{word:#x}u" for at, word in enumerate(levels)},
+        "CODEBOOK_ENTRIES": len(own.codebook),
+        "CODEBOOK_COPIES": codebook_copies,
+        "SIGN_ENTRIES": len(own.signs),
+        "SIGN_COPIES": sign_copies,
+    }
+
+
+def on_multiples(blocks: Tensor, alignment: int) -> Tensor:
+    """The same bytes, copied if a row is scattered or does not start on a multiple."""
+    starts = (blocks.data_ptr(), *blocks.stride()[:-1])
+    fits = blocks.stride(-1) == 1 and not any(start % alignment for start in starts)
+    return blocks if fits else blocks.clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,152 @@
+"""The CUDA C++ kernels on ggml's blocks, on a GPU."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from hwbench.verdict.buffers import bits
+from hwbench_references._formats import FORMATS
+from support import (
+    arguments_of,
+    bench,
+    command,
+    evaluate,
+    ggml_blocks,
+    path_with,
+    results_in,
+    write,
+)
+
+pytestmark = pytest.mark.cuda
+EXPERT = "expert_grouped[hidden=256,ff=64,groups=1,entries=3]"
+
+
+def kernel(op, name="cuda"):
+    return bench("cuda").function(op, name)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_decoder_equals_ggml_bit_for_bit(format):
+    blocks, values = ggml_blocks(format)
+    assert torch.equal(bits(kernel("dequantize")(blocks.cuda(), format).cpu()), bits(values))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_pair_is_bitwise_equal(format, tmp_path):
+    cases = [
+        *(f"quant_matvec[format={format},rows=67,k=2560,cols={n}]" for n in (*range(1, 9), 11)),
+        # Runs that span several tiles, and end in the middle of one.
+        f"quant_matvec[format={format},rows=23001,k=2560,cols=8]",
+        *(f"expert_grouped[gate_format={format},down_format={d}]" for d in ("IQ4_NL", "Q2_0")),
+    ]
+    pair = ("--bitwise", "--kernel", "cuda", "--kernel", "cuda-per-column")
+    options = [*pair, "--test", "precision", "--jobs", 1, "--json", tmp_path / "out.json"]
+    done = command("run", *options, *(word for case in cases for word in ("--case", case)))
+    results = results_in(tmp_path / "out.json")
+    assert [result["status"] for result in results] == ["passed"] * 2 * len(cases), done.stdout
+    assert all("bitwise equal" in " ".join(result["notes"]) for result in results)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "quant_matvec[format=IQ2_S,rows=40,k=28672,cols=8]",
+        "quant_matvec[format=IQ4_NL,rows=40,k=81952,cols=3]",
+        "expert_grouped[hidden=32,ff=32,groups=300,entries=1,gate_format=IQ4_NL]",
+        "expert_grouped[hidden=28672,ff=32,groups=2,entries=7,spare_groups=0]",
+    ],
+)
+def test_what_needs_fewer_columns_fewer_warps_or_more_launches(case):
+    allowed = ["passed"] if bench("cuda").device.capability == (9, 0) else ["passed", "unsupported"]
+    for name in ("cuda", "cuda-per-column"):
+        result = evaluate(case, name, bench("cuda"))
+        assert result.status in allowed, result.reason
+
+
+def test_columns_too_long_for_shared_memory_are_declined():
+    result = evaluate("quant_matvec[rows=2,k=131072]", "cuda", bench("cuda"))
+    assert result.status == "unsupported"
+    assert "do not fit in shared memory" in result.reason
+
+
+@pytest.mark.parametrize("name", ["cuda", "cuda-per-column"])
+def test_the_expert_kernel_waits_for_no_count_and_touches_no_stray_row(name):
+    given = arguments_of(EXPERT, bench("cuda"))
+    spoilt, dropped, good = given["dest"][:3].tolist()
+    before = given["out"].clone()
+    wanted = kernel("expert_grouped", name)(**given | {"out": before.clone()})
+    given["tokens"][0], given["dest"][1] = 8, -1
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        out = kernel("expert_grouped", name)(**given)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert out[spoilt].isnan().all()
+    assert torch.equal(bits(out[dropped]), bits(before[dropped]))
+    assert torch.equal(out[good], wanted[good])
+
+
+def test_a_captured_expert_layer_follows_the_counts_on_the_device():
+    given = arguments_of(EXPERT, bench("cuda"))
+    before, graph = given["out"].clone(), torch.cuda.CUDAGraph()
+    wanted = kernel("expert_grouped")(**given | {"out": before.clone()})
+    with torch.cuda.graph(graph):
+        kernel("expert_grouped")(**given)
+    for groups, expected in ((0, before), (1, wanted)):
+        given["n_groups"].fill_(groups)
+        graph.replay()
+        assert torch.equal(bits(given["out"]), bits(expected))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+@pytest.mark.parametrize("first", range(3))
+def test_compute_sanitizer_finds_nothing(tool, first, tmp_path):
+    script = write(
+        tmp_path / "calls.py",
+        f"""
+        import torch
+        from support import arguments_of, bench
+
+        def call(case, name="cuda"):
+            def moved(value):
+                if isinstance(value, list):
+                    return [item.cuda() for item in value]
+                return value.cuda() if torch.is_tensor(value) else value
+
+            given = {{key: moved(value) for key, value in arguments_of(case).items()}}
+            bench("cuda").function(case.partition("[")[0], name)(**given)
+            torch.cuda.synchronize()
+
+        call("quantize_q8_1[rows=3,k=96]")
+        for format, values in {[(n, f.block_values) for n, f in FORMATS.items()][first::3]}:
+            call(f"dequantize[format={{format}},rows=3,k={{3 * values}}]")
+            for name in ("cuda", "cuda-per-column"):
+                for rows, k, cols in ((32, 2560, 8), (19, 9216 + values, 1), (1, values, 8)):
+                    sizes = f"rows={{rows}},k={{k}},cols={{cols}}"
+                    call(f"quant_matvec[format={{format}},{{sizes}}]", name)
+                call(f"expert_grouped[hidden=1280,ff=64,gate_format={{format}}]", name)
+        print("all called")
+        """,
+    )
+    # Without torch's cache every tensor is an allocation of its own, so no overrun is hidden.
+    environment = {
+        "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",
+        "PYTHONPATH": path_with(Path(__file__).parent),
+    }
+    done = subprocess.run(
+        ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", sys.executable, script],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stdout[:3000] + done.stderr[-2000:]
+    assert "all called" in done.stdout
+    assert "SUMMARY: 0 " in done.stdout

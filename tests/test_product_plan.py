@@ -1,0 +1,48 @@
+"""The launch plan of the CUDA C++ quantised products, which needs no GPU."""
+
+import random
+
+import pytest
+
+from hwbench_cuda.kernels.product_plan import Product, alignment_of, plan
+from hwbench_cuda.kernels.quant_matvec import PROGRAM
+from hwbench_portable.quant_formats import FORMATS
+
+# Multiprocessors and shared memory of an H100, an A100 and an RTX 3090.
+CHIPS = [(132, 232448), (108, 166912), (82, 101376)]
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+def test_a_plan_fits_the_chip_and_covers_the_work(chip):
+    draw = random.Random(0)
+    for _ in range(500):
+        format = draw.choice(list(FORMATS.values()))
+        k = format.block_values * draw.randint(1, 28672 // format.block_values)
+        rows, columns = int(2 ** draw.uniform(0, 18)), draw.randint(1, 20)
+        product = Product(format.name, rows, k, columns, 2, draw.choice([1, 3, 200]))
+        fast, plain = (plan(PROGRAM, product, per_column, *chip) for per_column in (False, True))
+        tiles, run, longer = fast.sharing
+        assert plain.sharing == fast.sharing
+        assert fast.shared_bytes <= chip[1]
+        assert fast.columns in (1, 2, 4, 6, 8)
+        assert (fast.blocks - 1) * tiles * 16 < rows <= fast.blocks * tiles * 16
+        assert run * fast.threads // 32 + longer >= tiles * -(-k // 1024)
+        assert plain.blocks * plain.threads >= 4 * rows
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_large_layer_takes_eight_columns_in_one_pass_on_an_h100(format):
+    assert plan(PROGRAM, Product(format, 28672, 8192, 8, 2), False, *CHIPS[0]).columns == 8
+
+
+def test_columns_that_cannot_fit_are_declined():
+    with pytest.raises(NotImplementedError, match="131072 values do not fit"):
+        plan(PROGRAM, Product("Q2_0", 16, 131072, 1, 2), False, *CHIPS[0])
+
+
+def test_wide_reads_need_the_address_the_stride_and_the_unit_to_allow_them():
+    assert alignment_of("IQ4_NL", 512, 1440) == 16
+    assert alignment_of("IQ4_NL", 512, 360) == 8
+    assert alignment_of("IQ4_NL", 514, 1440) == 2
+    assert alignment_of("IQ4_XS", 512, 1360) == 8
+    assert alignment_of("IQ2_XXS", 512, 2112) == 2
