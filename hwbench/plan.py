@@ -47,8 +47,8 @@ class Selection:
         self.gguf = _listed(gguf)
         self.notes: list[str] = []
         """What the GGUF files hold that cannot be checked."""
-        for file in self.gguf:
-            self._add_weights(file)
+        if self.gguf:
+            self._add_weights()
 
         self.chosen_ops = list(dict.fromkeys(self.named_ops or [case.op for case in self.cases]))
         """The ops that the user asked for by name, and which therefore must be checked."""
@@ -57,16 +57,19 @@ class Selection:
         if not self.ops or (not self.chosen_ops and set(self.suites) & set(SUITES)):
             self.ops = list(registry().ops)
 
-    def _add_weights(self, file: str) -> None:
+    def _add_weights(self) -> None:
         from hwbench.real_weights import cases_in
 
         able = {name: op for name, op in registry().ops.items() if op.from_gguf}
         ops = [op for name, op in able.items() if name in (self.named_ops or able)]
         if not ops:
             raise UsageError(f"--gguf is for these ops only: {', '.join(able) or 'none'}")
-        cases, notes = cases_in(file, ops)
-        self._from_files += map(Request, cases)
-        self.notes += notes
+        # One file of a split model may well hold nothing to check.
+        found = [cases_in(file, ops) for file in self.gguf]
+        self.notes += [note for _, notes in found for note in notes]
+        if not (requests := [Request(case) for cases, _ in found for case in cases]):
+            raise UsageError("; ".join(self.notes))
+        self._from_files += requests
 
     def requests(self, op: str, default_suites: Sequence[str]) -> Iterator[Request]:
         named = [Request(case) for case in self.cases if case.op == op]

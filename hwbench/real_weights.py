@@ -77,7 +77,7 @@ def cases_in(file: str, ops: Sequence[Op]) -> tuple[list[Case], list[str]]:
             left[f"{tensor.format} {tensor.rows}×{tensor.k}", reasons[0]].append(tensor.name)
     notes = [f"not checked: {kind} ({_some(names)}): {why}" for (kind, why), names in left.items()]
     if not cases:
-        raise UsageError("; ".join([f"{path} holds no tensor that can be checked", *notes]))
+        notes.insert(0, f"{path} holds no tensor that can be checked")
     return list(cases.values()), notes
 
 

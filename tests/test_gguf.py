@@ -65,6 +65,13 @@ def test_a_run_takes_each_shape_and_format_once_and_names_the_rest(model, test):
         assert left in said
 
 
+def test_one_file_of_a_split_model_may_hold_nothing_to_check(model):
+    norms = save(model.with_name("norms.gguf"), {"norm": (0, (8,), np.ones(8, np.float32))})
+    selection = Selection(gguf=[str(norms), str(model)])
+    assert len(list(selection.requests("quant_matvec", ()))) == 3
+    assert selection.notes[0] == f"{norms} holds no tensor that can be checked"
+
+
 @pytest.mark.parametrize(("tensor", "format"), [("blk.0.up", "IQ2_XS"), ("blk.1.down", "Q2_0")])
 def test_the_kernel_gets_the_bytes_of_the_file(model, tensor, format):
     case = case_of(f"dequantize[gguf=model.gguf,tensor={tensor}]")
