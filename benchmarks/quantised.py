@@ -6,10 +6,12 @@ activations and ours takes q8_1, so the time for which it quantises them is not 
 """
 
 import argparse
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
@@ -52,16 +54,24 @@ class Times:
         return self.theirs / self.ours
 
 
-def without_opening_quantisation(events: Iterable[Event]) -> Iterator[Event]:
-    """Drops a quantising kernel that opens a call, and what it overlaps of the next one."""
+def without_quantising_x(events: Iterable[Event]) -> Iterator[Event]:
+    """Drops the kernels that quantise x, and what they overlap of the next one.
+
+    The one that quantises an expert's middle stays: it is a call's last, and follows a product.
+    """
     ordered = sorted(events, key=lambda event: event[1])
-    marker, before, covered = ordered[0][0], "", 0
-    for name, start, end in ordered:
-        if before == marker and "quantize" in name:
-            covered = end
-        else:
-            yield name, max(start, covered), max(end, covered)
-        before = name
+    covered = 0
+    for _, group in groupby(ordered, lambda event: event[0] == ordered[0][0]):
+        call = list(group)
+        dropped = [event for event in call if "quantize" in event[0]]
+        products = [event for event in call if "mul_mat" in event[0] or "expert" in event[0]]
+        if dropped and products[0][1] < dropped[-1][1]:
+            dropped.pop()
+        for name, start, end in call:
+            if (name, start, end) in dropped:
+                covered = end
+            else:
+                yield name, max(start, covered), max(end, covered)
 
 
 class Contest:
@@ -114,7 +124,7 @@ class Contest:
         device = self.bench.device
         assert isinstance(device, TorchDevice)
         trace = device.trace
-        with patch.object(device, "trace", lambda work: without_opening_quantisation(trace(work))):
+        with patch.object(device, "trace", lambda work: without_quantising_x(trace(work))):
             timings = self.sampler.measure([Subject(ours), Subject(graph.run)])
         assert all(timing.timer == "profiler" for timing in timings)
         our_us, their_us = (timing.median_us for timing in timings)
@@ -126,31 +136,30 @@ def require_near(got: Tensor, wanted: Tensor, limit: float) -> None:
     assert distance < limit, f"the results are {distance:.1e} apart"
 
 
-def show(title: str, times: dict[str, dict[int, Times]], targets: dict[int, float]) -> None:
+def show(title: str, measure: Callable[[str], dict[int, Times]], targets: dict[int, float]) -> None:
     def row(cells: Sequence[str]) -> None:
         print(f"| {' | '.join(cells)} |", flush=True)
 
-    counts = list(next(iter(times.values())))
     heads = [head for n in targets for head in (f"{n}: ours", "ggml", "Ratio", "Over the floor")]
     print(f"\n{title}\n")
-    row(["Format", *heads, f"Least ratio, {counts[0]} to {counts[-1]}"])
+    row(["Format", *heads, "Least ratio"])
     row(["---"] * (len(heads) + 2))
-    for format, own in times.items():
+    ratios = defaultdict(list)
+    for format in FORMATS:
+        own = measure(format)
         cells = [
             f"{t.ours:.1f} | {t.theirs:.1f} | {t.ratio:.2f}× | {t.ours / t.floor:.2f}×"
             for t in map(own.__getitem__, targets)
         ]
         least, where = min((t.ratio, count) for count, t in own.items())
-        row([format, *cells, f"{least:.2f}× at {where}"])
+        row([format, *cells, f"{least:.2f}× at {where}{', MISSED' if least < 1 else ''}"])
+        for count, times in own.items():
+            ratios[count].append(times.ratio)
     print()
-    for count in counts:
-        mean, target = (
-            geometric_mean(own[count].ratio for own in times.values()),
-            targets.get(count),
-        )
-        verdict = (
-            f", against {target:g}×: {'met' if mean >= target else 'MISSED'}" if target else ""
-        )
+    for count, of_formats in ratios.items():
+        mean, verdict = geometric_mean(of_formats), ""
+        if target := targets.get(count):
+            verdict = f", against {target:g}×: {'met' if mean >= target else 'MISSED'}"
         print(f"Geometric mean at {count}: {mean:.2f}×{verdict}")
 
 
@@ -164,10 +173,12 @@ def main() -> None:
     print(contest.bench.device.name, contest.bench.environment().versions)
     print("ggml", contest.ggml.commit().decode())
     for (rows, k), targets in MATVEC_TARGETS.items():
-        times = {format: contest.matvec(format, rows, k) for format in FORMATS}
-        show(f"{rows}×{k}, by columns", times, targets)
-    times = {format: {n: contest.experts(format, n) for n in (1, 4, 8)} for format in FORMATS}
-    show("The expert layer, by entries a group", times, EXPERT_TARGETS)
+        show(f"{rows}×{k}, at 1 to 8 columns", partial(contest.matvec, rows=rows, k=k), targets)
+    show(
+        "The expert layer, at 1, 4 and 8 entries a group",
+        lambda format: {entries: contest.experts(format, entries) for entries in (1, 4, 8)},
+        EXPERT_TARGETS,
+    )
 
 
 if __name__ == "__main__":

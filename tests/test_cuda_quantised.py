@@ -43,6 +43,8 @@ def test_the_pair_is_bitwise_equal(format, tmp_path):
         # Runs that span several tiles, and end in the middle of one.
         f"quant_matvec[format={format},rows=23001,k=2560,cols=8]",
         *(f"expert_grouped[gate_format={format},down_format={d}]" for d in ("IQ4_NL", "Q2_0")),
+        # Few enough entries for the path that takes groups of one.
+        f"expert_grouped[gate_format={format},groups=2]",
     ]
     pair = ("--bitwise", "--kernel", "cuda", "--kernel", "cuda-per-column")
     options = [*pair, "--test", "precision", "--jobs", 1, "--json", tmp_path / "out.json"]
@@ -131,7 +133,9 @@ def test_compute_sanitizer_finds_nothing(tool, first, tmp_path):
                 for rows, k, cols in ((32, 2560, 8), (19, 9216 + values, 1), (1, values, 8)):
                     sizes = f"rows={{rows}},k={{k}},cols={{cols}}"
                     call(f"quant_matvec[format={{format}},{{sizes}}]", name)
-                call(f"expert_grouped[hidden=1280,ff=64,gate_format={{format}}]", name)
+                for groups in (2, 9):
+                    sizes = f"hidden=1280,ff=64,groups={{groups}}"
+                    call(f"expert_grouped[{{sizes}},gate_format={{format}}]", name)
         print("all called")
         """,
     )
@@ -145,7 +149,7 @@ def test_compute_sanitizer_finds_nothing(tool, first, tmp_path):
         env=os.environ | environment,
         capture_output=True,
         text=True,
-        timeout=600,
+        timeout=300,
     )
     assert done.returncode == 0, done.stdout[:3000] + done.stderr[-2000:]
     assert "all called" in done.stdout

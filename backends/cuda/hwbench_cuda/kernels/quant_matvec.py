@@ -19,7 +19,8 @@ def quant_matvec(
     rows, k, cols = matvec_shape(weights, x, format_named(format))
     require_present(device, weights, x)
     weights, x = on_multiples(weights, 2), on_multiples(x, 4)
-    if weights.stride(0) >= _MOST_STRIDE:
+    # A read may run on into the next row, so that must lie after this one.
+    if not weights.shape[1] <= weights.stride(0) < _MOST_STRIDE:
         weights = weights.clone(memory_format=torch.contiguous_format)
     alignment = alignment_of(format, weights.data_ptr(), weights.stride(0))
     product = Product(format, rows, k, cols, alignment)
