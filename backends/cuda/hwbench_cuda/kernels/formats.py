@@ -29,6 +29,8 @@ class Decoding:
     codebook: _Numbers = field(default_factory=_nothing)
     signs: _Numbers = field(default_factory=_nothing)
     """Each table has one 32-bit word an entry."""
+    plain_nibbles: bool = False
+    """Whether a part's codes are just 32 nibbles in a row, which allows dense_totals.cuh."""
 
 
 def _sign_bits(stored: int) -> _Numbers:
@@ -65,7 +67,7 @@ def _bytes_and_top_bits(entries: _Numbers) -> Decoding:
 
 
 def _levels(entries: _Numbers) -> Decoding:
-    return Decoding(entries.flatten())
+    return Decoding(entries.flatten(), plain_nibbles=len(entries) == 16)
 
 
 _FROM_CODEBOOK: dict[str, Callable[[_Numbers], Decoding]] = {
@@ -104,6 +106,7 @@ def macros(name: str, codebook_copies: int = 1, sign_copies: int = 1) -> dict[st
         "FORMAT": name,
         "UNIT_BYTES": unit_bytes(name),
         **{f"LEVELS_{at}": f"{word:#x}u" for at, word in enumerate(levels)},
+        "PLAIN_NIBBLES": int(own.plain_nibbles),
         "CODEBOOK_ENTRIES": len(own.codebook),
         "CODEBOOK_COPIES": codebook_copies,
         "SIGN_ENTRIES": len(own.signs),

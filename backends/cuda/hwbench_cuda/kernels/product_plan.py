@@ -8,9 +8,9 @@ from hwbench_cuda.kernels import formats
 from hwbench_cuda.launch import Program
 
 MOST_COLUMNS = 8
-# These mirror product.cuh, staging.cuh and tiled.cuh.
+# These mirror product.cuh, staging.cuh, slot.cuh and tiled.cuh.
 _TILE_ROWS, _CHUNK_UNITS = 16, 4
-_PAIR_BYTES, _TARGETS_BYTES = 2304, 128
+_PAIR_BYTES, _TARGETS_BYTES = 2336, 128
 # Eight warps may have 255 registers each, which measured faster than more warps with fewer.
 _WARPS, _PLAIN_WARPS = 8, 4
 _SIGN_WORDS = 4096
@@ -58,6 +58,8 @@ def plan(
     own = formats.decoding(product.format)
     sign_copies = _SIGN_WORDS // len(own.signs) if len(own.signs) else 1
     slot_bytes = _TILE_ROWS * _pitch(product.format)
+    all_tiles = _ceil(product.rows, _TILE_ROWS)
+    tiles = _ceil(all_tiles, max(multiprocessors // product.matrices, 1))
 
     def needed(columns: int, copies: int, warps: int) -> int:
         tables = 4 * (len(own.codebook) * copies + len(own.signs) * sign_copies)
@@ -75,18 +77,14 @@ def plan(
     useful = (32, 16, 8) if len(own.codebook) else ()
     copies = next((n for n in useful if needed(columns, n, warps) <= shared_bytes), 1)
 
-    all_tiles = _ceil(product.rows, _TILE_ROWS)
-    tiles = _ceil(all_tiles, max(multiprocessors // product.matrices, 1))
     sharing = (tiles, *divmod(tiles * chunks, warps))
     if per_column:
         threads, used, tables = 32 * _PLAIN_WARPS, 0, formats.macros(product.format)
         blocks = _ceil(product.rows * _CHUNK_UNITS, threads)
     else:
         threads, used = 32 * _WARPS, needed(columns, copies, warps)
-        blocks, tables = (
-            _ceil(all_tiles, tiles),
-            formats.macros(product.format, copies, sign_copies),
-        )
+        blocks = _ceil(all_tiles, tiles)
+        tables = formats.macros(product.format, copies, sign_copies)
     macros = {
         "PER_COLUMN": int(per_column),
         "THREADS": threads,

@@ -1,4 +1,4 @@
-// Brings the tables, the activations and the weights into shared memory, without waiting for them.
+// Brings the tables and the activations into shared memory, without waiting for them.
 #include "product.cuh"
 
 constexpr int WARPS = THREADS / 32;
@@ -6,13 +6,6 @@ constexpr int WARPS = THREADS / 32;
 // By way of a shuffle, from which the compiler learns that all the lanes agree.
 __device__ inline int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 __device__ inline unsigned shared_address(const void* at) { return __cvta_generic_to_shared(at); }
-__device__ inline int skew_of(const Byte* at) {
-  return ALIGNMENT == 16 ? 0 : reinterpret_cast<unsigned long long>(at) % 16;
-}
-__device__ inline const Byte* rounded_down(const Byte* at) {
-  return ALIGNMENT == 16 ? at
-                         : reinterpret_cast<const Byte*>(reinterpret_cast<unsigned long long>(at) & ~15ull);
-}
 
 __device__ inline void fetch_word(void* to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
@@ -67,12 +60,18 @@ struct alignas(16) Activations {
   float d[CHUNK_UNITS][2];
 };
 
-// The columns, as [chunk][pair][n]. A warp fetches a chunk of a pair as it lies in memory, and
-// then rearranges it in place, a part for each lane. Past the last part or column, bytes are stale.
+// One chunk of two columns. The padding puts the next pair in other banks.
+struct Pair {
+  Activations parts[UNIT_PARTS];
+  unsigned padding[8];
+};
+
+// The columns, as [chunk][pair]. A warp fetches a Pair as it lies in memory, and then rearranges it
+// in place, a part for each lane. Past the last part or column, bytes are stale.
 template <int PAIRS> struct StagedColumns {
   static constexpr int CHUNK_BYTES = CHUNK_PARTS * Q8_1_BYTES;
-  static_assert(UNIT_PARTS * sizeof(Activations) == 2 * CHUNK_BYTES, "both layouts must be as large");
-  Activations* all;
+  static_assert(sizeof(Pair::parts) == 2 * CHUNK_BYTES, "both layouts must be as large");
+  Pair* all;
   int parts, chunks;
 
   template <class Columns> __device__ void fetch(const Columns& columns) const {
@@ -116,7 +115,7 @@ template <int PAIRS> struct StagedColumns {
         shuffle<Decoded::Order, false>(codes[second]);
       }
       __syncwarp();
-      Activations& own = all[i * UNIT_PARTS + lane % UNIT_PARTS];
+      Activations& own = all[i].parts[lane % UNIT_PARTS];
 #pragma unroll
       for (int second = 0; second < 2; ++second) {
         own.d[lane / UNIT_PARTS][second] = d[second];
@@ -128,79 +127,6 @@ template <int PAIRS> struct StagedColumns {
 
  private:
   __device__ Byte* as_fetched(unsigned i, int second) const {
-    return reinterpret_cast<Byte*>(all + i * UNIT_PARTS) + second * CHUNK_BYTES;
-  }
-};
-
-// A warp's own room for one chunk of a tile. Rows are fetched in aligned runs of 16 bytes, so each
-// keeps the skew that it has in memory.
-struct Slot {
-  static constexpr int CHUNK_BYTES = CHUNK_UNITS * UNIT_BYTES, BYTES = TILE_ROWS * PITCH;
-  static_assert(PITCH % 16 == 0 && PITCH >= 14 + CHUNK_BYTES + 2, "a skewed chunk must fit");
-  Byte* rows;
-
-  __device__ void fetch(const Matrix& matrix, int tile, int chunk) const {
-    const int left = matrix.row_bytes() - chunk * CHUNK_BYTES, rows_left = matrix.rows - tile * TILE_ROWS;
-    const Byte* first =
-        start(matrix, tile, chunk) + (threadIdx.x % 32 / 8 * matrix.stride + threadIdx.x % 8 * 16);
-    const int bytes = min(left, CHUNK_BYTES);
-    // Only in the last row could a whole run reach past the matrix.
-    if (rows_left > TILE_ROWS || (rows_left == TILE_ROWS && ends_on_16(matrix)))
-      fetch_rows(first, matrix.stride, bytes);
-    else fetch_last_rows(first, matrix.stride, bytes, left, rows_left);
-  }
-
-  __device__ void read(Unit (&units)[2], const Matrix& matrix, int tile, int chunk) const {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int row = threadIdx.x % 32 / 4 + 8 * i,
-                skew = skew_of(start(matrix, tile, chunk) + row * matrix.stride);
-      units[i].read_shared<ALIGNMENT>(rows + row * PITCH + skew + threadIdx.x % CHUNK_UNITS * UNIT_BYTES);
-    }
-  }
-
- private:
-  __device__ static const Byte* start(const Matrix& matrix, int tile, int chunk) {
-    return matrix.bytes + (unsigned long long)unsigned(tile * TILE_ROWS) * matrix.stride +
-           unsigned(chunk * CHUNK_BYTES);
-  }
-
-  __device__ static bool ends_on_16(const Matrix& matrix) {
-    const unsigned first = reinterpret_cast<unsigned long long>(matrix.bytes);
-    return (first + (matrix.rows - 1) * matrix.stride + matrix.row_bytes()) % 16 == 0;
-  }
-
-  // Eight lanes a row, and four rows at a time.
-  __device__ void fetch_rows(const Byte* from, unsigned stride, int bytes) const {
-    const int own = threadIdx.x % 8 * 16;
-    Byte* to = rows + threadIdx.x % 32 / 8 * PITCH + own;
-#pragma unroll
-    for (int four = 0; four < TILE_ROWS; four += 4, from += 4 * stride, to += 4 * PITCH) {
-      const int wanted = bytes - own + skew_of(from);
-      const Byte* run = rounded_down(from);
-#pragma unroll
-      for (int at = 0; at < 14 + CHUNK_BYTES; at += 128)
-        if (at < wanted) fetch_16(to + at, run + at);
-    }
-  }
-
-  // The same for `count` rows. The last has `left` bytes to go, and nothing past those is touched.
-  __device__ void fetch_last_rows(const Byte* from, unsigned stride, int bytes, int left, int count) const {
-#pragma unroll 1
-    for (int row = threadIdx.x % 32 / 8; row < count; row += 4, from += 4 * stride) {
-      const int own = threadIdx.x % 8 * 16, skew = reinterpret_cast<unsigned long long>(from) % 16;
-      const Byte* run = from - skew - own;
-      Byte* to = rows + row * PITCH;
-#pragma unroll 1
-      for (int at = own; at < skew + bytes; at += 128) {
-        if (row < count - 1 || at + 16 <= skew + left) {
-          fetch_16(to + at, run + at);
-          continue;
-        }
-#pragma unroll 1
-        for (int i = at; i < skew + left; i += 2)
-          *reinterpret_cast<short*>(to + i) = *reinterpret_cast<const short*>(run + i);
-      }
-    }
+    return reinterpret_cast<Byte*>(all + i) + second * CHUNK_BYTES;
   }
 };

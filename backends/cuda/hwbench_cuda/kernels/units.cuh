@@ -2,7 +2,7 @@
 //
 // A thread holds a unit: the blocks of 256 neighbouring values, in registers. A decoder turns one of
 // its eight parts into signed bytes. The build defines FORMAT (the decoder), UNIT_BYTES, LEVELS_0 to
-// LEVELS_3, and the entries and copies of the two tables, all from formats.py.
+// LEVELS_3, PLAIN_NIBBLES, and the entries and copies of the two tables, all from formats.py.
 #include "bytes.cuh"
 
 constexpr int UNIT_PARTS = 8, Q8_1_BYTES = 36;
