@@ -9,8 +9,16 @@ import hwbench
 import hwbench_portable
 from hwbench_portable.chips import MODEST_LIMITS, AttentionTile, Chip, Limits
 
-_NATIVE_OPS = ("sum_lstm", "rms_norm", "argmax", "sample")
 _PRODUCTS = ("quant_matvec", "expert_grouped")
+_NATIVE_OPS = (
+    "sum_lstm",
+    "rms_norm",
+    "argmax",
+    "sample",
+    "dequantize",
+    "quantize_q8_1",
+    *_PRODUCTS,
+)
 _TARGETS = {"sm_90": (9, 0), "sm_80": (8, 0)}
 
 
@@ -84,7 +92,7 @@ def hwbench_kernels(backend: hwbench.Backend) -> list[hwbench.Kernel]:
     return [
         *(
             hwbench.Kernel(op=op, name="cuda", load=partial(_load, op), priority=30)
-            for op in (*_NATIVE_OPS, "dequantize", "quantize_q8_1", *_PRODUCTS)
+            for op in _NATIVE_OPS
         ),
         *(
             hwbench.Kernel(

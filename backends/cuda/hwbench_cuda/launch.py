@@ -15,7 +15,8 @@ from torch import Tensor
 from hwbench import Device, Unavailable
 from hwbench_cuda.device import CudaDevice
 
-ELEMENT_TYPES = {torch.float16: "Half", torch.bfloat16: "BFloat16", torch.float32: "float"}
+LARGEST_CLUSTER = 8
+_ELEMENT_TYPES = {torch.float16: "Half", torch.bfloat16: "BFloat16", torch.float32: "float"}
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 _DEFAULT_SHARED_BYTES = 48 * 1024
 
@@ -65,12 +66,12 @@ def run(
     program: Program,
     grid: Sequence[int],
     threads: int,
-    *arguments: Tensor | int | float | np.generic | np.ndarray | None,
+    *arguments: Tensor | int | float | np.ndarray | None,
     shared_bytes: int = 0,
 ) -> None:
     """Tensors and None become pointers, an int `long long`, and a float `float`.
 
-    NumPy values are passed as they are.
+    A NumPy array of one record is passed by value.
     """
     # Entering a device or a stream context costs more Python than the rest of the launch.
     is_current = torch.cuda.current_device() == device.index
@@ -86,7 +87,9 @@ def run(
 def _packed(argument: object) -> object:
     if isinstance(argument, Tensor):
         return argument.data_ptr()
-    return np.float32(argument) if type(argument) is float else 0 if argument is None else argument
+    if isinstance(argument, float):
+        return np.float32(argument)
+    return 0 if argument is None else argument
 
 
 @cache
@@ -120,7 +123,7 @@ class Build:
     @cached_property
     def program(self) -> Program:
         sizes = ((n.upper(), getattr(self, n)) for n in ("vector", "threads", "packs", "cluster"))
-        return Program(self.op, (("ELEMENT", ELEMENT_TYPES[self.dtype]), *sizes))
+        return Program(self.op, (("ELEMENT", _ELEMENT_TYPES[self.dtype]), *sizes))
 
 
 def threads_for(cols: int, elements_a_thread: int) -> int:

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from hwbench_cuda.device import CudaDevice
-from hwbench_cuda.launch import Build
+from hwbench_cuda.launch import LARGEST_CLUSTER, Build
 from hwbench_portable.operands import vector_width
 
-_LARGEST_CLUSTER = 8
 _SHORT_ROW = 4096
 # By the elements in a load. More would spill.
 _LOADS_IN_FLIGHT = {1: 8, 4: 5, 8: 4}
@@ -21,7 +20,7 @@ def build_for(op: str, device: CudaDevice, logits: Tensor) -> Build:
     rows, vocab = logits.shape
     if vocab > _LARGEST_VOCABULARY:
         raise NotImplementedError("needs a vocabulary of at most 2^30")
-    spare = min(device.multiprocessors // rows, _LARGEST_CLUSTER)
+    spare = min(device.multiprocessors // rows, LARGEST_CLUSTER)
     vector = vector_width(vocab, [logits])
     return choose_build(op, logits.dtype, vocab, vector, spare, device.capability >= (9, 0))
 

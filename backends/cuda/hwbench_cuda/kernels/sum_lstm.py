@@ -4,10 +4,8 @@ import torch
 from torch import Tensor
 
 from hwbench_cuda.device import CudaDevice
-from hwbench_cuda.launch import Build, launch, threads_for
+from hwbench_cuda.launch import LARGEST_CLUSTER, Build, launch, threads_for
 from hwbench_portable.operands import sum_lstm_operands, vector_width
-
-_LARGEST_CLUSTER = 8
 
 
 def sum_lstm(
@@ -28,7 +26,7 @@ def sum_lstm(
     batch, dim = prev_cell.shape
     h, c = prev_cell.new_empty(batch, dim), prev_cell.new_empty(batch, dim)
     vector = vector_width(dim, [*by_row, *weights])
-    spare = min(device.multiprocessors // batch, _LARGEST_CLUSTER)
+    spare = min(device.multiprocessors // batch, LARGEST_CLUSTER)
     build = choose_build(h.dtype, dim, vector, spare, has_clusters=device.capability >= (9, 0))
     strides = (tensor.stride(0) for tensor in by_row)
     scalars = map(float, (1 / dim, alpha, eps_cell, eps_state))
@@ -42,7 +40,7 @@ def choose_build(
 ) -> Build:
     threads, cluster = threads_for(dim, vector), 1
     # Split a row to keep blocks small, and further while the batch leaves multiprocessors idle.
-    while has_clusters and cluster < _LARGEST_CLUSTER:
+    while has_clusters and cluster < LARGEST_CLUSTER:
         if threads <= (128 if 2 * cluster <= multiprocessors_a_row else 256):
             break
         threads, cluster = threads // 2, cluster * 2
