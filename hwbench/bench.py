@@ -2,9 +2,8 @@
 
 import platform
 import time
-import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -13,6 +12,7 @@ from typing import Any
 
 import torch
 
+from hwbench.blame import as_usage_error, record_failure, recorded
 from hwbench.captures.manifest import Manifest
 from hwbench.captures.native import is_native, load_native
 from hwbench.captures.outcome import Outcome
@@ -20,20 +20,19 @@ from hwbench.captures.replay import Replay, replay_of
 from hwbench.captures.saving import save
 from hwbench.case import Case
 from hwbench.device import TorchDevice
-from hwbench.errors import KernelFault, Unavailable, UsageError, describe
+from hwbench.errors import KernelFault, Unavailable, UsageError
 from hwbench.kernels import is_user_kernel, load_user_kernel, ops_implemented
 from hwbench.opening import open_device, try_open
 from hwbench.plugins import DISTRIBUTION, registry
-from hwbench.results import Build, Diagnosis, Environment, Result, Roof, Traffic, blank_result
+from hwbench.results import Build, Environment, Result, Roof, Traffic, blank_result
 from hwbench.settings import Settings
 from hwbench.timing.trials import TrialTimer, least_traffic
 from hwbench.verdict.allocations import warm_up_dispatch
-from hwbench.verdict.compare import Mismatch, first_difference
+from hwbench.verdict.compare import first_difference
 from hwbench.verdict.problem import Problem
 from hwbench.verdict.shrink import shrink
 from hwbench.verdict.trial import Trial
 
-_HOST_FOLDER = str(Path(__file__).parent)
 _MOST_DEVICES = 64
 _NOT_BITWISE = "not bitwise equal"
 
@@ -113,7 +112,7 @@ class Bench:
 
     def evaluate(self, case: Case, kernel: str, timed: bool) -> Result:
         result = self._result(case, kernel)
-        with _recorded(result):
+        with recorded(result):
             trial = self._verified(case, kernel, result)
             if timed:
                 self._time([trial], [result])
@@ -123,7 +122,7 @@ class Bench:
         """Two kernels that have each passed must give the same bytes. They are timed in turns."""
         kernels = (first, second)
         results = [self._result(case, kernel) for kernel in kernels]
-        with _recorded(*results):
+        with recorded(*results):
             trials = [self._verified(case, result.kernel, result) for result in results]
             _require_same_bits(trials, kernels)
             if timed:
@@ -152,14 +151,14 @@ class Bench:
         if result.reason.startswith(_NOT_BITWISE):
             raise UsageError("each of the two kernels passes alone, as it would in a replay")
         self.settings = settings
-        with _as_usage_error():
+        with as_usage_error():
             draw = self._draws_reached.get((case, result.kernel), 0)
             save(self._problem(case), draw, result, settings, folder)
 
     def prepare_replay(self, manifest: Manifest, kernel: str) -> None:
         """Read the buffers and build the kernel, which does not count against its timeout."""
         self._replay = None
-        with _as_usage_error():
+        with as_usage_error():
             warm_up_dispatch()
             if is_native(kernel):
                 function = load_native(kernel, manifest, self.device)
@@ -181,9 +180,9 @@ class Bench:
             # Arguments that do not fit an entry point are the manifest's fault.
             if is_native(kernel) and isinstance(error, UsageError):
                 raise
-            _record(result, error)
+            record_failure(result, error)
         _note_observed(trial, result)
-        with _as_usage_error():
+        with as_usage_error():
             return trial.outcome(result)
 
     def _result(self, case: Case, kernel: str) -> Result:
@@ -276,62 +275,3 @@ def _require_same_bits(trials: Sequence[Trial], kernels: Sequence[str]) -> None:
             if difference := first_difference(tensor, second[draw][name]):
                 pair = " and ".join(kernels)
                 raise KernelFault(f"{_NOT_BITWISE}: {pair} differ in {name}, in {difference}")
-
-
-@contextmanager
-def _as_usage_error() -> Iterator[None]:
-    """For work that is ours and not the kernel's. The worker survives only this error."""
-    try:
-        yield
-    except UsageError:
-        raise
-    except NotImplementedError as error:
-        raise Unavailable(str(error)) from None
-    except Exception as error:
-        raise UsageError(_storable(describe(error))) from None
-
-
-@contextmanager
-def _recorded(*results: Result) -> Iterator[None]:
-    """Turns whatever goes wrong into the results' status."""
-    try:
-        yield
-    except (Exception, SystemExit) as error:
-        for result in results:
-            _record(result, error)
-
-
-def _record(result: Result, error: BaseException) -> None:
-    result.timing = result.error_ratio = None
-    result.reason = " ".join(str(error).split())
-    if isinstance(error, Mismatch):
-        result.status, result.error_ratio = "failed", error.ratio
-        result.diagnosis = Diagnosis(
-            worst=error.worst, where=list(error.where), error_map=error.error_map
-        )
-    elif isinstance(error, KernelFault):
-        result.status, result.diagnosis = "failed", Diagnosis()
-    elif isinstance(error, NotImplementedError):
-        result.status, result.reason = "unsupported", result.reason or "the kernel declined"
-    elif isinstance(error, Unavailable):
-        result.status = "skipped"
-    else:
-        result.status, result.reason = "crashed", describe(error)
-        result.diagnosis = Diagnosis(traceback=_storable(_frames_outside_host(error)))
-    result.reason = _storable(result.reason)
-
-
-def _storable(text: str) -> str:
-    """A message about undecodable bytes holds lone surrogates, which UTF-8 cannot."""
-    return text.encode(errors="backslashreplace").decode()
-
-
-def _frames_outside_host(error: BaseException) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    outside = [
-        frame
-        for frame in frames
-        if not frame.filename.startswith(_HOST_FOLDER + "/") and "contextlib" not in frame.filename
-    ]
-    shown = outside or frames
-    return "".join(traceback.format_list(shown if len(shown) <= 6 else shown[:3] + shown[-3:]))
