@@ -12,9 +12,12 @@ from hwbench import UsageError
 from hwbench.bench import Bench
 from hwbench.captures.command import replay_folder
 from hwbench.captures.outcome import show
+from hwbench.captures.shapes import shape_fault
 from hwbench.captures.storage import DTYPES
 from hwbench.kernels import load_user_kernel
+from hwbench.plugins import registry
 from hwbench.settings import Settings
+from hwbench.suites import suite_cases
 from replaying import X, dump, replayed, scale, untimed
 from support import write
 from toolchains import need_cross_compiler, need_host_compiler
@@ -229,6 +232,47 @@ def test_an_ops_kernel_on_a_dump(tmp_path):
         write(tmp_path / "capture.yaml", manifest + f"        {more}")
         with pytest.raises(UsageError, match=cause):
             replayed(tmp_path, "torch")
+
+
+def rms_norm_dump(folder, weight=8, y=8):
+    tensors = {"x": torch.ones(2, 8), "weight": torch.ones(weight), "y": torch.ones(2, y)}
+    save_file(tensors, folder / "all.safetensors")
+    manifest = f"""\
+        version: 1
+        op: rms_norm
+        scalars: {{eps: 0}}
+        buffers:
+          x: {{role: input, dtype: fp32, shape: [2, 8], file: all.safetensors}}
+          weight: {{role: input, dtype: fp32, shape: [{weight}], file: all.safetensors}}
+          y: {{role: output, dtype: fp32, shape: [2, {y}], expected: all.safetensors}}
+    """
+    write(folder / "capture.yaml", manifest)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("sizes", "cause"),
+    [
+        ({"weight": 7}, r"reference cannot take x \[2, 8\], weight \[7\]"),
+        ({"y": 7}, r"y is \[2, 7\] here, but rms_norm makes it \[2, 8\]"),
+    ],
+)
+def test_shapes_that_do_not_go_together_are_the_manifests_fault(tmp_path, sizes, cause):
+    with pytest.raises(UsageError, match=f"capture.yaml: .*{cause}"):
+        replayed(rms_norm_dump(tmp_path, **sizes), "torch")
+
+
+def test_with_shapes_that_go_together_the_kernel_is_blamed(tmp_path):
+    folder = rms_norm_dump(tmp_path)
+    assert replayed(folder, lambda x, weight, eps: x @ x).verdict == "CRASHED"
+    assert replayed(folder, lambda x, weight, eps: x[:1] + 0).verdict == "DIFFERENT"
+
+
+@pytest.mark.parametrize("name", registry().ops)
+def test_no_listed_case_has_its_shapes_blamed(name):
+    op = registry().op(name)
+    for case in suite_cases(op, "smoke") + suite_cases(op, "edge")[::7]:
+        assert shape_fault(op, op.arguments(case), op.outputs(case)) is None, case.id
 
 
 def test_a_list_of_inputs(tmp_path):

@@ -10,10 +10,12 @@ from hwbench.captures.differences import blanked, difference
 from hwbench.captures.manifest import Manifest
 from hwbench.captures.outcome import Difference, Outcome
 from hwbench.captures.problems import SavedProblem, dumped_problem, rounded_reference, saved_case
+from hwbench.captures.shapes import shape_fault
 from hwbench.device import Device
 from hwbench.errors import KernelFault, UsageError
 from hwbench.kernels import misfit
-from hwbench.results import Result, Timing
+from hwbench.plugins import registry
+from hwbench.results import BAD_STATUSES, Result, Timing
 from hwbench.settings import Tolerance
 from hwbench.timing.sampler import Sampler
 from hwbench.timing.trials import DRAWS, checked_timings
@@ -132,6 +134,15 @@ class DumpReplay(Replay):
             except KernelFault as fault:
                 raise in_context(fault, "right at first, wrong on a repeat call") from None
             self._poison_outputs()
+
+    def outcome(self, result: Result) -> Outcome:
+        problem, manifest = self.problem, self.problem.manifest
+        # Only now, so that a reference which needs values can never stop a replay that works.
+        if manifest.op and result.status in BAD_STATUSES and not self._latest:
+            op = registry().op(manifest.op)
+            if fault := shape_fault(op, problem.arguments, problem.listed_outputs):
+                raise UsageError(f"{manifest.path}: {fault}. The kernel's result: {result.reason}")
+        return super().outcome(result)
 
     def accept(self, outputs: Mapping[str, Tensor]) -> None:
         for name, expected in self._wanted.items():
