@@ -92,6 +92,15 @@ template <int STAGES> struct RowSums {
     return remote;
   }
 
+  __device__ static void wait_for(unsigned barrier, unsigned phase) {
+    unsigned arrived;
+    do {
+      asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
+                   "  selp.u32 %0, 1, 0, p; }"
+                   : "=r"(arrived) : "r"(barrier), "r"(phase) : "memory");
+    } while (!arrived);
+  }
+
   __device__ void open() {
     if (threadIdx.x < STAGES) {
       const unsigned barrier = address(&barriers[threadIdx.x]);
@@ -114,12 +123,7 @@ template <int STAGES> struct RowSums {
                    ::"r"(address_in(lane, part)), "f"(warp_total),
                    "r"(address_in(lane, &barriers[stage])) : "memory");
     }
-    unsigned arrived;
-    do {
-      asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], 0;"
-                   "  selp.u32 %0, 1, 0, p; }"
-                   : "=r"(arrived) : "r"(address(&barriers[stage])) : "memory");
-    } while (!arrived);
+    wait_for(address(&barriers[stage]), 0);
   }
 #endif
 

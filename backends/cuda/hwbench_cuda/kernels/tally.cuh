@@ -89,12 +89,7 @@ class Tallies {
           ::"r"(Sums::address_in(threadIdx.x, shared.from_blocks[copy][block_in_cluster()])),
           "l"(own.best), "l"(Bits64(__float_as_uint(own.sum))),
           "r"(Sums::address_in(threadIdx.x, &shared.barriers[copy])) : "memory");
-    unsigned arrived;
-    do {
-      asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
-                   "  selp.u32 %0, 1, 0, p; }"
-                   : "=r"(arrived) : "r"(barrier), "r"(phase) : "memory");
-    } while (!arrived);
+    Sums::wait_for(barrier, phase);
     Tally all{};
 #pragma unroll
     for (const auto& message : shared.from_blocks[copy])
