@@ -4,6 +4,7 @@ import math
 import re
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from typer.testing import CliRunner
@@ -84,6 +85,8 @@ def test_a_refused_call_changes_no_state(backend):
         ("temperature must be", partial(Decoding, temperature=-1)),
         ("top_p must be", partial(Decoding, top_p=0)),
         ("max_norm must be", partial(Trainer, backend, max_norm=-1)),
+        ("vocab must be a whole number", partial(Config, vocab=16.0)),
+        ("eps must be a number", partial(Config, eps="1e-5")),
         ("ids has shape", partial(trainer.step, IDS, TOKENS)),
         ("targets must be an int64", partial(trainer.step, IDS, TARGETS.float())),
         ("ids is on meta", partial(trainer.step, IDS.to("meta"), TARGETS)),
@@ -96,6 +99,21 @@ def test_a_refused_call_changes_no_state(backend):
     assert (trainer.steps, trainer.lr, trainer.decoding) == (0, 1e-2, Decoding())
     assert trainer.step(IDS, TARGETS) == untouched.step(IDS, TARGETS)
     assert torch.equal(trainer.generate(IDS, 8), untouched.generate(IDS, 8))
+
+
+@pytest.mark.parametrize("name", ["weight_decay", "max_norm", "temperature", "steps", "weights"])
+def test_setting_what_would_have_no_effect_is_an_error(backend, name):
+    with pytest.raises(AttributeError, match=name):
+        setattr(Trainer(backend), name, 0)
+
+
+def test_weights_are_loaded_in_place_and_cannot_be_swapped(backend):
+    trainer, other = Trainer(backend), Trainer(backend, seed=np.int64(1))
+    with pytest.raises(TypeError):
+        trainer.weights["embed"] = other.weights["embed"]
+    for name, weight in other.weights.items():
+        trainer.weights[name].copy_(weight)
+    assert trainer.step(IDS, TARGETS) == other.step(IDS, TARGETS)
 
 
 @pytest.mark.parametrize(
@@ -177,6 +195,12 @@ def steeper(right, **arguments):
     return y + 0.01 * (y - y.detach())
 
 
+def climbs_after_step_2(right, grads, step, **arguments):
+    if step > 2:
+        grads, arguments["lr"] = [-grad for grad in grads], 0.1
+    return right(grads=grads, step=step, **arguments)
+
+
 @pytest.mark.parametrize(
     ("op", "wrong", "options", "finding"),
     [
@@ -188,6 +212,12 @@ def steeper(right, **arguments):
         ("argmax", lambda right, logits: right(logits=-logits), ["--temperature", 0], "not keep"),
         ("sample", with_settings(top_k=0), ["--top-k", 2], "not keep"),
         ("sample", with_settings(top_p=1.0), ["--top-p", 0.3], "not keep"),
+        ("argmax", lambda right, logits: right(logits=-logits), [], "Look at argmax"),
+        ("sample", with_settings(top_k=0), [], "top_k=2.* does not keep"),
+        ("sample", with_settings(top_p=1.0), [], "top_p=0.25.* does not keep"),
+        ("adamw", climbs_after_step_2, ["--steps", 12, "--reference-steps", 2], "the loss rose"),
+        ("rope", lambda right, x, theta: x.shap, [], "AttributeError"),
+        ("rope", lambda right, x, theta: int("x"), [], "ValueError"),
         ("sample", lambda right, **a: right(**a) + 12, ["--tokens", 1], "not in the vocabulary"),
         ("sample", lambda right, **a: right(**a) + 12, [], "IndexError"),
         ("sample", lambda right, **a: right(**a | {"uniform": torch.rand(1)}), [], "same seed"),
@@ -200,6 +230,12 @@ def test_a_wrong_kernel_fails_the_command(train, backend, op, wrong, options, fi
     assert status == 1
     assert re.search(f"failed: .*{finding}", printed)
     assert "passed" not in printed
+
+
+def test_a_missing_op_is_no_failure(train, backend):
+    backend.ops._kernels = [kernel for kernel in backend.ops._kernels if kernel.op != "argmax"]
+    with pytest.raises(hwbench.UsageError, match=r"cannot run the model: .*argmax"):
+        train()
 
 
 @pytest.mark.parametrize(

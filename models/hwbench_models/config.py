@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
+from numbers import Integral, Real
+from typing import cast
 
 from hwbench import UsageError
 
@@ -25,7 +27,10 @@ class Config:
     def __post_init__(self) -> None:
         for field in fields(self):
             least, value = 0 if field.name == "eps" else 1, getattr(self, field.name)
-            if not least <= value <= 2**40:
+            kind, called = (Integral, "whole number") if field.type is int else (Real, "number")
+            if not isinstance(value, kind):
+                raise UsageError(f"{field.name} must be a {called}, not {value!r}")
+            if not least <= cast(float, value) <= 2**40:
                 raise UsageError(f"{field.name} must be from {least} to 2^40, not {value}")
         if self.n_heads % self.num_kv_heads:
             raise UsageError(

@@ -16,10 +16,11 @@ from hwbench.terminal.output import line, plain, table
 from hwbench_models.config import Config
 from hwbench_models.parity.dump import read_config, require_memory
 from hwbench_models.training.corpus import Corpus, read_text, seeded
-from hwbench_models.training.generated import require_kept
+from hwbench_models.training.generated import require_each_strategy, require_kept
 from hwbench_models.training.tracking import (
     QUANTITIES,
     ReferenceCurve,
+    divergence,
     reference_curve,
     shows_learning,
 )
@@ -74,16 +75,20 @@ def train(
             return 1
         if tokens:
             _generate(job, backend, trainer, tokens)
-    except (NotImplementedError, AttributeError) as reason:
-        raise UsageError(f"{backend.name} cannot run the model: {reason}") from None
-    # A token outside the vocabulary goes on to the embedding, which may raise IndexError.
-    except (KernelFault, RuntimeError, IndexError) as error:
+    except UsageError:
+        raise
+    except Exception as error:
+        lacks_op = isinstance(error, AttributeError) and error.obj is backend.ops
+        if lacks_op or isinstance(error, NotImplementedError):
+            raise UsageError(f"{backend.name} cannot run the model: {error}") from None
         line(f"failed: {describe(error)}", "bold red")
         return 1
     judged = len(reference.values)
     line(f"passed: it tracked the reference for {judged} of {job.steps} steps", "bold green")
     if judged < min(job.steps, reference_steps):
         line("After those, float32's own error could hide one of 1%.")
+    if judged < job.steps:
+        line("The later steps only had to stay finite, and not end far above the first.")
     return 0
 
 
@@ -113,7 +118,10 @@ def _learn(job: Job, backend: OpenBackend, trainer: Trainer, reference: Referenc
             results.append(trainer.step(batch[:, :-1], batch[:, 1:]))
         transfers.append(seen.count)
     curve = torch.stack([torch.stack(pair) for pair in results]).cpu().double()
-    failure, rates = _departure(curve, reference), None
+    rates = None
+    failure = _departure(curve, reference) or divergence(
+        curve[:, 0], job.config, job.batches("cpu"), seed=job.seed, lr=job.lr
+    )
     if not failure and backend.mode != "sim":
         timed_curve, seconds = _timed(job, backend)
         if failure := _departure(timed_curve, reference):
@@ -175,6 +183,7 @@ def _generate(job: Job, backend: OpenBackend, trainer: Trainer, count: int) -> N
         rate = f", {count / (time.perf_counter() - began):,.0f} tokens/s"
     if again != tokens:
         raise KernelFault("the same seed then generated other tokens")
+    require_each_strategy(trainer, job.config, prompt, count)
     line("")
     line(f"Generated {count} tokens, with {seen.count / count:.3g} host transfers a token{rate}")
     line(f"prompt: {job.corpus.spelt(start.tolist())}")

@@ -15,6 +15,22 @@ from hwbench_models.transformer import References, Transformer
 _MOST_JUDGED = 32
 # Far above float32's error in a logit, relative to the largest, and so in the mass at top_p's edge.
 _SLACK = 1e-3
+# Each keeps few tokens, where the user's settings may keep them all.
+_STRICT = (
+    Decoding(temperature=0),
+    Decoding(temperature=4, top_k=2),
+    Decoding(temperature=4, top_p=0.25),
+)
+_MOST_STRICT = 12
+
+
+def require_each_strategy(trainer: Trainer, config: Config, prompt: Tensor, count: int) -> None:
+    chosen = trainer.decoding
+    for decoding in _STRICT:
+        trainer.decoding = decoding
+        tokens = trainer.generate(prompt, min(count, _MOST_STRICT))
+        require_kept(trainer, config, prompt[0].tolist(), tokens[0].tolist())
+    trainer.decoding = chosen
 
 
 def require_kept(trainer: Trainer, config: Config, prompt: list[int], tokens: list[int]) -> None:
@@ -29,7 +45,8 @@ def require_kept(trainer: Trainer, config: Config, prompt: list[int], tokens: li
         if logits[token] < _least_kept(logits, trainer.decoding):
             raise KernelFault(
                 f"generated token {at + 1} is number {int((logits > logits[token]).sum()) + 1} by "
-                "probability, which these settings do not keep. Look at argmax and sample"
+                f"probability, which {trainer.decoding} does not keep. "
+                f"Look at {'sample' if trainer.decoding.temperature else 'argmax'}"
             )
 
 

@@ -23,6 +23,8 @@ _RUNS = 3
 # The bound is this many times the furthest that any run has strayed so far, plus the least.
 _MARGIN, _LEAST = 10.0, 2e-6
 _WIDEST_USEFUL = 0.01
+# A loss that ends this many times above its start is not the luck of a few batches.
+_DIVERGED = 1.5
 
 
 class _InPlaceReferences(References):
@@ -84,3 +86,23 @@ def shows_learning(
         if ((found - value).abs() > 2 * bound).any():
             return True
     return False
+
+
+def divergence(losses: Tensor, config: Config, batches: Iterable[Tensor], **settings: Any) -> str:
+    """For the steps that have no bound: why the loss ends too high, if it does.
+
+    Only then is the reference trained to the end, since these settings may make any backend do so.
+    """
+    start, end = float(losses[0]), _ending(losses)
+    if end <= _DIVERGED * start:
+        return ""
+    exact = _ReferenceTrainer(_HOST, config, **settings)
+    usual = _ending(torch.stack([exact.step(batch[:, :-1], batch[:, 1:])[0] for batch in batches]))
+    rose = f"the loss rose from {start:.4g} to {end:.4g}"
+    if not usual < start:
+        raise hwbench.UsageError(f"{rose}, and the reference's rises too. Try a lower --lr")
+    return f"{rose}, where the reference's fell to {usual:.4g}"
+
+
+def _ending(losses: Tensor) -> float:
+    return float(losses[-max(1, len(losses) // 10) :].median())

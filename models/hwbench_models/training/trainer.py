@@ -1,6 +1,9 @@
 """AdamW and generation over the common op interface. Nothing here reads from the device."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from numbers import Integral
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -33,9 +36,12 @@ class Decoding:
 class Trainer:
     """A transformer with seeded float32 weights, and its optimiser, on a backend's device."""
 
+    # So that setting what is no setting, such as `trainer.temperature`, is an error.
+    __slots__ = (
+        *("_settings", "_decoding", "_steps", "_ops", "_device", "_model", "_uniforms"),
+        *("_weights", "_params", "_grads", "_m", "_v"),
+    )
     _dtype = torch.float32
-    weights: dict[str, Tensor]
-    """By their names in a parity dump. They change in place."""
 
     def __init__(
         self,
@@ -51,13 +57,19 @@ class Trainer:
         self._settings = _accepted(lr=lr, weight_decay=weight_decay, max_norm=max_norm, **fixed)
         self._decoding, self._steps = Decoding(), 0
         self._ops, self._device = backend.ops, torch.device(backend.device)
-        drawn = random_weights(config, torch.Generator().manual_seed(_whole("seed", seed) % 2**64))
-        self.weights = {name: w.to(self._device, self._dtype) for name, w in drawn.items()}
+        seed = _whole("seed", seed)
+        drawn = random_weights(config, torch.Generator().manual_seed(seed % 2**64))
+        self._weights = {name: w.to(self._device, self._dtype) for name, w in drawn.items()}
         self._params = list(self.weights.values())
         self._grads, self._m, self._v = (list(map(torch.zeros_like, self._params)) for _ in "gmv")
         leaves = {name: weight.detach().requires_grad_() for name, weight in self.weights.items()}
         self._model = Transformer(config, leaves, backend.ops)
         self._uniforms = Uniforms(backend.device, seed)
+
+    @property
+    def weights(self) -> Mapping[str, Tensor]:
+        """By their names in a parity dump. They change in place, so load others with `copy_`."""
+        return MappingProxyType(self._weights)
 
     @property
     def steps(self) -> int:
@@ -142,6 +154,6 @@ def _accepted(**settings: float) -> dict[str, float]:
 
 
 def _whole(name: str, value: Any) -> int:
-    if type(value) is not int:
+    if not isinstance(value, Integral) or isinstance(value, bool):
         raise UsageError(f"{name} must be a whole number, not {value!r}")
-    return value
+    return int(value)
