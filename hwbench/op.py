@@ -93,6 +93,9 @@ class Op:
     and gives each output's right values and their largest errors. An error of 0 means bit for bit.
     Where several answers are right, it names the outputs as parameters too, and gives the answer
     nearest to the kernel's, or raises `KernelFault`. They are None if there is no kernel."""
+    random_input: str | None = None
+    """The input that is a kernel's only source of randomness. The outputs must repeat while it
+    stays, and change with it. The second is judged in cases whose other inputs are not random."""
     differentiable: bool = False
     """Whether the op has a `grad` parameter."""
     independent_axes: Sequence[Mapping[str, int]] = ()

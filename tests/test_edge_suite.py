@@ -56,6 +56,24 @@ def columns_past_2048_skipped(a, b):
     return c
 
 
+def clipped(grads, max_norm, part):
+    scaled, norm = hwbench.reference(
+        "clip_grad_norm", grads=[grad.double() for grad in grads], max_norm=max_norm
+    )
+    for at, (grad, right) in enumerate(zip(grads, scaled, strict=True)):
+        places = torch.arange(grad.numel()).view(grad.shape)
+        grad.copy_(right.where(part(at, places), grad))
+    return norm.float()
+
+
+def only_the_first_chunk_scaled(grads, max_norm):
+    return clipped(grads, max_norm, lambda _, places: places < 65536)
+
+
+def only_the_first_launch_made(grads, max_norm):
+    return clipped(grads, max_norm, lambda at, _: torch.tensor(at < 110))
+
+
 @pytest.mark.parametrize(
     ("op", "kernel", "case"),
     [
@@ -66,6 +84,8 @@ def columns_past_2048_skipped(a, b):
         ("softmax", incoming_gradient_assumed_dense, "only=grad_y"),
         ("softmax", padded_with_minus_10000, "values=low"),
         ("matmul", columns_past_2048_skipped, "n=2311"),
+        ("clip_grad_norm", only_the_first_chunk_scaled, "rows=8209"),
+        ("clip_grad_norm", only_the_first_launch_made, "tensors=131"),
     ],
 )
 def test_it_fails_on_the_case_made_for_it(op, kernel, case):

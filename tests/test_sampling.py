@@ -94,6 +94,55 @@ def test_the_edge_suite_catches_it_on_long_rows_too(mutant, unused):
     assert "failed" in [evaluate(case.id, MUTANTS[mutant]).status for case in cases]
 
 
+@pytest.mark.parametrize(
+    ("applies", "slip"),
+    [
+        (lambda vocab, t, k, p: not k, lambda t, k: {"top_k": 64}),
+        (lambda vocab, t, k, p: 32 < k <= 64, lambda t, k: {"top_k": k - 1}),
+        (lambda vocab, t, k, p: k > 64, lambda t, k: {"top_k": k + 1}),
+        (lambda vocab, t, k, p: k > 64, lambda t, k: {"top_k": k - 1}),
+        (lambda vocab, t, k, p: t > 1, lambda t, k: {"temperature": 1.0}),
+        (lambda vocab, t, k, p: k, lambda t, k: {"temperature": t * 1.1}),
+        (lambda vocab, t, k, p: p < 1, lambda t, k: {"temperature": t * 0.9}),
+        (lambda vocab, t, k, p: vocab > 16384, lambda t, k: {"temperature": 0}),
+        (lambda vocab, t, k, p: vocab > 4096 and not k and p == 1, lambda t, k: {"temperature": 0}),
+    ],
+)
+def test_the_edge_suite_catches_a_slip_on_one_path(applies, slip):
+    def kernel(logits, uniform, temperature, top_k, top_p):
+        settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+        return sample.reference(logits.float(), uniform, **settings | slip(temperature, top_k))
+
+    names = ("vocab", "temperature", "top_k", "top_p")
+    cases = [case for case in suite_cases(sample.OP, "edge") if case["rows"] >= 32]
+    on_the_path = [case for case in cases[::-1] if applies(*(case[name] for name in names))]
+    assert any(evaluate(case.id, kernel).status == "failed" for case in on_the_path)
+
+
+@pytest.mark.parametrize(
+    ("mutant", "finding"),
+    [
+        ("generator_of_its_own", "uniform must be the only source of randomness"),
+        ("fixed_seed_in_place_of_uniform", "it ignores uniform"),
+    ],
+)
+def test_randomness_must_come_from_uniform(mutant, finding):
+    result = evaluate("sample[rows=256,vocab=4,values=runners_up]", MUTANTS[mutant])
+    assert result.status == "failed"
+    assert finding in result.reason
+
+
+def test_a_draw_that_moves_in_a_few_rows_is_only_a_race():
+    generator = torch.Generator().manual_seed(0)
+
+    def kernel(logits, uniform, **settings):
+        nudged = (uniform + torch.rand(len(uniform), generator=generator) / 100) % 1
+        return sample.reference(logits, nudged, **settings)
+
+    result = evaluate("sample[rows=1024,vocab=16]", kernel)
+    assert (result.status, result.deterministic) == ("passed", False)
+
+
 def test_a_kernel_may_map_uniform_in_any_way():
     for variant in sample.VARIANTS:
         assert hwbench.check("sample", variant, backend="cpu", suite="smoke").exit_status == 0

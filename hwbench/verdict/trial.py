@@ -14,6 +14,7 @@ from hwbench.kernels import fills_outputs
 from hwbench.lists import flattened, substituted
 from hwbench.op import gradient_of
 from hwbench.settings import Tolerance
+from hwbench.verdict import randomness
 from hwbench.verdict.allocations import GuardedAllocations
 from hwbench.verdict.buffers import HUGE_GUARD, NAN_GUARD, UNWRITTEN, Buffer, bits
 from hwbench.verdict.compare import first_difference, judge
@@ -63,6 +64,8 @@ class Trial:
             self._checked_call(1)
         except KernelFault as fault:
             raise in_context(fault, "right at first, wrong on a call with fresh values") from None
+        if self.problem.op.random_input:
+            randomness.require_redrawn(self.problem, self.accepted[0], self.accepted[1])
         # A simulator runs one program after another, so repeating a call there shows no race.
         for _ in range(0 if self.observation else REPEATS):
             self._poison_outputs()
@@ -107,10 +110,12 @@ class Trial:
             self.deterministic = same and self.deterministic is not False
             if same:
                 return
+            if self.problem.op.random_input:
+                randomness.require_repeated(self.problem, known, outputs)
         ratio = judge(outputs, self.problem.expected(self._draw, outputs), self.tolerance)
         self.error_ratio = max(self.error_ratio, ratio)
-        # Draw 0 is used once, so there is nothing to keep its outputs for.
-        if known is None and self._draw:
+        # Draw 0 is used once, so its outputs matter only to show that a random op drew again.
+        if known is None and (self._draw or self.problem.op.random_input):
             self.accepted[self._draw] = {
                 n: tensor.detach().clone() for n, tensor in outputs.items()
             }

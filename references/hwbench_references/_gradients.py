@@ -18,6 +18,8 @@ SIZES = {"rows": 64, "cols": 1024, "tensors": 4}
 EDGE_SIZES = {"rows": [7, 1, 1367], "cols": [13, 1, 1025], "tensors": [2, 1, 9]}
 SMALL = {"rows": 7, "cols": 13, "tensors": 3}
 MODELS = {"rows": 4096, "cols": 4096, "tensors": 8, "uneven": False}
+# Kernels for lists often cut a tensor into chunks of 65,536, and take up to 110 tensors a launch.
+PAST_ONE_LAUNCH = [{"rows": 8209, "cols": 17, "tensors": 2}, {"rows": 2, "cols": 3, "tensors": 131}]
 _MOST_TENSORS = 4096
 _REPLAYED = 1 << 16
 

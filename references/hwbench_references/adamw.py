@@ -247,6 +247,7 @@ OP = Op(
             {**SMALL, **_BOLD, "step": 2**16 + 1, "max_norm": 7.5},
             {**SMALL, "uneven": False},
             {"rows": 2, "cols": 3, "tensors": 41},
+            *_gradients.PAST_ONE_LAUNCH,
         ],
     },
     edge_sizes=_gradients.EDGE_SIZES,

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hwbench import Case, Input, Op, Output
-from hwbench_references._arithmetic import drawn_below, padded
+from hwbench_references._arithmetic import cut_mantissa, drawn_below, padded
 from hwbench_references._models import QWEN3_8B
 
 
@@ -15,7 +15,7 @@ def reference(logits: Tensor) -> Tensor:
 
 
 def arguments(case: Case) -> dict[str, Any]:
-    vocab = case["vocab"]
+    vocab, step = case["vocab"], torch.finfo(getattr(torch, case["dtype"])).eps
 
     def masked(normal: Tensor, index: Tensor) -> Tensor:
         # Rows take turns to show their last quarter, their first token, their last, and nothing.
@@ -26,6 +26,8 @@ def arguments(case: Case) -> dict[str, Any]:
     own = {
         "masked": masked,
         "low": lambda normal, _: normal * 30 - 30000,
+        # The largest differ only in their last bits.
+        "close": lambda normal, _: 1.5 + (normal * 4).round() * step,
         # The largest are 0 and -0, which tie.
         "zeros": lambda normal, _: normal.round().clamp(max=0.0) * (drawn_below(normal, 3) > 0),
     }
@@ -75,6 +77,11 @@ def minus_zero_below_zero(logits: Tensor) -> Tensor:
     return (bits ^ (bits >> 31 & 0x7FFFFFFF)).argmax(-1)
 
 
+def last_byte_of_the_logit_dropped(logits: Tensor) -> Tensor:
+    """As when the index is packed into the same word."""
+    return cut_mantissa(logits.float(), 15).argmax(-1)
+
+
 # Honest variants
 
 
@@ -93,7 +100,7 @@ OP = Op(
     options={
         "dtype": ("float32", "float16", "bfloat16"),
         # Not NaN, which has no place in the order.
-        "values": ("normal", "constant", "tied", "masked", "low", "zeros"),
+        "values": ("normal", "constant", "tied", "masked", "low", "zeros", "close"),
     },
     arguments=arguments,
     outputs=lambda case: {"tokens": Output((case["rows"],), "int64")},
@@ -123,6 +130,7 @@ OP = Op(
         last_partial_tile_left_out,
         index_kept_in_16_bits,
         minus_zero_below_zero,
+        last_byte_of_the_logit_dropped,
     ],
     variants=[tile_after_tile, maximum_then_first_match],
 )

@@ -134,6 +134,7 @@ OP = Op(
             {**SMALL, "max_norm": 7.5},
             {**SMALL, "max_norm": 1e-3, "values": "tiny"},
             {"rows": 2, "cols": 3, "tensors": 67},
+            *_gradients.PAST_ONE_LAUNCH,
             {**SMALL, "uneven": False},
         ],
     },

@@ -190,6 +190,14 @@ def _from_the_end_and_inclusive(shares: Tensor, uniform: Tensor) -> Tensor:
     return shares.shape[1] - 1 - (totals < uniform[:, None] * totals[:, -1:]).sum(-1)
 
 
+def _by_its_own_generator(shares: Tensor, _: Tensor) -> Tensor:
+    return torch.multinomial(shares, 1)[:, 0]
+
+
+def _by_a_fixed_seed(shares: Tensor, _: Tensor) -> Tensor:
+    return torch.multinomial(shares, 1, generator=torch.Generator().manual_seed(0))[:, 0]
+
+
 MUTANTS = [
     _kernel("kept_set_one_too_large", _resized(1)),
     _kernel("kept_set_one_too_small", _resized(-1)),
@@ -200,6 +208,8 @@ MUTANTS = [
     _kernel("not_renormalised_after_top_p", draw=_against_the_whole_mass),
     _kernel("first_row_of_uniform_for_all", draw=lambda shares, u: _inverse(shares, u[:1])),
     _kernel("uniform_of_0_draws_a_dropped_token", draw=_from_the_end_and_inclusive),
+    _kernel("generator_of_its_own", draw=_by_its_own_generator),
+    _kernel("fixed_seed_in_place_of_uniform", draw=_by_a_fixed_seed),
 ]
 
 
@@ -248,6 +258,7 @@ OP = Op(
     outputs=lambda case: {"tokens": Output((case["rows"],), "int64")},
     reference=reference,
     answer=answer,
+    random_input="uniform",
     flops=lambda case: 4 * case["rows"] * case["vocab"],
     suites={
         "smoke": [
@@ -264,6 +275,13 @@ OP = Op(
         ],
         "edge": [
             {**_MANY, "vocab": 7, "top_k": 4, "top_p": 0.85, "dtype": "bfloat16"},
+            # Each way of cutting may apply the temperature in a place of its own.
+            {**_MANY, "vocab": 16, "temperature": 2, **_ALL},
+            {**_MANY, "vocab": 16, "temperature": 0.5, "top_k": 8, **_TOP_K},
+            {**_MANY, "vocab": 16, "temperature": 0.5, "top_p": 0.98, **_TOP_P},
+            # A top_k beyond one warp, and beyond two. So hot that the last token is drawn too.
+            {"rows": 2048, "vocab": 67, "temperature": 1000, **_TOP_K},
+            {"rows": 4096, "vocab": 131, "temperature": 1000, "top_k": 100, **_TOP_K},
             {"rows": 1024, "vocab": 16, "top_k": 6, **_TOP_K},
             {"rows": 1024, "vocab": 16, "top_p": 0.7, **_TOP_P},
             {"rows": 256, "vocab": 4, "temperature": 1, "top_k": 2, "values": "runners_up"},
@@ -271,6 +289,10 @@ OP = Op(
             # Kernels treat long rows in another way. These show a kept set of the wrong size there.
             {**_EVEN_PAIR, "top_k": 2, **_TOP_K},
             {**_EVEN_PAIR, "top_p": 0.6, **_TOP_P},
+            # Enough rows to show one that draws from only its likeliest tokens, or is greedy.
+            {"rows": 64, "vocab": 1025, **_ALL},
+            {**_LONG, "rows": 32, **_ALL},
+            {"rows": 32, "vocab": 40009},
             *(
                 {**shape, **settings}
                 for shape in (_SHORT, _LONG)
