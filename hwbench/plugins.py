@@ -156,6 +156,8 @@ def _validate(item: Any, hook: str) -> None:
     if isinstance(item, Op):
         for case in (case for suite in SUITES for case in suite_cases(item, suite)):
             item.arguments(case), item.outputs(case)
+        if item.random_input not in (None, *item.tensor_shapes):
+            raise TypeError(f"{item.name}'s random_input, {item.random_input!r}, is no input")
 
 
 def require_api(version: int) -> None:

@@ -21,6 +21,11 @@ BROKEN = {
     "misspelt": (HOOK + "def hwbench_opz(): ...", "unknown hook 'hwbench_opz'"),
     "hook_raises": (HOOK + "def hwbench_ops(): 1 / 0", "aaa_hook_raises.py:3)"),
     "wrong_type": (HOOK + "def hwbench_backends(): return ['tpu']", "not a hwbench.Backend"),
+    "unknown_random_input": (
+        HOOK + "def hwbench_ops():\n import dataclasses, hwbench_references.sample as sample\n"
+        " return [dataclasses.replace(sample.OP, name='theirs', random_input='noise')]",
+        "random_input, 'noise', is no input",
+    ),
     "same_backend": (
         HOOK + "def hwbench_backends():\n import hwbench_cpu\n return [hwbench_cpu.Cpu()]",
         "the name 'cpu' is taken",

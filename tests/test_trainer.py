@@ -232,6 +232,11 @@ def test_a_wrong_kernel_fails_the_command(train, backend, op, wrong, options, fi
     assert "passed" not in printed
 
 
+def test_a_loss_that_rises_for_the_reference_too_is_blamed_on_the_rate(train):
+    with pytest.raises(hwbench.UsageError, match="the reference is unstable too"):
+        train("--lr", 1, "--steps", 4)
+
+
 def test_a_missing_op_is_no_failure(train, backend):
     backend.ops._kernels = [kernel for kernel in backend.ops._kernels if kernel.op != "argmax"]
     with pytest.raises(hwbench.UsageError, match=r"cannot run the model: .*argmax"):

@@ -97,11 +97,11 @@ def divergence(losses: Tensor, config: Config, batches: Iterable[Tensor], **sett
     if end <= _DIVERGED * start:
         return ""
     exact = _ReferenceTrainer(_HOST, config, **settings)
-    usual = _ending(torch.stack([exact.step(batch[:, :-1], batch[:, 1:])[0] for batch in batches]))
+    usual = torch.stack([exact.step(batch[:, :-1], batch[:, 1:])[0] for batch in batches])
     rose = f"the loss rose from {start:.4g} to {end:.4g}"
-    if not usual < start:
-        raise hwbench.UsageError(f"{rose}, and the reference's rises too. Try a lower --lr")
-    return f"{rose}, where the reference's fell to {usual:.4g}"
+    if not (usual.max() <= _DIVERGED * start and _ending(usual) < start):
+        raise hwbench.UsageError(f"{rose}, and the reference is unstable too. Try a lower --lr")
+    return f"{rose}, where the reference's fell to {_ending(usual):.4g}"
 
 
 def _ending(losses: Tensor) -> float:
