@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -90,10 +91,10 @@ class Buffer:
         """Where the guard was first overwritten, if it was."""
         at = self.placement
         for start, window, inside in self._windows():
-            changed = self._memory[start : start + window] != self._guard_value
+            changed = _differs(self._memory[start : start + window], self._guard_value)
             if inside:
                 changed.as_strided(*inside, at.guard).fill_(False)
-            if changed.any():
+            if _any(changed):
                 offsets = changed.nonzero().flatten() + (start - at.offset)
                 first, span = int(offsets[offsets.abs().argmin()]), _span(at.shape, at.strides)
                 if first < 0:
@@ -116,6 +117,18 @@ class Buffer:
         window = _span(*row) + 2 * at.guard
         starts = [at.offset - at.guard + index * at.strides[0] for index in range(at.shape[0])]
         return [(0, window, None), *((start, window, row) for start in starts)]
+
+
+def _differs(memory: Tensor, value: int) -> Tensor:
+    """On a host, NumPy scans a guard band several times faster than torch does."""
+    if not memory.is_cpu:
+        return memory != value
+    # `.numpy()` would forbid a kernel to resize the tensor from then on.
+    return torch.from_numpy(np.from_dlpack(memory) != value)
+
+
+def _any(mask: Tensor) -> bool:
+    return bool(mask.numpy().any() if mask.is_cpu else mask.any())
 
 
 def _dense(shape: Sequence[int]) -> list[int]:
