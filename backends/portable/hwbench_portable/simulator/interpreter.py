@@ -34,6 +34,7 @@ from hwbench_portable.simulator.patching import ImportedNames, restored, wrap
 Handle = interpreter.TensorHandle
 _BUILDER = interpreter.InterpreterBuilder
 _TF32_BITS = np.uint32(0xFFFFE000)
+_ASCEND_MAXIMA = ("_elementwise_max_default", "_elementwise_max_propagate_nan")
 _LIBDEVICES = [libdevice] + [
     vendor.libdevice for vendor in vars(tl.extra).values() if hasattr(vendor, "libdevice")
 ]
@@ -170,12 +171,20 @@ def _mend_arithmetic(monitor: Monitor) -> None:
         results = original(scan, block.to(tl.float32), *args, **kw)
         return tree_map(lambda r: r.to(tl.bfloat16) if r.dtype == tl.float32 else r, results)
 
+    def folded(original: Callable[..., Any], reduction: Any, blocks: Any) -> Any:
+        # triton-ascend's interpreter does not know its own `tl.max`, and loops over the elements.
+        combine = reduction.combine_fn.fn
+        if combine.__module__.startswith("triton.") and combine.__name__ in _ASCEND_MAXIMA:
+            return reduction.min_max(blocks[0], np.max)
+        return original(reduction, blocks)
+
     def atomic(original: Callable[..., Any], builder: Any, *arguments: Any) -> Any:
         if arguments[2].dtype.scalar == tl.bfloat16:
             raise NotImplementedError("Triton's interpreter lacks bfloat16 atomics")
         return original(builder, *arguments)
 
     wrap(interpreter.ReduceOps, "min_max", widened)
+    wrap(interpreter.ReduceOps, "generic_reduce", folded)
     wrap(interpreter.ScanOps, "cumsum", widened)
     wrap(interpreter.ScanOps, "cumprod", widened)
     wrap(_BUILDER, "create_atomic_rmw", atomic)
