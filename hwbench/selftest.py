@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hwbench.bench import Bench
+from hwbench.case import Case
 from hwbench.errors import BrokenReference, UsageError
 from hwbench.op import Op
 from hwbench.results import Result
@@ -41,11 +42,12 @@ def selftest(op: Op, settings: Settings, seeds: Iterable[int]) -> Outcome:
         functions: list[Callable[..., Any]] = [*op.mutants, *op.variants]
         bench.functions.update({(op.name, function.__name__): function for function in functions})
         alive = [mutant.__name__ for mutant in op.mutants]
+        # The case that killed a mutant on the first seed nearly always does so again.
+        likely_killers = {name: case for name, case in outcome.killed_by.items() if case}
         never_passed = set(outcome.false_alarms)
         for case in cases:
             for name in list(alive):
-                # A mutant that crashes says nothing about the bound, so only `failed` kills it.
-                if bench.evaluate(case, name, timed=False).status == "failed":
+                if likely_killers.get(name, case.id) == case.id and _kills(bench, case, name):
                     alive.remove(name)
                     outcome.killed_by.setdefault(name, case.id)
             for name in outcome.false_alarms:
@@ -55,10 +57,17 @@ def selftest(op: Op, settings: Settings, seeds: Iterable[int]) -> Outcome:
                 _note_variant(outcome, result, seed)
                 if result.status == "passed":
                     never_passed.discard(name)
-        outcome.killed_by.update(dict.fromkeys(alive))
+        for name in alive:
+            if name not in likely_killers or not any(_kills(bench, case, name) for case in cases):
+                outcome.killed_by[name] = None
         for name in never_passed:
             outcome.false_alarms[name] = outcome.false_alarms[name] or "it passed no case"
     return outcome
+
+
+def _kills(bench: Bench, case: Case, mutant: str) -> bool:
+    """A mutant that crashes says nothing about the bound, so only `failed` counts."""
+    return bench.evaluate(case, mutant, timed=False).status == "failed"
 
 
 def _note_variant(outcome: Outcome, result: Result, seed: int) -> None:

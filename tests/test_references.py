@@ -14,7 +14,7 @@ from hwbench.settings import Settings
 from hwbench.verdict.buffers import bits
 from hwbench.verdict.inputs import generate
 from hwbench.verdict.problem import Problem
-from support import bench, case_of
+from support import bench, case_of, softmax
 
 
 def test_rms_norm_softmax_and_matmul_by_hand():
@@ -79,6 +79,26 @@ def test_selftest_reports_a_survivor_and_a_false_alarm():
     assert survivor == "mutant rounded_once survived"
     assert alarm.startswith("variant maximum_not_subtracted: failed on softmax[")
     assert "4 mutants and 2 variants" in too_few
+
+
+@pytest.mark.parametrize(("later", "survives"), [("right", True), ("wrong elsewhere", False)])
+def test_a_mutant_has_to_die_on_every_seed_but_on_any_case(later, survives, monkeypatch):
+    cases = [case_of(f"softmax[rows=2,cols={cols}]") for cols in (3, 4)]
+    monkeypatch.setattr("hwbench.selftest.suite_cases", lambda *_: cases)
+    wrong_at = []
+
+    def fickle(x):
+        return softmax(x) * (2 if x.shape[1] in wrong_at else 1)
+
+    def seeds():
+        wrong_at[:] = [4]
+        yield 0
+        wrong_at[:] = [] if later == "right" else [3]
+        yield 1
+
+    op = replace(registry().op("softmax"), mutants=[fickle], variants=[])
+    killed_by = selftest(op, Settings("cpu"), seeds()).killed_by
+    assert killed_by == {"fickle": None if survives else cases[1].id}
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
