@@ -8,7 +8,7 @@ run: $(INSTALLED)
 	$(BIN)/hwbench run --backend npu --mode sim
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q -n 2 -m 'not slow'
+	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not slow'
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -q -n 2 --dist loadfile -m slow

@@ -80,6 +80,7 @@ def test_no_cuda_source_is_left_out():
     assert {f"{entry}.cu" for entry in entries} == {n for n in sources if n.endswith(".cu")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_cuda_kernels_compile_without_spills(nvrtc, architecture):
     require_no_spills(nvrtc, builds(architecture), architecture)

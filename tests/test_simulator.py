@@ -36,10 +36,11 @@ def users_softmax(bug=0):
     return kernel
 
 
-@pytest.mark.parametrize("every", [5, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("part", ["a tenth", pytest.param("the rest", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("op", registry().ops)
-def test_the_portable_kernels_pass_the_edge_cases(op, every):
-    cases = suite_cases(registry().op(op), "edge")[::every]
+def test_the_portable_kernels_pass_the_edge_cases(op, part):
+    edges = enumerate(suite_cases(registry().op(op), "edge"))
+    cases = [case for at, case in edges if (at % 10 == 0) == (part == "a tenth")]
     results = [evaluate(case.id, "triton", sim()) for case in cases]
     assert [(r.case, r.reason) for r in results if r.status not in ("passed", "skipped")] == []
 
