@@ -1,4 +1,4 @@
-"""The references against the definitions worked by hand, and each op's own selftest."""
+"""The references against the definitions worked by hand, and the selftest."""
 
 import hashlib
 import math
@@ -67,7 +67,8 @@ def test_rope_and_cross_entropy_by_hand():
     assert loss.item() == pytest.approx(math.log(4 * 8) / 2, rel=1e-14)
 
 
-@pytest.mark.parametrize("name", registry().ops)
+# `make selftest` makes this same check for every op, on this seed and 19 more.
+@pytest.mark.parametrize("name", ["matmul", "clip_grad_norm", "argmax", "dequantize"])
 def test_mutants_die_and_variants_live(name):
     assert selftest(registry().op(name), Settings("cpu"), seeds=[0]).complaints == []
 

@@ -45,6 +45,7 @@ def test_the_portable_kernels_pass_the_edge_cases(op, part):
     assert [(r.case, r.reason) for r in results if r.status not in ("passed", "skipped")] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "where", [("cuda", "sm_80"), ("cuda", "sm_90"), ("rocm", "gfx1201"), ("rocm", "gfx942")]
 )
