@@ -36,6 +36,13 @@ def test_the_decoder_equals_ggml_bit_for_bit(format):
     assert torch.equal(bits(kernel("dequantize")(blocks.cuda(), format).cpu()), bits(values))
 
 
+@pytest.mark.parametrize("format", ["IQ2_XXS", "IQ3_XXS"])
+def test_an_infinite_scale_decodes_to_infinities(format):
+    blocks = torch.zeros(1, FORMATS[format].block_bytes, dtype=torch.uint8)
+    blocks[0, :2] = torch.tensor([torch.inf]).half().view(torch.uint8)
+    assert kernel("dequantize")(blocks.cuda(), format).isposinf().all()
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_the_pair_is_bitwise_equal(format, tmp_path):
     cases = [
@@ -58,7 +65,9 @@ def test_the_pair_is_bitwise_equal(format, tmp_path):
     "case",
     [
         "quant_matvec[format=IQ2_S,rows=40,k=28672,cols=8]",
+        "quant_matvec[format=IQ4_NL,rows=40,k=57376,cols=3]",
         "quant_matvec[format=IQ4_NL,rows=40,k=81952,cols=3]",
+        "quant_matvec[format=IQ4_NL,rows=40,k=163872,cols=3]",
         "expert_grouped[hidden=32,ff=32,groups=300,entries=1,gate_format=IQ4_NL]",
         "expert_grouped[hidden=28672,ff=32,groups=2,entries=7,spare_groups=0]",
     ],
@@ -71,7 +80,7 @@ def test_what_needs_fewer_columns_fewer_warps_or_more_launches(case):
 
 
 def test_columns_too_long_for_shared_memory_are_declined():
-    result = evaluate("quant_matvec[rows=2,k=131072]", "cuda", bench("cuda"))
+    result = evaluate("quant_matvec[rows=2,k=262144]", "cuda", bench("cuda"))
     assert result.status == "unsupported"
     assert "do not fit in shared memory" in result.reason
 
@@ -130,7 +139,8 @@ def test_compute_sanitizer_finds_nothing(tool, first, tmp_path):
         for format, values in {[(n, f.block_values) for n, f in FORMATS.items()][first::3]}:
             call(f"dequantize[format={{format}},rows=3,k={{3 * values}}]")
             for name in ("cuda", "cuda-per-column"):
-                for rows, k, cols in ((32, 2560, 8), (19, 9216 + values, 1), (1, values, 8)):
+                shapes = (32, 2560, 8), (19, 9216 + values, 1), (1, values, 8)
+                for rows, k, cols in (*shapes, *((200, 12 * values, n) for n in (2, 3, 8))):
                     sizes = f"rows={{rows}},k={{k}},cols={{cols}}"
                     call(f"quant_matvec[format={{format}},{{sizes}}]", name)
                 for groups in (2, 9):

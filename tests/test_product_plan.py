@@ -24,10 +24,10 @@ def test_a_plan_fits_the_chip_and_covers_the_work(chip):
         tiles, run, longer = fast.sharing
         assert plain.sharing == fast.sharing
         assert fast.shared_bytes <= chip[1]
-        assert fast.columns in (1, 2, 4, 6, 8)
+        assert fast.columns in (1, 2, 4, 8)
         assert (fast.blocks - 1) * tiles * 16 < rows <= fast.blocks * tiles * 16
-        assert run * fast.threads // 32 + longer >= tiles * -(-k // 1024)
-        assert plain.blocks * plain.threads >= 4 * rows
+        assert run * fast.threads // 32 + longer >= tiles * -(-k // 512)
+        assert plain.blocks * plain.threads >= 2 * rows
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -36,8 +36,8 @@ def test_a_large_layer_takes_eight_columns_in_one_pass_on_an_h100(format):
 
 
 def test_columns_that_cannot_fit_are_declined():
-    with pytest.raises(NotImplementedError, match="131072 values do not fit"):
-        plan(PROGRAM, Product("Q2_0", 16, 131072, 1, 2), False, *CHIPS[0])
+    with pytest.raises(NotImplementedError, match="262144 values do not fit"):
+        plan(PROGRAM, Product("Q2_0", 16, 262144, 1, 2), False, *CHIPS[0])
 
 
 def test_wide_reads_need_the_address_the_stride_and_the_unit_to_allow_them():

@@ -15,14 +15,20 @@ __device__ inline unsigned zip(unsigned even, unsigned odd, int half) {
   return pick(even, odd, half ? 0x7362 : 0x5140);
 }
 
-// The compiler would otherwise spend two instructions on it.
+// The compiler would otherwise spend two instructions on each of these two.
 __device__ inline unsigned masked_or(unsigned word, unsigned mask, unsigned other) {
   unsigned bits;
   asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(bits) : "r"(word), "r"(mask), "r"(other));
   return bits;
 }
 
-// Each of these two is one dot product, so it spares the pipe that shifts and masks.
+__device__ inline unsigned masked_xor(unsigned word, unsigned mask, unsigned other) {
+  unsigned bits;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6A;" : "=r"(bits) : "r"(word), "r"(mask), "r"(other));
+  return bits;
+}
+
+// Each of these three is one dot product, so it spares the pipe that shifts and masks.
 __device__ inline unsigned byte_times(unsigned word, int byte, unsigned factor, unsigned plus) {
   unsigned sum;
   asm("dp4a.u32.u32 %0, %1, %2, %3;" : "=r"(sum) : "r"(word), "r"(factor << 8 * byte), "r"(plus));
@@ -35,9 +41,29 @@ __device__ inline unsigned half_times(unsigned word, int half, unsigned factor, 
   return sum;
 }
 
+// For a factor of up to 16 bits.
+__device__ inline unsigned byte_times_half(unsigned word, int byte, unsigned factor, unsigned plus) {
+  const unsigned factors = factor << byte % 2 * 16;
+  return byte < 2 ? __dp2a_lo(factors, word, plus) : __dp2a_hi(factors, word, plus);
+}
+
 // A half where `pick` looks for it.
 __device__ inline unsigned half_of(unsigned word, int half) {
   return half ? half_times(word, 1, 1, 0) : word;
+}
+
+// Only in this form does the conversion itself pick the byte.
+__device__ inline float from_byte(unsigned word, int byte) {
+  int whole;
+  asm("bfe.s32 %0, %1, %2, 8;" : "=r"(whole) : "r"(word), "r"(8 * byte));
+  return whole;
+}
+
+// CuPy's options make every other float operation flush subnormal numbers to zero.
+__device__ inline float unflushed_fma(float a, float b, float c) {
+  float result;
+  asm("fma.rn.f32 %0, %1, %2, %3;" : "=f"(result) : "f"(a), "f"(b), "f"(c));
+  return result;
 }
 
 __device__ inline float from_half(unsigned short bits) {

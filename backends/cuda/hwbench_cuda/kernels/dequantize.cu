@@ -3,6 +3,7 @@
 #include "blocks.cuh"
 
 constexpr int WARPS = THREADS / 32, WARP_HALVES = 32 * UNIT_BYTES / 2;
+constexpr int SIGN = Decoded::NEGATED ? -1 : 1;
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     dequantize(const unsigned short* blocks, float4* values, const Byte* table_bytes, long long parts) {
@@ -20,23 +21,25 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       bytes[warp][i + lane] = blocks[first_unit * (UNIT_BYTES / 2) + i + lane];
   __syncwarp();
   Unit unit;
-  unit.read_shared<2>(reinterpret_cast<Byte*>(bytes[warp]) + lane * UNIT_BYTES);
+  unit.read_shared<2>(reinterpret_cast<Byte*>(bytes[warp]) + lane * UNIT_BYTES, lane * UNIT_BYTES % 4);
 
 #pragma unroll
   for (int n = 0; n < UNIT_PARTS; ++n) {
-    const auto part = decoded_in_order(unit, n, Tables(table_bytes));
+    const Part part(unit, n, Tables(table_bytes));
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < 8; ++i) decoded[warp][lane][i] = part.codes[i];
-    decoded[warp][lane][8] = __float_as_uint(part.scales[0]);
-    decoded[warp][lane][9] = __float_as_uint(part.scales[part.SCALES - 1]);
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      decoded[warp][lane][8 + half] =
+          __float_as_uint(SIGN * part.side.scales[half % Decoded::SCALES] * part.side.factor);
     __syncwarp();
 #pragma unroll
     for (int four = 0; four < 32; four += 4) {
       const int owner = four + lane / 8, at = owner * UNIT_PARTS + n;
       const unsigned codes = decoded[warp][owner][lane % 8];
       const float scale = __uint_as_float(decoded[warp][owner][8 + lane % 8 / 4]);
-      const auto value = [&](int i) { return scale * (int(codes << 24 - 8 * i) >> 24); };
+      const auto value = [&](int i) { return scale * (SIGN * (int(codes << 24 - 8 * i) >> 24)); };
       if (at < own_parts)
         values[(first_unit * UNIT_PARTS + at) * 8 + lane % 8] = {value(0), value(1), value(2), value(3)};
     }

@@ -1,93 +1,95 @@
-// The totals for any format. Lane 4g + t decodes unit t of the tile's rows g and g + 8.
+// The totals for any format. Lane 4g + t decodes side t % 2 of unit t / 2, in the tile's rows g and g + 8.
 //
-// The int8 matrix instruction adds over t, which would mix parts of different scales. So its eight
-// columns are two columns of x for each t, zero outside that t's values. Each lane then gets back
-// the sums of its own parts, and no scale or code ever has to cross between lanes.
+// The int8 matrix instruction adds over t, which would mix the two units and their scales. So its eight
+// columns are four columns of x for each unit, zero outside that unit's values. Each lane then gets
+// back sums of its own unit, and no scale or code ever has to cross between lanes.
 #include "totals.cuh"
 
-// One part of two columns, as the matrix instruction takes it. Only the lanes with g / 2 = t ever
-// load, so the others keep their zeros for nothing.
+// One part of four columns, as the matrix instruction takes it. Only the lanes with g / 4 = t / 2 ever
+// load, so the others keep their zeros at no cost.
 struct Diagonal {
-  unsigned codes[8] = {};
+  unsigned codes[4] = {};
 
-  __device__ void load(const unsigned* from) {
-    if (threadIdx.x % 32 / 8 != threadIdx.x % 4) return;
-#pragma unroll
-    for (int i = 0; i < 8; i += 4) {
-      const uint4 four = *reinterpret_cast<const uint4*>(from + i);
-      codes[i] = four.x, codes[i + 1] = four.y, codes[i + 2] = four.z, codes[i + 3] = four.w;
-    }
+  __device__ void load(const uint4& from) {
+    if (threadIdx.x % 32 / 16 != threadIdx.x % 4 / 2) return;
+    const uint4 four = from;
+    codes[0] = four.x, codes[1] = four.y, codes[2] = four.z, codes[3] = four.w;
   }
 };
 
 template <int COLUMNS> class DiagonalTotals {
+  using Staged = StagedColumns<COLUMNS>;
+  // Of a group's four places, each side gets two back. With two columns, it only uses the first.
+  static constexpr int GROUPS = Staged::GROUPS, WIDTH = Staged::WIDTH, EACH = (WIDTH + 1) / 2;
+
  public:
-  static constexpr int PAIRS = (COLUMNS + 1) / 2, RESULTS = PAIRS;
-  __device__ static int row_of(int) { return threadIdx.x % 32 / 4 + threadIdx.x % 2 * 8; }
-  __device__ static int column_of(int result) { return 2 * result + threadIdx.x % 4 / 2; }
+  static constexpr int RESULTS = GROUPS * EACH;
+  __device__ static int row_of(int) { return threadIdx.x % 32 / 4 + unit() * 8; }
+  __device__ static int column_of(int i) { return i / EACH * WIDTH + side() * EACH + i % EACH; }
 
-  __device__ void read(const Byte* row, int lower) {
-    units[lower].read_shared<ALIGNMENT>(row + threadIdx.x % 4 * UNIT_BYTES);
-  }
-
-  __device__ void add(int n, const Tables& tables, const Pair* x, int parts) {
-    const Decoded rows[] = {FORMAT(units[0], n, tables), FORMAT(units[1], n, tables)};
-    const bool counts = n < parts - int(threadIdx.x % 4) * UNIT_PARTS;
+  __device__ void read(const Byte* upper, unsigned past_word) {
 #pragma unroll
-    for (int pair = 0; pair < PAIRS; ++pair) {
-      if (COLUMNS == 1) add_one(rows, x[pair].parts[n], counts);
-      else add_pair(rows, x[pair].parts[n], counts, pair, diagonals[(n * PAIRS + pair) % DIAGONALS]);
+    for (int lower = 0; lower < 2; ++lower) {
+      units[lower].side = side();
+      units[lower].read_shared<ALIGNMENT>(upper + lower * 8 * PITCH, past_word);
     }
   }
 
-  // over_four_lanes, but each lane gives away what another will keep: three shuffles for four sums.
-  __device__ Results<PAIRS> take() {
-    const auto swapped = [](float even, float odd, int bit) {
-      const bool is_odd = threadIdx.x & bit;
-      return __fadd_rn(is_odd ? odd : even, __shfl_xor_sync(~0u, is_odd ? even : odd, bit));
-    };
-    Results<PAIRS> results;
+  __device__ void add(int n, const Tables& tables, const typename Staged::Group* groups, int parts) {
+    const Decoded rows[] = {FORMAT(units[0], n, tables), FORMAT(units[1], n, tables)};
+    const bool is_real = counts(n, parts - unit() * UNIT_PARTS);
 #pragma unroll
-    for (int pair = 0; pair < PAIRS; ++pair) {
-      float (&own)[4] = totals[pair];
-      results.of[pair] = swapped(swapped(own[0], own[2], 1), swapped(own[1], own[3], 1), 2);
-      own[0] = own[1] = own[2] = own[3] = 0;
+    for (int group = 0; group < GROUPS; ++group) {
+      const Activations<WIDTH>& x = groups[group][n];
+      Diagonal& diagonal = diagonals[(n * GROUPS + group) % DIAGONALS];
+      diagonal.load(x.codes[unit()][side()][threadIdx.x / 4 % 4 * WIDTH / 4]);
+      int sums[4][SCALES];
+#pragma unroll
+      for (int s = 0; s < SCALES; ++s) {
+        int four[4];
+        start_sums(four);
+#pragma unroll
+        for (int i = 2 * s; i < 2 * s + 4 / SCALES; i += 2) add_octet(four, rows, diagonal, i);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) sums[i][s] = four[i];
+      }
+#pragma unroll
+      for (int i = 0; i < EACH; ++i) {
+        const float d = x.d[unit()][side() * (WIDTH / 2) + i];
+#pragma unroll
+        for (int lower = 0; lower < 2; ++lower)
+          totals[group * EACH + i][lower].add(n, rows[lower], sums[2 * lower + i], d, is_real);
+      }
+    }
+  }
+
+  // Each unit's lanes give away one of their rows.
+  __device__ Results<RESULTS> take() {
+    Results<RESULTS> results;
+#pragma unroll
+    for (int i = 0; i < RESULTS; ++i) {
+      const float upper = totals[i][0].all, lower = totals[i][1].all;
+      results.of[i] = __fadd_rn(unit() ? lower : upper, __shfl_xor_sync(~0u, unit() ? upper : lower, 2));
+      totals[i][0] = totals[i][1] = {};
     }
     return results;
   }
 
  private:
   Unit units[2];
-  // The upper row's two columns, and then the lower row's.
-  float totals[PAIRS][4] = {};
+  Total totals[RESULTS][2];
   // They take turns, so that a load need not wait for the last product.
   static constexpr int DIAGONALS = 4;
   Diagonal diagonals[DIAGONALS];
 
-  // For one column, plain dot products take fewer cycles.
-  __device__ void add_one(const Decoded (&rows)[2], const Activations& x, bool counts) {
-    const int t = threadIdx.x % 4;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) add_to(totals[0][2 * i], product(rows[i], x.codes[t][0]), x.d[t][0], counts);
-  }
+  __device__ static int unit() { return threadIdx.x % 4 / 2; }
+  __device__ static int side() { return threadIdx.x % 2; }
 
-  __device__ void add_pair(const Decoded (&rows)[2], const Activations& x, bool counts, int pair,
-                           Diagonal& diagonal) {
-    const int t = threadIdx.x % 4;
-    diagonal.load(x.codes[t][threadIdx.x / 4 % 2]);
-    int sums[4][SCALES];
+  // The octet that starts at word i. Terms double the products, which only pays with one group.
+  __device__ static void add_octet(int (&sums)[4], const Decoded (&rows)[2], const Diagonal& x, int i) {
+    if (GROUPS > 1) return add_products(sums, rows[0].codes + i, rows[1].codes + i, x.codes + i);
 #pragma unroll
-    for (int s = 0; s < SCALES; ++s) {
-      int four[4];
-      start_sums(four);
-#pragma unroll
-      for (int i = s * 8 / SCALES; i < (s + 1) * 8 / SCALES; i += 2)
-        add_products(four, rows[0].codes + i, rows[1].codes + i, diagonal.codes + i);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) sums[i][s] = four[i];
-    }
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      add_to(totals[pair][i], scaled(sums[i], rows[i / 2].scales), x.d[t][i % 2], counts);
+    for (int term = 0; term < Decoded::TERMS; ++term)
+      add_products(sums, rows[0].term(term) + i, rows[1].term(term) + i, x.codes + i);
   }
 };

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from hwbench_portable.quant_formats import FORMATS, IQ1_M_DELTA, codebook, sign_patterns
+from hwbench_portable.quant_formats import FORMATS, IQ1_M_DELTA, Q8_1, codebook, sign_patterns
 
 UNIT_VALUES = 256
 _Numbers = NDArray[np.int64]
@@ -29,8 +29,6 @@ class Decoding:
     codebook: _Numbers = field(default_factory=_nothing)
     signs: _Numbers = field(default_factory=_nothing)
     """Each table has one 32-bit word an entry."""
-    plain_nibbles: bool = False
-    """Whether a part's codes are just 32 nibbles in a row, which allows dense_totals.cuh."""
 
 
 def _sign_bits(stored: int) -> _Numbers:
@@ -61,25 +59,25 @@ def _bytes(entries: _Numbers) -> _Numbers:
     return entries @ 256 ** np.arange(4)
 
 
-def _bytes_and_top_bits(entries: _Numbers) -> Decoding:
-    signs = _sign_bits(7)
-    return Decoding(codebook=_bytes(entries), signs=_bytes(128 * signs[:, :4] + 64 * signs[:, 4:]))
+def _bytes_and_sign_picks(entries: _Numbers) -> Decoding:
+    picks = np.arange(8) % 4 + _SECOND_LEVELS * _sign_bits(7)
+    return Decoding(codebook=_bytes(entries), signs=picks @ _NIBBLES)
 
 
 def _levels(entries: _Numbers) -> Decoding:
-    return Decoding(entries.flatten(), plain_nibbles=len(entries) == 16)
+    return Decoding(entries.flatten())
 
 
 _FROM_CODEBOOK: dict[str, Callable[[_Numbers], Decoding]] = {
     "IQ2_XXS": lambda entries: _signed_picks(entries, stored=7),
     "IQ2_XS": lambda entries: _signed_picks(entries, stored=7),
     "IQ2_S": lambda entries: _signed_picks(entries, stored=8),
-    "IQ3_XXS": _bytes_and_top_bits,
+    "IQ3_XXS": _bytes_and_sign_picks,
     "IQ3_S": lambda entries: Decoding(codebook=_bytes(entries)),
     "IQ4_NL": _levels,
     "IQ4_XS": _levels,
     "IQ1_M": _offset_picks,
-    "Q2_0": _levels,
+    "Q2_0": lambda _: Decoding(),
 }
 
 
@@ -106,7 +104,7 @@ def macros(name: str, codebook_copies: int = 1, sign_copies: int = 1) -> dict[st
         "FORMAT": name,
         "UNIT_BYTES": unit_bytes(name),
         **{f"LEVELS_{at}": f"{word:#x}u" for at, word in enumerate(levels)},
-        "PLAIN_NIBBLES": int(own.plain_nibbles),
+        "BLOCK_PARTS": FORMATS[name].block_values // Q8_1.block_values,
         "CODEBOOK_ENTRIES": len(own.codebook),
         "CODEBOOK_COPIES": codebook_copies,
         "SIGN_ENTRIES": len(own.signs),

@@ -9,11 +9,13 @@ from hwbench_cuda.launch import Program
 
 MOST_COLUMNS = 8
 # These mirror product.cuh, staging.cuh, slot.cuh and tiled.cuh.
-_TILE_ROWS, _CHUNK_UNITS = 16, 4
-_PAIR_BYTES, _TARGETS_BYTES = 2336, 128
-# Eight warps may have 255 registers each, which measured faster than more warps with fewer.
-_WARPS, _PLAIN_WARPS = 8, 4
-_SIGN_WORDS = 4096
+_TILE_ROWS, _CHUNK_UNITS, _TARGETS_BYTES = 16, 2, 128
+# Of one chunk, by the columns in a pass.
+_ACTIVATION_BYTES = {1: 640, 2: 1152, 4: 2432, 8: 4864}
+# Twelve warps may have 168 registers each, which measured faster than eight or sixteen.
+_WARPS, _PLAIN_WARPS = 12, 4
+# One for each bank. Fewer than 16 of a codebook would cost more to make than they spare.
+_SIGN_COPIES, _CODEBOOK_COPIES = 32, (32, 16)
 
 
 @dataclass(frozen=True)
@@ -56,25 +58,22 @@ def plan(
         raise NotImplementedError("needs fewer than 2^24 rows")
     chunks = _ceil(product.k, _CHUNK_UNITS * formats.UNIT_VALUES)
     own = formats.decoding(product.format)
-    sign_copies = _SIGN_WORDS // len(own.signs) if len(own.signs) else 1
     slot_bytes = _TILE_ROWS * _pitch(product.format)
     all_tiles = _ceil(product.rows, _TILE_ROWS)
     tiles = _ceil(all_tiles, max(multiprocessors // product.matrices, 1))
 
     def needed(columns: int, copies: int, warps: int) -> int:
-        tables = 4 * (len(own.codebook) * copies + len(own.signs) * sign_copies)
-        activations = chunks * _ceil(columns, 2) * _PAIR_BYTES
+        tables = 4 * (len(own.codebook) * copies + len(own.signs) * _SIGN_COPIES)
+        activations = chunks * _ACTIVATION_BYTES[columns]
         return tables + _TARGETS_BYTES + activations + warps * slot_bytes
 
     # Room goes to the warps first, then to the columns, and what is left to the codebook.
-    warps = min((shared_bytes - needed(2, 1, 0)) // slot_bytes, _WARPS)
+    warps = min((shared_bytes - needed(1, 1, 0)) // slot_bytes, _WARPS)
     if warps < 1:
         raise NotImplementedError(f"columns of {product.k} values do not fit in shared memory")
-    most = next(n for n in range(MOST_COLUMNS, 0, -2) if needed(n, 1, warps) <= shared_bytes)
-    passes = _ceil(product.columns, most)
-    columns = 1 if product.columns == 1 else 2 * _ceil(product.columns, 2 * passes)
-    # Fewer than eight copies would hardly spare a bank conflict.
-    useful = (32, 16, 8) if len(own.codebook) else ()
+    fitting = [n for n in _ACTIVATION_BYTES if needed(n, 1, warps) <= shared_bytes]
+    columns = next((n for n in fitting if n >= product.columns), fitting[-1])
+    useful = _CODEBOOK_COPIES if len(own.codebook) else ()
     copies = next((n for n in useful if needed(columns, n, warps) <= shared_bytes), 1)
 
     sharing = (tiles, *divmod(tiles * chunks, warps))
@@ -84,7 +83,7 @@ def plan(
     else:
         threads, used = 32 * _WARPS, needed(columns, copies, warps)
         blocks = _ceil(all_tiles, tiles)
-        tables = formats.macros(product.format, copies, sign_copies)
+        tables = formats.macros(product.format, copies, _SIGN_COPIES)
     macros = {
         "PER_COLUMN": int(per_column),
         "THREADS": threads,

@@ -2,8 +2,6 @@
 // 16 bytes, so each keeps the skew that it has in memory.
 #include "staging.cuh"
 
-constexpr int CHUNK_BYTES = CHUNK_UNITS * UNIT_BYTES;
-
 __device__ inline int skew_of(const Byte* at) {
   return ALIGNMENT == 16 ? 0 : reinterpret_cast<unsigned long long>(at) % 16;
 }
@@ -11,20 +9,28 @@ __device__ inline const Byte* rounded_down(const Byte* at) {
   return reinterpret_cast<const Byte*>(reinterpret_cast<unsigned long long>(at) & ~15ull);
 }
 
-// A chunk that is still to be asked for, with eight lanes a row and four rows at a time.
+// The lanes that share a row. Long rows measured faster with more, but skewed reads need those registers.
+constexpr int FETCH_LANES = CHUNK_BYTES > 256 && ALIGNMENT > 2 ? 16 : 8;
+
+// A chunk that is still to be asked for, in steps.
 struct Request {
-  static constexpr int STEPS = TILE_ROWS / 4, NOTHING = -16;
+  static constexpr int STEPS = FETCH_LANES / 4, ROWS = 32 / FETCH_LANES, NOTHING = -16;
   const Byte* from;
   Byte* to;
   unsigned stride;
   int bytes;
 
+  // The stride is even, so rows that are eight apart have the same skew.
   __device__ void send(int step) const {
-    const Byte* row = from + step * 4 * stride;
-    const int wanted = bytes - threadIdx.x % 8 * 16 + skew_of(row);
+    const Byte* row = from + step * ROWS * stride;
+    const int wanted = bytes - threadIdx.x % FETCH_LANES * 16 + skew_of(row);
 #pragma unroll
-    for (int at = 0; at < 14 + CHUNK_BYTES; at += 128)
-      if (at < wanted) fetch_16(to + step * 4 * PITCH + at, rounded_down(row) + at);
+    for (int lower = 0; lower < TILE_ROWS; lower += 8) {
+#pragma unroll
+      for (int at = 0; at < 16 - ALIGNMENT + CHUNK_BYTES; at += 16 * FETCH_LANES)
+        fetch_16(to + (step * ROWS + lower) * PITCH + at, rounded_down(row) + lower * stride + at,
+                 at < wanted);
+    }
   }
 
   __device__ void send_all() const {
@@ -33,48 +39,67 @@ struct Request {
   }
 };
 
-struct Slot {
+// It walks along the matrix's chunks, tile after tile.
+class Slot {
+ public:
   static constexpr int BYTES = TILE_ROWS * PITCH;
   static_assert(PITCH % 16 == 0 && PITCH >= 14 + CHUNK_BYTES + 2, "a skewed chunk must fit");
-  Byte* rows;
+  int tile, chunk;
+  // What unit() gives, modulo 4. It never changes.
+  unsigned past_word;
 
-  __device__ Request request(const Matrix& matrix, int tile, int chunk, bool exists) const {
-    const int left = matrix.row_bytes() - chunk * CHUNK_BYTES, rows_left = matrix.rows - tile * TILE_ROWS;
-    const unsigned row = threadIdx.x % 32 / 8, own = threadIdx.x % 8 * 16;
-    const Byte* from = start(matrix, tile, chunk) + (row * matrix.stride + own);
-    const int bytes = min(left, CHUNK_BYTES);
+  __device__ Slot(Byte* rows, const Matrix& matrix, int tile, int chunk)
+      : tile(tile), chunk(chunk), matrix(matrix), rows(rows) {
+    const Byte* start = matrix.bytes + (unsigned long long)unsigned(tile * TILE_ROWS) * matrix.stride +
+                        unsigned(chunk * CHUNK_BYTES);
+    const unsigned lane = threadIdx.x % 32;
+    from = start + (lane / FETCH_LANES * matrix.stride + lane % FETCH_LANES * 16);
+    skew = skew_of(start + lane / 4 * matrix.stride);
+    to = kept(lane / FETCH_LANES * PITCH + lane % FETCH_LANES * 16 + (rows - room));
+    own_row = kept(lane / 4 * PITCH + lane % 4 / 2 * UNIT_BYTES + (rows - room));
+    past_word = kept((own_row + skew) % 4);
     // Only in the last row could a whole run reach past the matrix.
-    const bool needs_care = rows_left < TILE_ROWS + !ends_on_16(matrix);
-    if (exists && needs_care) fetch_last_rows(from, matrix.stride, bytes, left, rows_left);
-    return {from, rows + row * PITCH + own, matrix.stride, exists && !needs_care ? bytes : Request::NOTHING};
+    const Byte* end = matrix.bytes + ((matrix.rows - 1) * matrix.stride + matrix.row_bytes());
+    safe_tiles = unsigned(matrix.rows - (reinterpret_cast<unsigned long long>(end) % 16 > 0)) / TILE_ROWS;
   }
 
-  // Where row g, or row g + 8, starts for lane 4g + t.
-  __device__ const Byte* row(const Matrix& matrix, int tile, int chunk, int lower) const {
-    const int row = threadIdx.x % 32 / 4 + 8 * lower;
-    return rows + row * PITCH + skew_of(start(matrix, tile, chunk) + row * matrix.stride);
+  __device__ void move_on() {
+    unsigned step = CHUNK_BYTES;
+    if (++chunk == matrix.chunks())
+      step += TILE_ROWS * matrix.stride - chunk * CHUNK_BYTES, chunk = 0, ++tile;
+    from += step;
+    skew = (skew + step) % 16;
+  }
+
+  __device__ Request request(bool exists) const {
+    const int left = matrix.row_bytes() - chunk * CHUNK_BYTES, bytes = min(left, CHUNK_BYTES);
+    if (exists && tile >= safe_tiles)
+      fetch_last_rows(from, matrix.stride, bytes, left, min(matrix.rows - tile * TILE_ROWS, TILE_ROWS));
+    return {from, room + to, matrix.stride, exists && tile < safe_tiles ? bytes : Request::NOTHING};
+  }
+
+  // Where unit t / 2 of row g starts for lane 4g + t.
+  __device__ const Byte* unit() const {
+    return room + (own_row + (ALIGNMENT == 16 ? 0 : skew));
   }
 
  private:
-  __device__ static const Byte* start(const Matrix& matrix, int tile, int chunk) {
-    return matrix.bytes + (unsigned long long)unsigned(tile * TILE_ROWS) * matrix.stride +
-           unsigned(chunk * CHUNK_BYTES);
-  }
-
-  __device__ static bool ends_on_16(const Matrix& matrix) {
-    const unsigned first = reinterpret_cast<unsigned long long>(matrix.bytes);
-    return (first + (matrix.rows - 1) * matrix.stride + matrix.row_bytes()) % 16 == 0;
-  }
+  const Matrix& matrix;
+  Byte* rows;
+  const Byte* from;
+  unsigned skew, to, own_row;
+  int safe_tiles;
 
   // Fetches `count` rows at once. The last has `left` bytes to go, and nothing past those is touched.
   __device__ void fetch_last_rows(const Byte* from, unsigned stride, int bytes, int left, int count) const {
 #pragma unroll 1
-    for (int row = threadIdx.x % 32 / 8; row < count; row += 4, from += 4 * stride) {
-      const int own = threadIdx.x % 8 * 16, skew = reinterpret_cast<unsigned long long>(from) % 16;
+    for (int row = threadIdx.x % 32 / FETCH_LANES; row < count;
+         row += Request::ROWS, from += Request::ROWS * stride) {
+      const int own = threadIdx.x % FETCH_LANES * 16, skew = reinterpret_cast<unsigned long long>(from) % 16;
       const Byte* run = from - skew - own;
       Byte* to = rows + row * PITCH;
 #pragma unroll 1
-      for (int at = own; at < skew + bytes; at += 128) {
+      for (int at = own; at < skew + bytes; at += 16 * FETCH_LANES) {
         if (row < count - 1 || at + 16 <= skew + left) {
           fetch_16(to + at, run + at);
           continue;

@@ -3,6 +3,12 @@
 
 constexpr int WARPS = THREADS / 32;
 
+// The tables, a target for each column, the activations, and a slot for each warp that has work.
+extern __shared__ __align__(16) Byte room[];
+
+// The compiler cannot see through a shuffle, so it keeps the value rather than work it out again.
+__device__ inline unsigned kept(unsigned value) { return __shfl_xor_sync(~0u, value, 0); }
+
 // By way of a shuffle, from which the compiler learns that all the lanes agree.
 __device__ inline int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 __device__ inline unsigned shared_address(const void* at) { return __cvta_generic_to_shared(at); }
@@ -11,8 +17,11 @@ __device__ inline void fetch_word(void* to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
-__device__ inline void fetch_16(void* to, const void* from) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from)
+// Under an `if`, the compiler would work both addresses out again for every copy.
+__device__ inline void fetch_16(void* to, const void* from, bool wanted = true) {
+  asm volatile("{ .reg .pred p; setp.ne.s32 p, %2, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16; }"
+               :
+               : "r"(shared_address(to)), "l"(from), "r"(int(wanted))
                : "memory");
 }
 
@@ -54,79 +63,82 @@ template <int ENTRIES, int COPIES> struct StagedTable {
   }
 };
 
-// Part n of a chunk's four units, for two columns. Its size puts the next n in other banks.
-struct alignas(16) Activations {
-  unsigned codes[CHUNK_UNITS][2][8];
-  float d[CHUNK_UNITS][2];
+// Part n of a chunk's two units, for WIDTH columns. Its size is an odd multiple of 16, which takes
+// a spare row of d at four columns, so that the next n lies in other banks.
+template <int WIDTH> struct alignas(16) Activations {
+  uint4 codes[CHUNK_UNITS][2][WIDTH];
+  float d[CHUNK_UNITS + WIDTH / 4][WIDTH];
 };
 
-// One chunk of two columns. The padding puts the next pair in other banks.
-struct Pair {
-  Activations parts[UNIT_PARTS];
-  unsigned padding[8];
-};
-
-// The columns, as [chunk][pair]. A warp fetches a Pair as it lies in memory, and then rearranges it
-// in place, a part for each lane. Past the last part or column, bytes are stale.
-template <int PAIRS> struct StagedColumns {
-  static constexpr int CHUNK_BYTES = CHUNK_PARTS * Q8_1_BYTES;
-  static_assert(sizeof(Pair::parts) == 2 * CHUNK_BYTES, "both layouts must be as large");
-  Pair* all;
+// The columns, in groups of up to four, as [chunk][group][part]. A warp fetches a chunk of a group as it
+// lies in memory, and then rearranges it in place. Past the last part or column, bytes are stale.
+template <int COLUMNS> struct StagedColumns {
+  static constexpr int GROUPS = (COLUMNS + 3) / 4, WIDTH = COLUMNS / GROUPS;
+  static constexpr int COLUMN_BYTES = CHUNK_PARTS * Q8_1_BYTES;
+  using Group = Activations<WIDTH>[UNIT_PARTS];
+  static_assert(sizeof(Group) >= WIDTH * COLUMN_BYTES, "the columns as fetched must fit in their place");
+  Group* all;
   int parts, chunks;
 
   template <class Columns> __device__ void fetch(const Columns& columns) const {
-    const int lane = threadIdx.x % 32;
+    // Eight lanes a column, where there are four.
+    constexpr int LANES = 32 / WIDTH;
+    const int lane = threadIdx.x % LANES, within = threadIdx.x % 32 / LANES;
+    const int warp = warp_index(), column = warp % GROUPS * WIDTH + within;
+    static_assert(WARPS % GROUPS == 0, "a warp keeps to one group");
+    if (column >= columns.count) return;
+    const Byte* x = columns.x(column);
 #pragma unroll 1
-    for (unsigned i = warp_index(); i < chunks * PAIRS; i += WARPS) {
-      const int before = i / PAIRS * CHUNK_BYTES, bytes = min(parts * Q8_1_BYTES - before, CHUNK_BYTES);
-      const int first = i % PAIRS * 2;
-      const Byte* const pair[] = {columns.x(min(first, columns.count - 1)),
-                                  columns.x(min(first + 1, columns.count - 1))};
+    for (unsigned i = warp; i < chunks * GROUPS; i += WARPS) {
+      const int before = i / GROUPS * COLUMN_BYTES, bytes = min(parts * Q8_1_BYTES - before, COLUMN_BYTES);
+      const Byte* from = x + before;
+      Byte* to = as_fetched(i, within);
+      if ((reinterpret_cast<unsigned long long>(from) | bytes) % 16 == 0) {
 #pragma unroll
-      for (int second = 0; second < 2; ++second) {
-        if (first + second >= columns.count) break;
-        const Byte* from = pair[second] + before;
-        Byte* to = as_fetched(i, second);
-        if ((reinterpret_cast<unsigned long long>(from) | bytes) % 16 == 0) {
-#pragma unroll
-          for (int at = 0; at < CHUNK_BYTES; at += 512)
-            if (at + 16 * lane < bytes) fetch_16(to + 16 * lane + at, from + 16 * lane + at);
-        } else {
+        for (int at = 0; at < COLUMN_BYTES; at += 16 * LANES)
+          fetch_16(to + 16 * lane + at, from + 16 * lane + at, at + 16 * lane < bytes);
+      } else {
 #pragma unroll 1
-          for (int at = 4 * lane; at < bytes; at += 128) fetch_word(to + at, from + at);
+        for (int at = 4 * lane; at < bytes; at += 4 * LANES) fetch_word(to + at, from + at);
+      }
+    }
+  }
+
+  // A lane takes one part, of every other column.
+  __device__ void finish() const {
+    constexpr int EACH = (WIDTH + 1) / 2;
+    const int part = threadIdx.x % CHUNK_PARTS, first = threadIdx.x % 32 / CHUNK_PARTS;
+#pragma unroll 1
+    for (unsigned i = warp_index(); i < chunks * GROUPS; i += WARPS) {
+      unsigned codes[EACH][8];
+      float d[EACH];
+      __syncwarp();
+#pragma unroll
+      for (int j = 0; j < EACH; ++j) {
+        const auto* block =
+            reinterpret_cast<const unsigned*>(as_fetched(i, (first + 2 * j) % WIDTH) + part * Q8_1_BYTES);
+        d[j] = x_scale(block[0]);
+#pragma unroll
+        for (int word = 0; word < 8; ++word) codes[j][word] = block[1 + word];
+        shuffle<Decoded::Order, false>(codes[j]);
+      }
+      __syncwarp();
+      if (first >= WIDTH) continue;
+      Activations<WIDTH>& own = all[i][part % UNIT_PARTS];
+#pragma unroll
+      for (int j = 0; j < EACH; ++j) {
+        own.d[part / UNIT_PARTS][first + 2 * j] = d[j];
+#pragma unroll
+        for (int side = 0; side < 2; ++side) {
+          const unsigned* four = codes[j] + 4 * side;
+          own.codes[part / UNIT_PARTS][side][first + 2 * j] = {four[0], four[1], four[2], four[3]};
         }
       }
     }
   }
 
-  __device__ void finish() const {
-    const int lane = threadIdx.x % 32;
-#pragma unroll 1
-    for (unsigned i = warp_index(); i < chunks * PAIRS; i += WARPS) {
-      unsigned codes[2][8];
-      float d[2];
-      __syncwarp();
-#pragma unroll
-      for (int second = 0; second < 2; ++second) {
-        const auto* block = reinterpret_cast<const unsigned*>(as_fetched(i, second) + lane * Q8_1_BYTES);
-        d[second] = from_half(block[0]);
-#pragma unroll
-        for (int word = 0; word < 8; ++word) codes[second][word] = block[1 + word];
-        shuffle<Decoded::Order, false>(codes[second]);
-      }
-      __syncwarp();
-      Activations& own = all[i].parts[lane % UNIT_PARTS];
-#pragma unroll
-      for (int second = 0; second < 2; ++second) {
-        own.d[lane / UNIT_PARTS][second] = d[second];
-#pragma unroll
-        for (int word = 0; word < 8; ++word) own.codes[lane / UNIT_PARTS][second][word] = codes[second][word];
-      }
-    }
-  }
-
  private:
-  __device__ Byte* as_fetched(unsigned i, int second) const {
-    return reinterpret_cast<Byte*>(all + i) + second * CHUNK_BYTES;
+  __device__ Byte* as_fetched(unsigned i, int within) const {
+    return reinterpret_cast<Byte*>(all + i) + within * COLUMN_BYTES;
   }
 };

@@ -4,34 +4,34 @@
 // and decodes while that travels. The build also defines THREADS, PITCH and ALIGNMENT.
 #include "dense_totals.cuh"
 #include "diagonal_totals.cuh"
+#include "single_totals.cuh"
 #include "slot.cuh"
 
 constexpr int MOST_COLUMNS = 8;
 
-// With fewer columns, or with two-bit codes, the dense way measured slower.
-template <int COLUMNS, bool IS_DENSE = PLAIN_NIBBLES && (ALIGNMENT > 2) && COLUMNS == MOST_COLUMNS>
+// The formats with terms are those of plain nibbles. With fewer columns, the dense way measured slower.
+template <int COLUMNS, bool IS_DENSE = (Decoded::TERMS > 1 && ALIGNMENT > 2 && COLUMNS == MOST_COLUMNS)>
 struct Totals : DiagonalTotals<COLUMNS> {};
 template <int COLUMNS> struct Totals<COLUMNS, true> : DenseTotals {};
-
-// The tables, a target for each column, the activations, and a slot for each warp that has work.
-extern __shared__ __align__(16) Byte room[];
+template <> struct Totals<1, false> : SingleTotals {};
 
 template <int COLUMNS, class Columns>
 __device__ void multiply_tiled(const Matrix& matrix, const Byte* table_bytes, const Columns& columns,
                                Sharing sharing) {
-  constexpr int PAIRS = Totals<COLUMNS>::PAIRS, RESULTS = Totals<COLUMNS>::RESULTS;
+  using Staged = StagedColumns<COLUMNS>;
+  constexpr int RESULTS = Totals<COLUMNS>::RESULTS;
   const int chunks = matrix.chunks(), warp = warp_index();
   Target* targets = reinterpret_cast<Target*>(room + Tables::BYTES);
-  Pair* pairs = reinterpret_cast<Pair*>(targets + MOST_COLUMNS);
-  Byte* slots = reinterpret_cast<Byte*>(pairs + chunks * PAIRS);
   const StagedTable<CODEBOOK_ENTRIES, CODEBOOK_COPIES> codebook{room};
   const StagedTable<SIGN_ENTRIES, SIGN_COPIES> signs{room + Tables::CODEBOOK_BYTES};
-  const StagedColumns<PAIRS> staged{pairs, matrix.parts, chunks};
-  const Slot slot{slots + warp * Slot::BYTES};
+  auto* groups = reinterpret_cast<typename Staged::Group*>(targets + MOST_COLUMNS);
+  const Staged staged{groups, matrix.parts, chunks};
+  Byte* slots = reinterpret_cast<Byte*>(groups + chunks * Staged::GROUPS);
 
   // Loads come back in order, so those that every warp waits for go first.
   codebook.fetch(table_bytes);
   signs.fetch(table_bytes + 4 * CODEBOOK_ENTRIES);
+  close_batch();
   staged.fetch(columns);
   close_batch();
 
@@ -39,15 +39,17 @@ __device__ void multiply_tiled(const Matrix& matrix, const Byte* table_bytes, co
   const int tiles = min(sharing.tiles, int(unsigned(matrix.rows + TILE_ROWS - 1) / TILE_ROWS) - first_tile);
   const unsigned before = sharing.start_of(warp);
   const int run = min(sharing.start_of(warp + 1), tiles * chunks) - int(before);
-  int tile = first_tile + before / chunks, chunk = before % chunks, left = run;
-  slot.request(matrix, tile, chunk, left > 0).send_all();
+  Slot slot(slots + warp * Slot::BYTES, matrix, first_tile + before / chunks, before % chunks);
+  int &tile = slot.tile, &chunk = slot.chunk, left = run;
+  slot.request(left > 0).send_all();
   close_batch();
 
   if (const int column = THREADS - 1 - threadIdx.x; column < MOST_COLUMNS)
     targets[column] = column < columns.count ? columns.target(column) : Target{};
-  await<1>();
+  await<2>();
   codebook.finish();
   signs.finish();
+  await<1>();
   staged.finish();
   __syncthreads();
 
@@ -66,18 +68,19 @@ __device__ void multiply_tiled(const Matrix& matrix, const Byte* table_bytes, co
     began_it = chunk == 0;
     do {
       const int parts = matrix.parts - chunk * CHUNK_PARTS;
-      const Pair* x = pairs + chunk * PAIRS;
+      const auto* x = groups + chunk * Staged::GROUPS;
       await<0>();
       __syncwarp();
-#pragma unroll
-      for (int lower = 0; lower < 2; ++lower) totals.read(slot.row(matrix, tile, chunk, lower), lower);
+      totals.read(slot.unit(), slot.past_word);
       __syncwarp();
-      if (++chunk == chunks) chunk = 0, ++tile;
-      const Request next = slot.request(matrix, tile, chunk, --left > 0);
+      slot.move_on();
+      const Request next = slot.request(--left > 0);
 #pragma unroll
       for (int n = 0; n < UNIT_PARTS; ++n) {
         // Among the decoding, the addresses and the copies fill cycles that would else be idle.
-        if (n < Request::STEPS) next.send(n);
+        // Where the steps are few, starting a part later measured faster.
+        const int step = n - (Request::STEPS < 4);
+        if (step >= 0 && step < Request::STEPS) next.send(step);
         totals.add(n, Tables(room), x, parts);
       }
       close_batch();

@@ -1,7 +1,7 @@
-// What the two ways of multiplying a warp's chunk by the staged columns share.
+// What the three ways of multiplying a warp's chunk by the staged columns share.
 //
-// Each has read(), which moves a row from the slot to registers; add(), which multiplies part n of
-// every unit, of the `parts` that the row has from this chunk on; and take(), which gives a tile's
+// Each has read(), which moves the lane's rows from the slot to registers; add(), which multiplies part n
+// of both units, of the `parts` that the row has from this chunk on; and take(), which gives a tile's
 // results and starts again from zero. row_of() and column_of() say where those belong.
 #include "staging.cuh"
 
@@ -23,8 +23,5 @@ __device__ inline void add_products(int (&sums)[4], const unsigned* upper, const
       : "r"(upper[0]), "r"(lower[0]), "r"(upper[1]), "r"(lower[1]), "r"(x[0]), "r"(x[1]));
 }
 
-// A part that does not count was decoded from stale bytes.
-__device__ inline void add_to(float& total, float sum, float d, bool counts) {
-  const float more = __fmaf_rn(sum, d, total);
-  total = counts ? more : total;
-}
+// Whether part n of a unit is among the `parts` that a row has from that unit on. Blocks count whole.
+__device__ inline bool counts(int n, int parts) { return n / BLOCK_PARTS * BLOCK_PARTS < parts; }

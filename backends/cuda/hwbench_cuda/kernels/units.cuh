@@ -1,29 +1,32 @@
 // What a decoder reads and gives.
 //
-// A thread holds a unit: the blocks of 256 neighbouring values, in registers. A decoder turns one of
-// its eight parts into signed bytes. The build defines FORMAT (the decoder), UNIT_BYTES, LEVELS_0 to
-// LEVELS_3, PLAIN_NIBBLES, and the entries and copies of the two tables, all from formats.py.
+// A unit is the blocks of 256 neighbouring values, and has eight parts of 32. Two lanes hold the same
+// unit in registers, and a decoder turns each one's side of a part into 16 signed bytes. The build
+// defines FORMAT (the decoder), UNIT_BYTES, BLOCK_PARTS and LEVELS_0 to LEVELS_3, all from formats.py.
 #include "bytes.cuh"
 
 constexpr int UNIT_PARTS = 8, Q8_1_BYTES = 36;
 
-// The order of a part's codes. It is cheaper to shuffle the activations once than every weight.
-struct InOrder {
-  static constexpr bool SHUFFLED = false;
-  __device__ static constexpr int value_at(int byte) { return byte; }
+// The order of a part's codes, side 0 first. It is cheaper to shuffle the activations once than every weight.
+struct OctetsInTurn {
+  __device__ static constexpr int value_at(int byte) { return byte % 16 / 8 * 16 + byte / 16 * 8 + byte % 8; }
 };
 
-// 32 values, with one scale or one for each half.
-template <int COUNT, class CodeOrder = InOrder> struct Part {
+// One side of a part, with one scale or one for each octet. Two scales are whole numbers under 32,
+// go with codes from -63 to 63, and leave the rest to `factor`, which the whole unit shares.
+template <int COUNT, class CodeOrder = OctetsInTurn> struct Side {
   using Order = CodeOrder;
-  static constexpr int SCALES = COUNT;
-  unsigned codes[8];
-  float scales[SCALES];
+  static constexpr int SCALES = COUNT, TERMS = 1;
+  // Whether codes and scale both have the other sign, which only shows in the signs of zeros.
+  static constexpr bool NEGATED = false;
+  unsigned codes[4];
+  float scales[SCALES], factor = 1;
+
+  __device__ const unsigned* term(int) const { return codes; }
 };
 
-// Puts 32 bytes into that order, or back. Each word must draw on just two: its first and last byte's.
+// Puts 32 bytes into that order, or back.
 template <class Order, bool BACK> __device__ inline void shuffle(unsigned (&words)[8]) {
-  if (!Order::SHUFFLED) return;
   int from[32];
 #pragma unroll
   for (int byte = 0; byte < 32; ++byte)
@@ -31,38 +34,46 @@ template <class Order, bool BACK> __device__ inline void shuffle(unsigned (&word
   unsigned moved[8];
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    const int first = from[4 * i] / 4, last = from[4 * i + 3] / 4;
-    unsigned picks = 0;
+    const int* four = from + 4 * i;
+    // Right for those of the four bytes that lie in the same words as bytes a and b.
+    const auto gathered = [&](int a, int b) {
+      unsigned picks = 0;
 #pragma unroll
-    for (int j = 0; j < 4; ++j)
-      picks |= (from[4 * i + j] % 4 + (from[4 * i + j] / 4 == first ? 0 : 4)) << 4 * j;
-    moved[i] = pick(words[first], words[last], picks);
+      for (int j = 0; j < 4; ++j) picks |= (four[j] % 4 + (four[j] / 4 == four[a] / 4 ? 0 : 4)) << 4 * j;
+      return picks == 0x3210 ? words[four[a] / 4] : pick(words[four[a] / 4], words[four[b] / 4], picks);
+    };
+    const auto in_outer = [&](int j) { return four[j] / 4 == four[0] / 4 || four[j] / 4 == four[3] / 4; };
+    moved[i] = in_outer(1) && in_outer(2) ? gathered(0, 3) : pick(gathered(0, 3), gathered(1, 2), 0x3650);
   }
 #pragma unroll
   for (int i = 0; i < 8; ++i) words[i] = moved[i];
 }
 
 // Offsets must be known at compile time, or the words would leave the registers.
-struct Unit {
-  // A block of 4n + 2 bytes starts with its scale, and its other fields lie in whole words after it.
-  static constexpr int HEAD = UNIT_BYTES % 4, WORDS = UNIT_BYTES / 4;
-  unsigned short head;
-  unsigned words[WORDS];
+class Unit {
+ public:
+  int side = 0;
 
-  // From shared memory, STEP bytes at a time, or from any even address with a STEP of 2. Then it touches one word past the end.
-  template <int STEP> __device__ void read_shared(const Byte* at) {
+  // BYTES from shared memory, STEP at a time. A STEP of 2 allows any even address, which is
+  // `past_word` modulo 4, and touches one word past the end.
+  template <int STEP, int BYTES = UNIT_BYTES>
+  __device__ void read_shared(const Byte* at, unsigned past_word) {
     if constexpr (STEP == 2) {
-      const unsigned skew = __cvta_generic_to_shared(at + HEAD) % 4;
-      const unsigned* whole = reinterpret_cast<const unsigned*>(at + HEAD - skew);
+      const unsigned over = past_word ^ HEAD;
+      const unsigned* whole = reinterpret_cast<const unsigned*>(at + HEAD - over);
       head = *reinterpret_cast<const unsigned short*>(at);
+      skew = HEAD ? over : 0;
 #pragma unroll
-      for (int i = 0; i < WORDS; ++i) words[i] = __funnelshift_r(whole[i], whole[i + 1], 8 * skew);
+      for (int i = 0; i < WORDS; ++i)
+        words[i] = HEAD ? whole[i] : __funnelshift_r(whole[i], whole[i + 1], 8 * over);
+      words[WORDS] = HEAD ? whole[WORDS] : 0;
     } else {
       struct alignas(STEP) Several {
         unsigned words[STEP / 4];
       };
+      skew = words[WORDS] = 0;
 #pragma unroll
-      for (int i = 0; i < WORDS; i += STEP / 4) {
+      for (int i = 0; i < BYTES / 4; i += STEP / 4) {
         const Several several = *reinterpret_cast<const Several*>(at + 4 * i);
 #pragma unroll
         for (int j = 0; j < STEP / 4; ++j) words[i + j] = several.words[j];
@@ -76,54 +87,33 @@ struct Unit {
       return offset < bytes ? *reinterpret_cast<const unsigned short*>(at + offset) : 0;
     };
     head = two(0);
+    skew = words[WORDS] = 0;
 #pragma unroll
     for (int i = 0; i < WORDS; ++i) words[i] = two(HEAD + 4 * i) | two(HEAD + 4 * i + 2) << 16;
   }
 
-  __device__ unsigned word(int offset) const {
+  // The 32 bits from `offset` on. On side 1 they start `later` bits after it, which is less than 16.
+  __device__ unsigned word(int offset, int later = 0) const {
     const int at = offset - HEAD;
-    return at % 4 ? __funnelshift_r(words[at / 4], words[at / 4 + 1], at % 4 * 8) : words[at / 4];
+    return __funnelshift_r(words[at / 4], words[at / 4 + 1], 8 * (at % 4 + skew) + side * later);
   }
 
-  // Field `index` of a run of `bits`-bit fields. It must lie within one word.
-  __device__ unsigned field(int offset, int index, int bits) const {
-    const int first = 8 * (offset - HEAD) + index * bits;
-    return words[first / 32] >> first % 32 & ((1u << bits) - 1);
+  // Of the four halves from `offset` on, the first and third, or on side 1 the second and fourth.
+  __device__ unsigned halves(int offset) const {
+    const int at = offset - HEAD;
+    const unsigned first = at % 4 + skew + 2 * side;
+    const unsigned both = pick(words[at / 4], words[at / 4 + 1], 0x5410 + 0x1111 * first);
+    return HEAD || at % 4 ? pick(both, words[at / 4 + 2], first == 4 ? 0x5410 : 0x3210) : both;
   }
 
-  __device__ float half(int offset) const { return from_half(offset < HEAD ? head : field(offset, 0, 16)); }
-};
-
-// Words, each COPIES times in a row. With 32, every lane has a bank of shared memory to itself.
-template <int COPIES> struct Table {
-  static constexpr unsigned STRIDE = 4 * COPIES;
-  const Byte* entries;
-
-  __device__ static unsigned own() { return threadIdx.x % COPIES * 4; }
-  __device__ unsigned at(unsigned offset) const {
-    return *reinterpret_cast<const unsigned*>(entries + offset);
+  __device__ float half(int offset) const {
+    return from_half(offset < HEAD ? head : word(offset / 4 * 4) >> offset % 4 * 8);
   }
 
-  __device__ unsigned by_byte(unsigned indices, int i) const {
-    return at(byte_times(indices, i, STRIDE, own()));
-  }
-  __device__ unsigned by_half(unsigned indices, int i) const {
-    return at(half_times(indices, i, STRIDE, own()));
-  }
-  __device__ unsigned by_two_bytes(unsigned low, unsigned high, int i) const {
-    return by_half(zip(low, high, i / 2), i % 2);
-  }
-  __device__ unsigned by_seven_bits(unsigned indices, int i) const {
-    const unsigned moved = i ? indices / ((1u << 7 * i) / STRIDE) : indices * STRIDE;
-    return at(masked_or(moved, 127 * STRIDE, own()));
-  }
-};
-
-struct Tables {
-  static constexpr int CODEBOOK_BYTES = 4 * CODEBOOK_ENTRIES * CODEBOOK_COPIES;
-  static constexpr int BYTES = CODEBOOK_BYTES + 4 * SIGN_ENTRIES * SIGN_COPIES;
-  Table<CODEBOOK_COPIES> codebook;
-  Table<SIGN_COPIES> signs;
-
-  __device__ explicit Tables(const Byte* both) : codebook{both}, signs{both + CODEBOOK_BYTES} {}
+ private:
+  // A block of 4n + 2 bytes starts with its scale, and its other fields lie in whole words after it.
+  // Those stay `skew` bytes off, since the instruction that picks a side's share can also undo that.
+  static constexpr int HEAD = UNIT_BYTES % 4, WORDS = UNIT_BYTES / 4;
+  unsigned short head;
+  unsigned words[WORDS + 1], skew;
 };
