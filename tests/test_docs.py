@@ -10,6 +10,7 @@ from support import write
 
 DOCS = ROOT / "docs"
 README = ROOT / "README.md"
+PAGES = sorted([*ROOT.glob("*.md"), *DOCS.glob("*.md")])
 RUNNERS = {"sh": "bash -eo pipefail", "python": "python"}
 
 
@@ -50,7 +51,7 @@ def test_generated_pages_are_current():
         assert (DOCS / name).read_text() == text, "run `make docs`"
 
 
-@pytest.mark.parametrize("page", [README, *sorted(DOCS.glob("*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
         target = page.parent / path if path else page
