@@ -3,13 +3,13 @@
 Every side is first judged as `hwbench run` would. They are then timed in turns, from a cold cache.
 """
 
-from hwbench.bench import Bench
-from hwbench.case import parse_case
-from hwbench.plugins import registry
-from hwbench.settings import Settings
+from hwbench.core.settings import Settings
+from hwbench.plan.cases import parse_case
+from hwbench.plugins.registry import registry
 from hwbench.timing.timers import Subject
-from hwbench.verdict.problem import Problem
-from hwbench.verdict.trial import Trial
+from hwbench.verify.problem import Problem
+from hwbench.verify.trial import Trial
+from hwbench.worker.bench import Bench
 from turns import judged, median_times
 
 KERNELS = ("torch", "torch-compile", "triton", "cuda")
@@ -22,7 +22,7 @@ TARGETS = [
 
 
 def measure(bench: Bench, case_id: str, with_copy: bool) -> dict[str, float]:
-    case = parse_case(case_id, registry().ops)
+    case = parse_case(case_id)
     problem = Problem(registry().op(case.op), case, 0, bench.device)
     subjects = {name: judged(Trial(problem, bench.function(case.op, name))) for name in KERNELS}
     if with_copy:

@@ -21,17 +21,17 @@ import torch
 from torch import Tensor
 
 from ggml_peer import Ggml, Graph
-from hwbench.bench import Bench
-from hwbench.case import parse_case
-from hwbench.device import TorchDevice
-from hwbench.lists import substituted
-from hwbench.plugins import registry
-from hwbench.settings import Settings
+from hwbench.core.device import TorchDevice
+from hwbench.core.lists import substituted
+from hwbench.core.settings import Settings
+from hwbench.plan.cases import parse_case
+from hwbench.plugins.registry import registry
 from hwbench.timing.ceilings import Ceilings
 from hwbench.timing.sampler import Sampler
 from hwbench.timing.timers import Subject
-from hwbench.verdict.problem import Problem
-from hwbench.verdict.trial import Trial
+from hwbench.verify.problem import Problem
+from hwbench.verify.trial import Trial
+from hwbench.worker.bench import Bench
 from hwbench_references._formats import FORMATS
 from hwbench_references._q8_1 import dequantised
 
@@ -114,7 +114,7 @@ class Contest:
             return self._timed(ours, graph, blobs.nbytes + given["x"].nbytes, given["out"].nbytes)
 
     def _judged(self, text: str) -> tuple[Callable[..., Tensor], dict[str, Any]]:
-        case = parse_case(text, registry().ops)
+        case = parse_case(text)
         problem = Problem(registry().op(case.op), case, 0, self.bench.device)
         kernel = self.bench.function(case.op, "cuda")
         Trial(problem, kernel).verify()

@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 import hwbench
-from hwbench.cli import DEFAULT_THRESHOLD_PERCENT
-from hwbench.comparison.outcome import Comparison
-from hwbench.comparison.sides import match_files
+from hwbench.cli.app import DEFAULT_THRESHOLD_PERCENT
+from hwbench.compare.outcome import Comparison
+from hwbench.compare.sides import match_files
 
 # It computes the same softmax again and again, so the work grows exactly with the count.
 KERNEL = """\

@@ -23,12 +23,12 @@ from typing import Any
 import psutil
 import torch
 
-from hwbench.bench import Bench
-from hwbench.plugins import registry
-from hwbench.result_file import read_report
-from hwbench.settings import Settings
-from hwbench.suite_file import read_suite
-from hwbench.verdict.problem import Problem
+from hwbench.core.settings import Settings
+from hwbench.plan.suite_file import read_suite
+from hwbench.plugins.registry import registry
+from hwbench.results.file import read_report
+from hwbench.verify.problem import Problem
+from hwbench.worker.bench import Bench
 
 TARGET_MS = 5.0
 FEW, MORE = 100, 1_500

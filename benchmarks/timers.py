@@ -19,8 +19,8 @@ import torch
 from triton.testing import do_bench
 
 import hwbench
-from hwbench.opening import open_device
-from hwbench.settings import Settings
+from hwbench.core.settings import Settings
+from hwbench.plugins.opening import open_device
 from hwbench.timing.sampler import Sampler
 from hwbench.timing.timers import Subject
 

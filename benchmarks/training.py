@@ -11,13 +11,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hwbench.bench import Bench
-from hwbench.case import parse_case
-from hwbench.plugins import registry
-from hwbench.settings import Settings
+from hwbench.core.settings import Settings
+from hwbench.plan.cases import parse_case
+from hwbench.plugins.registry import registry
 from hwbench.timing.timers import Subject
-from hwbench.verdict.problem import Problem
-from hwbench.verdict.trial import Trial
+from hwbench.verify.problem import Problem
+from hwbench.verify.trial import Trial
+from hwbench.worker.bench import Bench
 from turns import judged, median_times
 
 
@@ -110,7 +110,7 @@ TARGETS = [
 
 def measure(bench: Bench, target: Target) -> tuple[dict[str, float], float]:
     """The time of each of our kernels, and the peer's."""
-    case = parse_case(target.case, registry().ops)
+    case = parse_case(target.case)
     problem = Problem(registry().op(case.op), case, 0, bench.device)
     offered = {kernel.name for kernel in registry().kernels(bench.backend) if kernel.op == case.op}
     ours = {n: Trial(problem, bench.function(case.op, n)) for n in KERNELS if n in offered}

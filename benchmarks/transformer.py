@@ -17,14 +17,15 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from hwbench.bench import Bench
-from hwbench.case import parse_case
-from hwbench.plugins import registry
-from hwbench.settings import Settings
+from hwbench.core.settings import Settings
+from hwbench.plan.cases import parse_case
+from hwbench.plugins.registry import registry
 from hwbench.timing.sampler import Sampler
 from hwbench.timing.timers import Subject
-from hwbench.verdict.problem import Problem, as_tuple
-from hwbench.verdict.trial import Trial
+from hwbench.verify.problem import Problem
+from hwbench.verify.tensors import as_tuple
+from hwbench.verify.trial import Trial
+from hwbench.worker.bench import Bench
 
 REPEATS = 3
 ATTENTION = "attention[batch=4,seq=4096,heads=32,kv_heads=8,head_dim=128"
@@ -131,7 +132,7 @@ def side(bench: Bench, problem: Problem, name: str, passes: str) -> Side:
 
 def problem_of(bench: Bench, target: Target) -> Problem:
     text = f"{target.case},dtype=bfloat16,grad={target.passes != 'forward'}]"
-    case = parse_case(text, registry().ops)
+    case = parse_case(text)
     return Problem(registry().op(case.op), case, 0, bench.device)
 
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from functools import partial
 from statistics import median
 
-from hwbench.device import Device
+from hwbench.core.device import Device
 from hwbench.timing.sampler import Sampler
 from hwbench.timing.timers import Subject
-from hwbench.verdict.trial import Trial
+from hwbench.verify.trial import Trial
 
 REPEATS = 5
 

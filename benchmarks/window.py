@@ -3,13 +3,13 @@
 Every side is first judged as `hwbench run` would. They are then timed in turns, from a cold cache.
 """
 
-from hwbench.bench import Bench
-from hwbench.case import Case
-from hwbench.plugins import registry
-from hwbench.settings import Settings
-from hwbench.suites import suite_cases
-from hwbench.verdict.problem import Problem
-from hwbench.verdict.trial import Trial
+from hwbench.core.case import Case
+from hwbench.core.settings import Settings
+from hwbench.core.suites import suite_cases
+from hwbench.plugins.registry import registry
+from hwbench.verify.problem import Problem
+from hwbench.verify.trial import Trial
+from hwbench.worker.bench import Bench
 from turns import judged, median_times
 
 # Ours is built first: torch.compile may switch Triton to torch's own ptxas for the whole process.

@@ -7,12 +7,12 @@ from typing import Any
 from typer.main import get_command
 
 from hwbench import Input, Op
-from hwbench.case import make_case
-from hwbench.cli import app
-from hwbench.lists import flattened
-from hwbench.op import VALUES
-from hwbench.plugins import registry
-from hwbench.suites import SUITES, suite_cases
+from hwbench.cli.app import app
+from hwbench.core.lists import flattened
+from hwbench.core.op import VALUES
+from hwbench.core.parameters import make_case
+from hwbench.core.suites import SUITES, suite_cases
+from hwbench.plugins.registry import registry
 
 _NOTICE = "<!-- `make docs` writes this page from the code. -->"
 _COMMON = ("dtype", "values", "layout", "only", "grad", "gguf", "tensor")

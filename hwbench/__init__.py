@@ -2,28 +2,38 @@
 
 from typing import TYPE_CHECKING, Any
 
-from hwbench.api import check, conformance, open_backend, record, reference, run
-from hwbench.backend import Backend, Kernel
-from hwbench.case import Case
-from hwbench.device import Clocks, Device, Observation, TorchDevice
-from hwbench.errors import KernelFault, Unavailable, UsageError
-from hwbench.external import DeviceArray, ExternalDevice
-from hwbench.hookspecs import hookimpl
-from hwbench.interface import OpenBackend
-from hwbench.op import Input, Op, Output
-from hwbench.plugins import API_VERSION, require_api
+from hwbench.api.functions import (
+    check,
+    conformance,
+    import_torch,
+    open_backend,
+    print_line,
+    print_table,
+    record,
+    reference,
+    run,
+)
+from hwbench.api.interface import OpenBackend
+from hwbench.core.backend import Backend, Kernel
+from hwbench.core.case import Case
+from hwbench.core.device import Clocks, Device, Observation, TorchDevice
+from hwbench.core.errors import KernelFault, Unavailable, UsageError
+from hwbench.core.external import DeviceArray, ExternalDevice
+from hwbench.core.op import Input, Op, Output
+from hwbench.plugins.hookspecs import hookimpl
+from hwbench.plugins.registry import API_VERSION, require_api
 
 if TYPE_CHECKING:
-    from hwbench.results import Report, Result
+    from hwbench.results.records import Report, Result
 else:
 
     def __getattr__(name: str) -> Any:
         # These need pydantic, and every pytest run imports this package.
         if name not in ("Report", "Result"):
             raise AttributeError(f"module 'hwbench' has no attribute {name!r}")
-        from hwbench import results
+        from hwbench.results import records
 
-        return getattr(results, name)
+        return getattr(records, name)
 
 
 __all__ = [
@@ -49,7 +59,10 @@ __all__ = [
     "check",
     "conformance",
     "hookimpl",
+    "import_torch",
     "open_backend",
+    "print_line",
+    "print_table",
     "record",
     "reference",
     "require_api",

@@ -1,3 +1,3 @@
-from hwbench.cli import main
+from hwbench.cli.app import main
 
 main()

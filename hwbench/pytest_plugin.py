@@ -11,11 +11,11 @@ from typing import Any
 
 import pytest
 
-from hwbench import opening
-from hwbench.errors import UsageError
-from hwbench.interface import OpenBackend
-from hwbench.plugins import registry
-from hwbench.settings import Settings
+from hwbench.api.interface import OpenBackend
+from hwbench.core.errors import UsageError
+from hwbench.core.settings import Settings
+from hwbench.plugins import opening
+from hwbench.plugins.registry import registry
 
 _OUR_MARKERS = pytest.StashKey[list[str]]()
 

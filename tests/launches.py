@@ -8,11 +8,12 @@ import torch
 from triton import JITFunction
 
 import hwbench
-from hwbench.lists import substituted
-from hwbench.plugins import registry
-from hwbench.suites import suite_cases
-from hwbench.verdict.inputs import torch_dtype
-from hwbench.verdict.problem import Problem, as_tuple
+from hwbench.core.dtypes import torch_dtype
+from hwbench.core.lists import substituted
+from hwbench.core.suites import suite_cases
+from hwbench.plugins.registry import registry
+from hwbench.verify.problem import Problem
+from hwbench.verify.tensors import as_tuple
 from hwbench_portable.compiler.description import describe
 
 

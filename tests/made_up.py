@@ -5,9 +5,17 @@ from statistics import median
 
 from typer.testing import CliRunner
 
-from hwbench.cli import app
-from hwbench.result_file import write_report
-from hwbench.results import BAD_STATUSES, Diagnosis, Environment, Report, Result, Roof, Timing
+from hwbench.cli.app import app
+from hwbench.results.file import write_report
+from hwbench.results.records import (
+    BAD_STATUSES,
+    Diagnosis,
+    Environment,
+    Report,
+    Result,
+    Roof,
+    Timing,
+)
 from hwbench.timing.stopping import median_interval
 
 

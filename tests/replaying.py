@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from hwbench.captures.folders import new_folder
-from hwbench.captures.manifest_file import read_manifest
+from hwbench.capture.folders import new_folder
+from hwbench.capture.manifest_file import read_manifest
 from support import bench, case_of, evaluate, write
 
 X = np.arange(24, dtype=np.float32).reshape(2, 3, 4)

@@ -11,12 +11,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from hwbench.bench import Bench
-from hwbench.case import parse_case
-from hwbench.lists import substituted
-from hwbench.plugins import registry
-from hwbench.settings import Settings
-from hwbench.verdict.problem import Problem
+from hwbench.core.lists import substituted
+from hwbench.core.settings import Settings
+from hwbench.plan.cases import parse_case
+from hwbench.plugins.registry import registry
+from hwbench.verify.problem import Problem
+from hwbench.worker.bench import Bench
 
 
 @cache
@@ -25,7 +25,7 @@ def bench(*where, **settings):
 
 
 def case_of(text):
-    return parse_case(text, registry().ops)
+    return parse_case(text)
 
 
 def arguments_of(text, on=None):

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import hwbench
-from hwbench.plugins import registry
-from hwbench.suites import suite_cases
+from hwbench.core.suites import suite_cases
+from hwbench.plugins.registry import registry
 from hwbench_rocm.simulator.code_objects import compile_for_chip
 from hwbench_rocm.targets import SIMULATED, Target
 from launches import chip_of, distinct_launches

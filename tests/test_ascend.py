@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import hwbench
-from hwbench.bench import Bench
-from hwbench.plugins import registry
-from hwbench.settings import Settings
+from hwbench.core.settings import Settings
+from hwbench.plugins.registry import registry
+from hwbench.worker.bench import Bench
 from hwbench_npu import toolchain
 from support import case_of, command, evaluate, path_with, results_in, write
 

@@ -5,12 +5,12 @@ import pytest
 import torch
 
 import hwbench
-from hwbench.bench import Bench
-from hwbench.plugins import registry
-from hwbench.selftest import selftest
-from hwbench.settings import Settings, Tolerance
-from hwbench.verdict.rounding import Estimate
-from hwbench.verdict.tracked import Tracked
+from hwbench.core.settings import Settings, Tolerance
+from hwbench.plugins.registry import registry
+from hwbench.runner.selftest import selftest
+from hwbench.verify.bounds.rounding import Estimate
+from hwbench.verify.bounds.tracked import Tracked
+from hwbench.worker.bench import Bench
 from support import bench, evaluate, rms_norm, softmax
 
 DTYPES = ["float16", "bfloat16", "float32"]
@@ -227,9 +227,8 @@ def test_a_new_op_accepts_float32_and_rejects_an_error(monkeypatch, formula, dty
 
 def test_a_reference_that_fails_is_not_blamed_on_the_kernel(monkeypatch):
     op = elementwise_op(monkeypatch, lambda x: x.float())
-    result = evaluate("own", lambda x: x.clone(), Bench(Settings("cpu")))
-    assert result.status == "crashed"
-    assert "own's reference failed, not the kernel: TypeError: it converts to" in result.reason
+    with pytest.raises(hwbench.UsageError, match="own's reference failed, not the kernel: Type"):
+        evaluate("own", lambda x: x.clone(), Bench(Settings("cpu")))
     with pytest.raises(hwbench.UsageError, match="own's reference failed"):
         selftest(op, Settings("cpu"), seeds=[0])
 

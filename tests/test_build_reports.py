@@ -4,8 +4,8 @@ import csv
 
 import pytest
 
-from hwbench.results import Build, Traffic
-from hwbench.terminal.report import show
+from hwbench.report.terminal.results import show
+from hwbench.results.records import Build, Traffic
 from made_up import invoke, report, result, saved
 
 NOTE = "not compiler-checked: it is not installed"

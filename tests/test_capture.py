@@ -9,10 +9,10 @@ from safetensors.torch import load_file, save_file
 
 import hwbench
 from environments import ROOT
-from hwbench.captures.folders import without_uncaptured
-from hwbench.plugins import registry
-from hwbench.settings import Tolerance
-from hwbench.suites import suite_cases
+from hwbench.capture.folders import without_uncaptured
+from hwbench.core.settings import Tolerance
+from hwbench.core.suites import suite_cases
+from hwbench.plugins.registry import registry
 from replaying import captured, replayed, untimed
 from support import command, ggml_blocks, results_in, rms_norm, softmax, write
 from test_gguf import IQ4_NL, save

@@ -3,10 +3,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hwbench import UsageError
-from hwbench.case import make_case
-from hwbench.op import LAYOUTS, VALUES
-from hwbench.plugins import registry
-from hwbench.suites import suite_cases
+from hwbench.core.op import LAYOUTS, VALUES
+from hwbench.core.parameters import make_case
+from hwbench.core.suites import suite_cases
+from hwbench.plugins.registry import registry
 from support import case_of
 
 

@@ -4,8 +4,8 @@ from collections import Counter
 import pytest
 
 from hwbench import UsageError
-from hwbench.comparison.outcome import Comparison
-from hwbench.comparison.sides import Side, match
+from hwbench.compare.outcome import Comparison
+from hwbench.compare.sides import Side, match
 from made_up import invoke, report, result, saved, timing
 from support import command
 

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import hwbench_portable
-from hwbench.bench import Bench
-from hwbench.settings import Settings
+from hwbench.core.settings import Settings
+from hwbench.worker.bench import Bench
 from hwbench_portable.compiler import Compiler, Toolchain, process
 from support import bench, evaluate, write
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from hwbench.verdict.buffers import bits
+from hwbench.verify.buffers import bits
 from hwbench_references._formats import FORMATS
 from support import (
     arguments_of,

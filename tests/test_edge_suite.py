@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import hwbench
-from hwbench.plugins import registry
-from hwbench.verdict.problem import Problem
+from hwbench.plugins.registry import registry
+from hwbench.verify.problem import Problem
 from support import bench, case_of, evaluate, rms_norm, softmax
 
 
@@ -114,7 +114,7 @@ def test_a_crash_under_autograd_is_a_crash():
 def test_chunks_give_the_answer_of_the_whole(text):
     case = case_of(text)
     problem = Problem(registry().op(case.op), case, 0, bench().device)
-    assert len(list(problem._chunks)) > 2
+    assert len(list(problem.answers.chunks)) > 2
     given = {n: problem.values(0).get(n, value) for n, value in problem.arguments.items()}
     leaves = {name: given[name].double().requires_grad_() for name in problem.differentiated}
     output = hwbench.reference(case.op, **given | leaves)

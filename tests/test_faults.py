@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import hwbench
-from hwbench.plugins import registry
+from hwbench.plugins.registry import registry
 from support import bench, case_of, evaluate, rms_norm, softmax
 
 SMALL = "softmax[rows=4,cols=8]"

@@ -9,16 +9,16 @@ from itertools import pairwise
 import pytest
 
 import hwbench
-from hwbench.fleet.crew import Crew
-from hwbench.fleet.demands import pools
-from hwbench.fleet.journal import Journal, earlier_report
-from hwbench.fleet.lanes import LaneLost, Team
-from hwbench.fleet.ledger import Ledger
-from hwbench.fleet.placement import Placement
-from hwbench.fleet.sources import source_files
-from hwbench.plan import Step
-from hwbench.result_file import journal_path
-from hwbench.settings import Settings
+from hwbench.core.settings import Settings
+from hwbench.plan.steps import Step
+from hwbench.results.file import journal_path
+from hwbench.runner.executor import LaneLost, Team
+from hwbench.runner.journal import Journal, earlier_report
+from hwbench.runner.placement import Placement
+from hwbench.runner.ray.demands import pools
+from hwbench.runner.scheduler import Crew
+from hwbench.runner.sources import source_files
+from hwbench.runner.tally import Ledger
 from made_up import report, result, softmax_cases
 from support import case_of, command, install, path_with, results_in, write
 

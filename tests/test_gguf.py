@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import hwbench
-from hwbench.plan import Selection
-from hwbench.plugins import registry
-from hwbench.verdict.problem import Problem
+from hwbench.plan.selection import Selection
+from hwbench.plugins.registry import registry
+from hwbench.verify.problem import Problem
 from hwbench_portable.torch_kernels.quantised import dequantize, quant_matvec
 from support import bench, case_of, command, evaluate, ggml_blocks, results_in, write
 

@@ -5,7 +5,7 @@ import torch
 import yaml
 
 import hwbench
-from hwbench.suite_file import read_suite
+from hwbench.plan.suite_file import read_suite
 from hwbench_models.config import Config
 from hwbench_models.transformer import References, Transformer
 

@@ -3,7 +3,7 @@
 import pytest
 
 from environments import ROOT, Environment, copy_of
-from hwbench.plugins import registry
+from hwbench.plugins.registry import registry
 from support import results_in
 
 pytestmark = pytest.mark.slow

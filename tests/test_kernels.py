@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import hwbench
-from hwbench.plugins import registry
-from hwbench.suites import suite_cases
-from hwbench.verdict.problem import Problem
+from hwbench.core.suites import suite_cases
+from hwbench.plugins.registry import registry
+from hwbench.verify.problem import Problem
 from support import bench, case_of, evaluate
 
 ACCELERATORS = [

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import hwbench
-from hwbench.external import ExternalDevice
-from hwbench.plugins import registry
-from hwbench.verdict.problem import Problem
+from hwbench.core.external import ExternalDevice
+from hwbench.plugins.registry import registry
+from hwbench.verify.problem import Problem
 from support import bench, case_of, evaluate
 
 
@@ -106,4 +106,5 @@ def test_items_travel_to_an_external_device_and_back():
 
 def test_an_answer_that_raises_is_not_the_kernels_fault(monkeypatch, step):
     monkeypatch.setitem(registry().ops, "step", replace(step, answer=lambda params, grads: {}))
-    assert "reference failed, not the kernel" in evaluate("step[size=2]", returning).reason
+    with pytest.raises(hwbench.UsageError, match="reference failed, not the kernel"):
+        evaluate("step[size=2]", returning)

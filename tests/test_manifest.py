@@ -9,8 +9,8 @@ import pytest
 from safetensors.numpy import save_file
 
 from hwbench import UsageError
-from hwbench.captures.folders import captures_in
-from hwbench.captures.manifest_file import read_manifest
+from hwbench.capture.folders import captures_in
+from hwbench.capture.manifest_file import read_manifest
 from replaying import DOUBLING, X, dump
 from support import write
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from hwbench.plugins import registry
+from hwbench.plugins.registry import registry
 from hwbench_portable.compiler import Compiler, Toolchain
 from launches import chip_of, distinct_launches
 from support import write

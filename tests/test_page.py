@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from hwbench.results import Diagnosis, ErrorMap
+from hwbench.results.records import Diagnosis, ErrorMap
 from made_up import HOSTILE, hostile_results, invoke, result, saved, timing
 
 pytestmark = pytest.mark.slow

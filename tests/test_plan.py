@@ -1,11 +1,12 @@
 import pytest
 
 from hwbench import UsageError
-from hwbench.kernels import load_user_kernel, ops_implemented
-from hwbench.plan import Selection, plan
-from hwbench.plugins import registry
-from hwbench.settings import Settings
-from hwbench.suites import suite_cases
+from hwbench.core.settings import Settings
+from hwbench.core.suites import suite_cases
+from hwbench.plan.selection import Selection
+from hwbench.plan.steps import plan
+from hwbench.plugins.registry import registry
+from hwbench.worker.loading import load_user_kernel, ops_implemented
 from support import write
 
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import hwbench
-from hwbench.bench import Bench
-from hwbench.plugins import DISABLED_VARIABLE, Registry, registry
-from hwbench.scaffold import new_plugin
-from hwbench.settings import Settings
+from hwbench.cli.scaffold import new_plugin
+from hwbench.core.settings import Settings
+from hwbench.plugins.registry import DISABLED_VARIABLE, Registry, registry
+from hwbench.worker.bench import Bench
 from support import evaluate, install
 
 HOOK = "import hwbench\n@hwbench.hookimpl\n"
@@ -53,7 +53,7 @@ def test_a_broken_plugin_is_named_and_the_rest_load(tmp_path, monkeypatch, name)
     )
     assert cause in found.problems[f"plugin aaa_{name}"]
     with pytest.raises(hwbench.UsageError, match=f"unknown op 'theirs'.*aaa_{name} is broken"):
-        found.case("theirs[rows=1]")
+        found.op("theirs")
 
 
 def test_a_plugin_can_be_disabled(monkeypatch):

@@ -6,8 +6,8 @@ import torch
 from gguf import GGMLQuantizationType, quants
 
 import hwbench
-from hwbench.interface import Ops
-from hwbench.verdict.buffers import bits
+from hwbench.api.interface import Ops
+from hwbench.verify.buffers import bits
 from hwbench_portable.torch_kernels import quantised as kernels
 from hwbench_references import _q8_1, expert_grouped, quant_matvec
 from hwbench_references._formats import FORMATS, factored

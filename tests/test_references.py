@@ -8,12 +8,12 @@ import pytest
 import torch
 
 import hwbench
-from hwbench.plugins import registry
-from hwbench.selftest import selftest
-from hwbench.settings import Settings
-from hwbench.verdict.buffers import bits
-from hwbench.verdict.inputs import generate
-from hwbench.verdict.problem import Problem
+from hwbench.core.settings import Settings
+from hwbench.plugins.registry import registry
+from hwbench.runner.selftest import selftest
+from hwbench.verify.buffers import bits
+from hwbench.verify.inputs import generate
+from hwbench.verify.problem import Problem
 from support import bench, case_of, softmax
 
 
@@ -85,7 +85,7 @@ def test_selftest_reports_a_survivor_and_a_false_alarm():
 @pytest.mark.parametrize(("later", "survives"), [("right", True), ("wrong elsewhere", False)])
 def test_a_mutant_has_to_die_on_every_seed_but_on_any_case(later, survives, monkeypatch):
     cases = [case_of(f"softmax[rows=2,cols={cols}]") for cols in (3, 4)]
-    monkeypatch.setattr("hwbench.selftest.suite_cases", lambda *_: cases)
+    monkeypatch.setattr("hwbench.runner.selftest.suite_cases", lambda *_: cases)
     wrong_at = []
 
     def fickle(x):

@@ -9,15 +9,15 @@ from safetensors.torch import save_file
 
 from environments import ROOT, copy_of
 from hwbench import UsageError
-from hwbench.bench import Bench
-from hwbench.captures.command import replay_folder
-from hwbench.captures.outcome import show
-from hwbench.captures.shapes import shape_fault
-from hwbench.captures.storage import DTYPES
-from hwbench.kernels import load_user_kernel
-from hwbench.plugins import registry
-from hwbench.settings import Settings
-from hwbench.suites import suite_cases
+from hwbench.capture.shapes import shape_fault
+from hwbench.core.dtypes import DTYPES
+from hwbench.core.settings import Settings
+from hwbench.core.suites import suite_cases
+from hwbench.plugins.registry import registry
+from hwbench.report.terminal.replay import show
+from hwbench.runner.replay import replay_folder
+from hwbench.worker.bench import Bench
+from hwbench.worker.loading import load_user_kernel
 from replaying import X, dump, replayed, scale, untimed
 from support import write
 from toolchains import need_cross_compiler, need_host_compiler

@@ -8,9 +8,9 @@ import torch
 from markdown_it import MarkdownIt
 
 from hwbench import UsageError
-from hwbench.reports.overview import Overview
-from hwbench.reports.sweeps import sweeps
-from hwbench.verdict.error_map import ErrorGrid
+from hwbench.report.overview import Overview
+from hwbench.report.sweeps import sweeps
+from hwbench.verify.error_map import ErrorGrid
 from made_up import HOSTILE, hostile_results, invoke, report, result, saved, timing
 from support import command, evaluate, softmax
 

@@ -5,7 +5,7 @@ import jsonschema
 import pytest
 
 from hwbench import UsageError
-from hwbench.result_file import journal_path, json_schema, read_report, write_report
+from hwbench.results.file import journal_path, json_schema, read_report, write_report
 from made_up import invoke
 
 # Written by a real run. It stands for users' stored files, so it must never be edited.
@@ -32,7 +32,7 @@ def test_a_schema_1_file_still_opens():
 
 def test_the_published_schema_is_current_and_true(tmp_path):
     schema = json.loads(PUBLISHED.read_text())
-    assert schema == json_schema(), f"run: python -m hwbench.result_file > {PUBLISHED}"
+    assert schema == json_schema(), f"run: python -m hwbench.results.file > {PUBLISHED}"
     write_report(tmp_path / "again.json", read_report(SCHEMA_1))
     for path in (SCHEMA_1, tmp_path / "again.json"):
         jsonschema.validate(document := json.loads(path.read_text()), schema)

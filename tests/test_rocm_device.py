@@ -14,10 +14,10 @@ import pytest
 import torch
 
 from hwbench import Unavailable, UsageError
-from hwbench.opening import open_device
-from hwbench.plugins import registry
-from hwbench.settings import Settings
-from hwbench.timing.timers import EventTimer, ProfilerTimer
+from hwbench.core.settings import Settings
+from hwbench.plugins.opening import open_device
+from hwbench.plugins.registry import registry
+from hwbench.timing.timers import EventTimer, ProfilerTimer, timers_for
 from hwbench_rocm import runtime
 from support import write
 from toolchains import need
@@ -110,7 +110,7 @@ def test_a_chip_without_matrix_instructions_skips_the_hip_kernels(hip):
 
 
 def test_times_come_from_the_profiler_and_else_from_events(hip):
-    assert [type(timer) for timer in hip.device._timers()] == [ProfilerTimer, EventTimer]
+    assert [type(timer) for timer in timers_for(hip.device)] == [ProfilerTimer, EventTimer]
 
 
 def python(code, *arguments, **environment):

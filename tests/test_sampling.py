@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import hwbench
-from hwbench.settings import Tolerance
-from hwbench.suites import suite_cases
+from hwbench.core.settings import Tolerance
+from hwbench.core.suites import suite_cases
 from hwbench_references import sample
 from support import bench, evaluate
 

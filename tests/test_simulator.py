@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import hwbench
-from hwbench.plugins import registry
-from hwbench.suites import suite_cases
+from hwbench.core.suites import suite_cases
+from hwbench.plugins.registry import registry
 from support import bench, evaluate, softmax
 
 triton = pytest.importorskip("triton")

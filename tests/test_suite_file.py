@@ -1,10 +1,11 @@
 import pytest
 
 from hwbench import UsageError
-from hwbench.plan import Selection, plan
-from hwbench.plugins import registry
-from hwbench.settings import Settings, Tolerance
-from hwbench.suite_file import read_suite
+from hwbench.core.settings import Settings, Tolerance
+from hwbench.plan.selection import Selection
+from hwbench.plan.steps import plan
+from hwbench.plan.suite_file import read_suite
+from hwbench.plugins.registry import registry
 from support import write
 
 CLEAN = """\
@@ -100,7 +101,7 @@ def test_errors_give_the_file_the_line_and_the_nearest_name(read, old, new, mess
     ids=["range", "sweeps", "aliases"],
 )
 def test_too_many_cases_are_refused_before_any_is_made(read, monkeypatch, text):
-    monkeypatch.setattr("hwbench.suite_file.make_case", None)
+    monkeypatch.setattr("hwbench.plan.suite_file.resolve_case", None)
     with pytest.raises(UsageError, match="more than 100,000 cases"):
         read(text)
 

@@ -10,8 +10,8 @@ import torch
 from torch.nn import functional
 
 import hwbench
-from hwbench.plugins import registry
-from hwbench.verdict.problem import Problem
+from hwbench.plugins.registry import registry
+from hwbench.verify.problem import Problem
 from hwbench_portable.torch_kernels.image import swin_stage
 from hwbench_references import swin_stage as definition
 from support import bench, case_of, command, evaluate

@@ -46,13 +46,15 @@ class FakeDevice(Device):
         self.log.append("flush")
         self.launch(900, name="flush")
 
-    def _timers(self):
+    def timers(self):
         profiler = ProfilerTimer(self)
         profiler._marker = SimpleNamespace(bitwise_not_=lambda: self.launch(1, name="marker"))
         return [profiler, EventTimer(self)]
 
     def sampler(self):
-        return Sampler(self, clock=lambda: self.now_us / 1e6)
+        sampler = Sampler(self, clock=lambda: self.now_us / 1e6)
+        sampler.timers = self.timers()
+        return sampler
 
     def time(self, run, **options):
         return self.sampler().measure([Subject(run)], **options)[0]
@@ -105,12 +107,12 @@ def test_a_trace_that_lost_records_is_not_believed(device):
     whole = device.trace
     device.trace = lambda work: whole(work)[:-1]
     with pytest.raises(TimerUnavailable, match="markers"):
-        device._timers()[0].measure([Subject(lambda: device.launch(2))])
+        device.timers()[0].measure([Subject(lambda: device.launch(2))])
 
 
 def test_a_kernels_exception_is_not_taken_for_a_broken_profiler(device):
     with pytest.raises(ZeroDivisionError):
-        device._timers()[0].measure([Subject(lambda: 1 / 0)])
+        device.timers()[0].measure([Subject(lambda: 1 / 0)])
 
 
 def test_cold_and_warm_are_measured_apart(device):

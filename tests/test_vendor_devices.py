@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import hwbench
-from hwbench.bench import Bench
-from hwbench.opening import open_device
-from hwbench.plugins import registry
-from hwbench.settings import Settings
-from hwbench.timing.timers import Subject, TimerUnavailable
+from hwbench.core.settings import Settings
+from hwbench.plugins.opening import open_device
+from hwbench.plugins.registry import registry
+from hwbench.timing.timers import Subject, TimerUnavailable, timers_for
+from hwbench.worker.bench import Bench
 from hwbench_npu.chips import chip
 from npu_stand_in import VECTOR_CORE_FAULT, Npu
 from support import evaluate, softmax, write
@@ -88,7 +88,7 @@ def timers_of(npu):
     """The profiler and the events. The profiler's marker is a tensor, which the CPU has to hold."""
     device = opened("npu")
     device.torch_device = "cpu"
-    profiler, events = device._timers()
+    profiler, events = timers_for(device)
     profiler._marker = SimpleNamespace(bitwise_not_=lambda: npu.launch("Invert", 1500))
     return profiler, events
 

@@ -5,9 +5,9 @@ import os
 import pytest
 import torch
 
-from hwbench.plugins import registry
-from hwbench.suites import suite_cases
-from hwbench.verdict.problem import Problem
+from hwbench.core.suites import suite_cases
+from hwbench.plugins.registry import registry
+from hwbench.verify.problem import Problem
 from hwbench_rocm.programs import HipDevice
 from hwbench_rocm.simulator import host
 from hwbench_rocm.simulator.code_objects import cross_compiler

@@ -1,22 +1,22 @@
 """The best that a device was seen to do, measured once and kept on disk."""
 
 import hashlib
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import accumulate
-from pathlib import Path
 
 import numpy as np
 import torch
+from platformdirs import user_cache_path
 from pydantic import Field, ValidationError
 
-from hwbench.op import Input
-from hwbench.results import Record, replace_file
+from hwbench.core.files import replace_file
+from hwbench.core.op import Input
+from hwbench.results.records import Record
 from hwbench.timing.sampler import Sampler
 from hwbench.timing.timers import Subject
-from hwbench.verdict.inputs import generate
+from hwbench.verify.inputs import generate
 
 _BUDGET_S = 0.05
 # A probe that takes this long has shown its rate, and a larger one would only cost time.
@@ -29,16 +29,12 @@ class _Measured(Record):
     flop_per_us: dict[str, float] = Field(default_factory=dict)
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hwbench"
-
-
 class Ceilings:
     def __init__(self, sampler: Sampler) -> None:
         self._sampler, self._device = sampler, sampler.device
         identity = f"{self._device.name} {dict(self._device.details)} {torch.__version__}"
         key = hashlib.sha256(identity.encode()).hexdigest()[:16]
-        self._path = cache_folder() / f"ceilings-{key}.json"
+        self._path = user_cache_path("hwbench") / f"ceilings-{key}.json"
         try:
             self._measured = _Measured.model_validate_json(self._path.read_bytes())
         except (OSError, ValidationError):

@@ -7,10 +7,10 @@ from dataclasses import replace
 from functools import cached_property
 from statistics import median
 
-from hwbench.device import Clocks, Device
-from hwbench.results import Timing
+from hwbench.core.device import Clocks, Device
+from hwbench.results.records import Timing
 from hwbench.timing.stopping import LEAST_SAMPLES, drift, is_tight, median_interval
-from hwbench.timing.timers import Subject, Timer, TimerUnavailable
+from hwbench.timing.timers import Subject, Timer, TimerUnavailable, timers_for
 
 BUDGET_S = 0.5
 SETTLE_S = 0.25
@@ -27,7 +27,7 @@ class Sampler:
 
     @cached_property
     def timers(self) -> list[Timer]:
-        return self.device._timers()
+        return timers_for(self.device)
 
     def measure(
         self,
@@ -63,14 +63,13 @@ class Sampler:
 
         def warm() -> None:
             subject.prepare()
-            subject.finish(self._completed(subject.run()))
+            with subject.running():
+                returned = subject.run()
+                self.device.synchronize()
+            subject.finish(returned)
             subject.prepare()
 
         return replace(subject, prepare=cold if cache == "cold" else warm)
-
-    def _completed(self, returned: object) -> object:
-        self.device.synchronize()
-        return returned
 
     def _warm_up(self, calls: Sequence[Subject], settle: bool) -> tuple[list[list[float]], float]:
         """Also gives host times, which a profiler would inflate, and the length of a round."""
@@ -83,10 +82,12 @@ class Sampler:
             for call, times in zip(calls, host_us, strict=True):
                 call.prepare()
                 self.device.synchronize()
-                before = self.clock()
-                returned = call.run()
-                times.append((self.clock() - before) * 1e6)
-                call.finish(self._completed(returned))
+                with call.running():
+                    before = self.clock()
+                    returned = call.run()
+                    times.append((self.clock() - before) * 1e6)
+                    self.device.synchronize()
+                call.finish(returned)
                 del returned
             rounds.append(self.clock() - round_started)
             # The first rounds judge new outputs and may compile, which warms nothing up.

@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import torch
 
-if TYPE_CHECKING:
-    from hwbench.device import TorchDevice
-    from hwbench.external import ExternalDevice
+from hwbench.core.device import Device, TorchDevice
+from hwbench.core.external import ExternalDevice
 
 _SYNCHRONIZE_US = 50.0
 
@@ -24,6 +24,8 @@ class Subject:
     run: Callable[[], Any]
     prepare: Callable[[], object] = lambda: None
     finish: Callable[[Any], object] = lambda _: None
+    running: Callable[[], AbstractContextManager[object]] = nullcontext
+    """Entered around `run` and the wait for its work, before the clock starts."""
 
 
 class TimerUnavailable(Exception):
@@ -36,6 +38,15 @@ class Timer(Protocol):
 
     def measure(self, calls: Sequence[Subject]) -> list[float]:
         """Make the calls in order, and give the microseconds that each took."""
+
+
+def timers_for(device: Device) -> list[Timer]:
+    """The ways to time a call on this device, best first."""
+    if isinstance(device, TorchDevice):
+        return [ProfilerTimer(device), EventTimer(device)]
+    if isinstance(device, ExternalDevice) and device.clock_name:
+        return [DeviceClockTimer(device)]
+    return [WallTimer(device.synchronize)]
 
 
 class WallTimer:
@@ -71,10 +82,11 @@ def _by_difference(
     for call in calls:
         call.prepare()
         synchronize()
-        start = now_us()
-        returned = call.run()
-        synchronize()
-        times.append(now_us() - start)
+        with call.running():
+            start = now_us()
+            returned = call.run()
+            synchronize()
+            times.append(now_us() - start)
         call.finish(returned)
         del returned
     return times
@@ -127,8 +139,9 @@ class ProfilerTimer:
             call.prepare()
             mark()
             synchronize()
-            returned = call.run()
-            synchronize()
+            with call.running():
+                returned = call.run()
+                synchronize()
             mark()
             call.finish(returned)
             del returned
@@ -161,11 +174,12 @@ class EventTimer:
         for call in calls:
             call.prepare()
             self.device.synchronize()
-            start.record()
-            returned = call.run()
-            stream_done.record()
-            self.device.synchronize()
-            all_done.record()
+            with call.running():
+                start.record()
+                returned = call.run()
+                stream_done.record()
+                self.device.synchronize()
+                all_done.record()
             self.device.synchronize()
             this_stream, every_stream = (
                 start.elapsed_time(end) * 1000 for end in (stream_done, all_done)

@@ -5,15 +5,16 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import cycle
 
-from hwbench.device import Device
-from hwbench.errors import KernelFault
-from hwbench.external import ExternalDevice
-from hwbench.results import Timing
+from hwbench.core.device import Device
+from hwbench.core.errors import KernelFault
+from hwbench.core.external import ExternalDevice
+from hwbench.results.records import Timing
 from hwbench.timing.ceilings import Ceilings
 from hwbench.timing.sampler import Sampler
 from hwbench.timing.timers import Subject
-from hwbench.verdict.problem import Problem, size_in_bytes
-from hwbench.verdict.trial import Trial, in_context
+from hwbench.verify.problem import Problem
+from hwbench.verify.tensors import size_in_bytes
+from hwbench.verify.trial import Trial, in_context
 
 # Ceilings are measured, not proved, so a good kernel may pass one by a little.
 _IMPOSSIBLE = 0.75
@@ -48,6 +49,7 @@ def _subject(trial: Trial, draws: Iterator[int]) -> Subject:
     return Subject(
         prepare=lambda: trial.load(next(draws)),
         run=trial.call,
+        running=trial.running,
         finish=lambda returned: trial.accept(trial.outputs_of(returned)),
     )
 
@@ -84,7 +86,13 @@ class TrialTimer:
         if self._has_ceilings:
             self._set_floor(problem, timing)
         trial.load(1)
-        if (peak := self.device.peak_bytes(trial.call)) is not None:
+
+        def call() -> None:
+            with trial.running():
+                trial.call()
+                self.device.synchronize()
+
+        if (peak := self.device.peak_bytes(call)) is not None:
             timing.peak_extra_bytes = max(0, peak - trial.returned_bytes())
         return timing
 

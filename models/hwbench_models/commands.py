@@ -7,7 +7,6 @@ import typer
 from typer import Argument, Option
 
 import hwbench
-from hwbench.plugins import registry
 
 app = typer.Typer()
 
@@ -37,7 +36,7 @@ def parity(
         raise hwbench.UsageError("--mode, --target, --device and --unfused go with --backend")
     if write and backend is not None:
         raise hwbench.UsageError("--write uses the float64 references: leave out --backend")
-    registry().import_torch()
+    hwbench.import_torch()
     from hwbench_models.parity import command
 
     if write:
@@ -77,7 +76,7 @@ def train(
     top_p: Annotated[float, Option(metavar="X", help="1 keeps all.")] = 1.0,
 ) -> None:
     """Train a transformer on a backend's kernels, and judge its loss curve against float64."""
-    registry().import_torch()
+    hwbench.import_torch()
     from hwbench_models.training import Decoding, command
 
     usual_steps, usual_tokens = (3, 4) if mode == "sim" else (20, 32)

@@ -8,9 +8,7 @@ import torch
 from rich.text import Text
 from torch import Tensor
 
-from hwbench import KernelFault, OpenBackend, UsageError
-from hwbench.errors import describe
-from hwbench.terminal.output import line, plain, table
+from hwbench import KernelFault, OpenBackend, UsageError, print_line, print_table
 from hwbench_models.config import Config
 from hwbench_models.parity.bounds import Expected, Verdict, expectations
 from hwbench_models.parity.dump import (
@@ -33,7 +31,7 @@ def write(folder: Path, config_file: Path | None, seed: int) -> None:
     require_empty(folder)
     require_memory(config, config_file)
     write_dump(folder, random_dump(config, seed))
-    line(f"Wrote a dump to {folder}: float32 weights, and what they give in float64.")
+    print_line(f"Wrote a dump to {folder}: float32 weights, and what they give in float64.")
 
 
 def judge(folder: Path, backend: OpenBackend | None, fused: bool) -> int:
@@ -41,7 +39,9 @@ def judge(folder: Path, backend: OpenBackend | None, fused: bool) -> int:
     dump = read_dump(folder)
     if broken := [name for name, weight in dump.weights.items() if not weight.isfinite().all()]:
         for name in broken:
-            line(f"w_{name} failed: it holds NaN or infinity, so nothing can agree with it", "red")
+            print_line(
+                f"w_{name} failed: it holds NaN or infinity, so nothing can agree with it", "red"
+            )
         return 1
     expected = expectations(dump, References())
     failed = [_show("dump", dump.results, expected)]
@@ -50,13 +50,13 @@ def judge(folder: Path, backend: OpenBackend | None, fused: bool) -> int:
     if backend:
         simulated = ", simulated" if backend.mode == "sim" else ""
         title = f"{backend.name} kernels{simulated}, {'' if fused else 'un'}fused attention"
-        line("")
+        print_line("")
         try:
             results = evaluate(dump, backend.ops, backend.device, torch.float32, fused)
         except (NotImplementedError, AttributeError) as reason:
             raise UsageError(f"{backend.name} cannot run the model: {reason}") from None
         except (KernelFault, RuntimeError) as error:
-            line(f"{title}: failed: {describe(error)}", "red")
+            print_line(f"{title}: failed: {type(error).__name__}: {error}", "red")
             return 1
         failed.append(_show(title, results, expected))
     if any(failed):
@@ -72,31 +72,31 @@ def judge(folder: Path, backend: OpenBackend | None, fused: bool) -> int:
 def _show(title: str, results: Mapping[str, Tensor], expected: Mapping[str, Expected]) -> list[str]:
     """Prints one row for each tensor, and gives the names of those that failed."""
     verdicts = {name: each.judge(results[name]) for name, each in expected.items()}
-    line(f"{title} against float64", "bold")
-    table(
+    print_line(f"{title} against float64", "bold")
+    print_table(
         ["tensor", "shape", "status", "rel. L2 error", "err/bound", "at worst"],
         (_row(name, expected[name], verdict) for name, verdict in verdicts.items()),
     )
     failed = [name for name, verdict in verdicts.items() if verdict.reason]
     blurred = sum(each.is_blurred and name not in failed for name, each in expected.items())
     counts = f"{len(verdicts) - len(failed) - blurred} passed, {len(failed)} failed"
-    line(counts + (f", {blurred} inconclusive" if blurred else ""), "bold")
+    print_line(counts + (f", {blurred} inconclusive" if blurred else ""), "bold")
     if failed:
-        line(f"failed: {_listed(failed)}", "red")
+        print_line(f"failed: {_listed(failed)}", "red")
         if verdicts[failed[0]].reason.startswith("printed"):
-            line("Print at least six significant digits, as with %g or %e.")
+            print_line("Print at least six significant digits, as with %g or %e.")
         else:
             caveat = " Inconclusive tensors agree only within wide bounds." * bool(blurred)
-            line(_extent_of_agreement(list(verdicts), failed) + caveat)
+            print_line(_extent_of_agreement(list(verdicts), failed) + caveat)
     return failed
 
 
 def _row(name: str, expected: Expected, verdict: Verdict) -> list[str | Text]:
-    status = plain("inconclusive", "yellow") if expected.is_blurred else plain("passed", "green")
+    status = Text("inconclusive", "yellow") if expected.is_blurred else Text("passed", "green")
     return [
         name,
         "×".join(map(str, expected.value.shape)),
-        plain("failed", "red") if verdict.reason else status,
+        Text("failed", "red") if verdict.reason else status,
         f"{verdict.error:.1e}" if verdict.error < 1e6 else "",
         f"{verdict.ratio:,.2f}" if verdict.ratio < 1e9 else "∞" * math.isinf(verdict.ratio),
         verdict.reason,
@@ -123,13 +123,15 @@ def _extent_of_agreement(in_order: list[str], failed: list[str]) -> str:
 def _show_slips(dump: Dump, logits_wrong: bool) -> None:
     slips, whole = explanation(dump)
     if whole:
-        line(f"The whole dump is explained by {', and '.join(slips)}.", "bold yellow")
+        print_line(f"The whole dump is explained by {', and '.join(slips)}.", "bold yellow")
     elif slips and logits_wrong:
-        line(
+        print_line(
             f"The logits, but not all the rest, are explained by {', and '.join(slips)}.", "yellow"
         )
     else:
-        line(f"None of the {len(possible_slips(dump))} usual slips that could apply explains it.")
+        print_line(
+            f"None of the {len(possible_slips(dump))} usual slips that could apply explains it."
+        )
 
 
 def _listed(names: list[str]) -> str:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from hwbench import Device, UsageError
-from hwbench.errors import unknown
 from hwbench_models.config import Config
 from hwbench_models.parity.text import declared_shape, number, opened, read_numbers, write_numbers
 
@@ -52,7 +51,7 @@ def _setting(text: str, kinds: dict[str, Any]) -> tuple[str, float]:
     if not found:
         raise UsageError(f"expected `key value`, not {text[:40]!r}")
     if (key := found[1].lower()) not in kinds:
-        raise unknown("key", found[1], kinds)
+        raise UsageError.unknown("key", found[1], kinds)
     value = number(found[2])
     if not math.isfinite(value) or kinds[key](value) != value:
         kind = "whole" if kinds[key] is int else "finite"

@@ -10,9 +10,7 @@ import torch
 from rich.text import Text
 from torch import Tensor
 
-from hwbench import KernelFault, OpenBackend, UsageError
-from hwbench.errors import describe
-from hwbench.terminal.output import line, plain, table
+from hwbench import KernelFault, OpenBackend, UsageError, print_line, print_table
 from hwbench_models.config import Config
 from hwbench_models.parity.dump import read_config, require_memory
 from hwbench_models.training.corpus import Corpus, read_text, seeded
@@ -62,7 +60,7 @@ def train(
     trainer, config = job.trainer(backend), job.config
     trainer.decoding = decoding
     weights = sum(weight.numel() for weight in trainer.weights.values())
-    line(
+    print_line(
         f"{backend.name}{', simulated' * (backend.mode == 'sim')}: {weights:,} weights, "
         f"{config.batch}×{config.seq} tokens a step, a vocabulary of {config.vocab:,}",
         "bold",
@@ -71,7 +69,7 @@ def train(
     try:
         failure = _learn(job, backend, trainer, reference)
         if failure:
-            line(f"failed: {failure}", "bold red")
+            print_line(f"failed: {failure}", "bold red")
             return 1
         if tokens:
             _generate(job, backend, trainer, tokens)
@@ -81,14 +79,14 @@ def train(
         lacks_op = isinstance(error, AttributeError) and error.obj is backend.ops
         if lacks_op or isinstance(error, NotImplementedError):
             raise UsageError(f"{backend.name} cannot run the model: {error}") from None
-        line(f"failed: {describe(error)}", "bold red")
+        print_line(f"failed: {type(error).__name__}: {error}", "bold red")
         return 1
     judged = len(reference.values)
-    line(f"passed: it tracked the reference for {judged} of {job.steps} steps", "bold green")
+    print_line(f"passed: it tracked the reference for {judged} of {job.steps} steps", "bold green")
     if judged < min(job.steps, reference_steps):
-        line("After those, float32's own error could hide one of 1%.")
+        print_line("After those, float32's own error could hide one of 1%.")
     if judged < job.steps:
-        line("The later steps only had to stay finite, and not end far above the first.")
+        print_line("The later steps only had to stay finite, and not end far above the first.")
     return 0
 
 
@@ -135,13 +133,15 @@ def _learn(job: Job, backend: OpenBackend, trainer: Trainer, reference: Referenc
         row: list[str | Text] = [str(at + 1), f"{loss:.6f}", "", f"{norm:.4g}", ""]
         if at < len(ratios):
             row[2] = f"{reference.values[at, 0]:.6f}"
-            row[4] = plain(f"{ratios[at]:,.2f}", "red" * (ratios[at] > 1))
+            row[4] = Text(f"{ratios[at]:,.2f}", "red" * (ratios[at] > 1))
         rows.append([*row, str(transfers[at]), *([f"{rates[at]:,.0f}"] if rates else [])])
-    table(headers + ["tokens/s"] * bool(rates), rows)
+    print_table(headers + ["tokens/s"] * bool(rates), rows)
     if backend.mode == "sim":
-        line("Simulated on this CPU, so nothing is timed.")
+        print_line("Simulated on this CPU, so nothing is timed.")
     if backend.device == "cpu":
-        line("The tensors are on the host: transfers are the calls that would make one elsewhere.")
+        print_line(
+            "The tensors are on the host: transfers are the calls that would make one elsewhere."
+        )
     return failure
 
 
@@ -184,7 +184,9 @@ def _generate(job: Job, backend: OpenBackend, trainer: Trainer, count: int) -> N
     if again != tokens:
         raise KernelFault("the same seed then generated other tokens")
     require_each_strategy(trainer, job.config, prompt, count)
-    line("")
-    line(f"Generated {count} tokens, with {seen.count / count:.3g} host transfers a token{rate}")
-    line(f"prompt: {job.corpus.spelt(start.tolist())}")
-    line(f"then:   {job.corpus.spelt(tokens)}")
+    print_line("")
+    print_line(
+        f"Generated {count} tokens, with {seen.count / count:.3g} host transfers a token{rate}"
+    )
+    print_line(f"prompt: {job.corpus.spelt(start.tolist())}")
+    print_line(f"then:   {job.corpus.spelt(tokens)}")

@@ -1,0 +1,56 @@
+"""`hwbench.check`: one function, judged in the caller's own process."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from hwbench.core.command import command_line
+from hwbench.core.errors import UsageError
+from hwbench.core.settings import Settings
+from hwbench.core.signature import misfit
+from hwbench.plan.selection import Selection
+from hwbench.plugins.registry import registry
+from hwbench.results.records import BAD_STATUSES, Diagnosis, Report
+from hwbench.runner.steps import SHRINK_S
+
+
+def check_function(
+    function: Callable[..., Any], selection: Selection, settings: Settings
+) -> Report:
+    __tracebackhide__ = True
+    # Late, so that the selection has imported torch in the way that survives a bad extension.
+    from hwbench.worker.bench import Bench
+
+    if not callable(function):
+        raise UsageError(f"check takes a function, not {function!r}: to name a kernel, use run")
+    if len(selection.named_ops) != 1:
+        raise UsageError("check takes the name of one op")
+    (op,) = selection.named_ops
+    name = getattr(function, "__name__", type(function).__name__)
+    if reason := misfit(function, registry().op(op)):
+        raise UsageError(f"{name} has the wrong parameters: {reason}")
+    bench = Bench(settings)
+    bench.functions[op, name] = function
+    report = Report(environment=bench.environment())
+    for request in selection.requests(op, ["smoke", "edge"]):
+        case, tolerance = request.case, settings.tolerance or request.tolerance
+        bench.settings = replace(bench.settings, tolerance=tolerance)
+        result = bench.evaluate(case, name, timed=False)
+        report.results.append(result)
+        if result.status not in BAD_STATUSES:
+            continue
+        diagnosis = result.diagnosis = result.diagnosis or Diagnosis()
+        if result.status == "failed":
+            diagnosis.smallest_case, conditions = bench.shrink(case, name, SHRINK_S)
+            diagnosis.where += conditions
+        if inspect.isfunction(function) and function.__globals__.get(name) is function:
+            kernel = f"{inspect.getfile(inspect.unwrap(function))}:{name}"
+            diagnosis.rerun = command_line(bench.settings, kernel=[kernel], case=[case.id])
+        else:
+            diagnosis.rerun = f"the same call with case={case.id!r}"
+        raise AssertionError(result.failure_text())
+    if report.exit_status:
+        reasons = "; ".join(dict.fromkeys(result.reason for result in report.results))
+        raise AssertionError(f"nothing was checked: {reasons or 'no case was selected'}")
+    return report

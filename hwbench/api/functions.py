@@ -1,0 +1,176 @@
+"""The Python interface. Imports are late, so that `import hwbench` does not load torch."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hwbench.api.interface import OpenBackend
+from hwbench.core.errors import UsageError
+from hwbench.core.lists import flattened, substituted
+from hwbench.core.settings import DEFAULT_TIMEOUT_S, Settings, Tolerance
+from hwbench.plugins.opening import place
+from hwbench.plugins.registry import registry
+
+if TYPE_CHECKING:
+    from rich.text import Text
+
+    from hwbench.results.records import Report
+
+
+def run(
+    *,
+    backend: str | None = None,
+    mode: str = "device",
+    target: str | None = None,
+    device: int | str | Sequence[int] | None = None,
+    op: str | Sequence[str] = (),
+    case: str | Sequence[str] = (),
+    suite: str | Sequence[str] = (),
+    gguf: str | Sequence[str] = (),
+    kernel: str | Sequence[str] = (),
+    test: str = "all",
+    cache: str = "cold",
+    bitwise: bool = False,
+    rtol: float | None = None,
+    atol: float | None = None,
+    seed: int = 0,
+    timeout: float = DEFAULT_TIMEOUT_S,
+    replicate: bool = False,
+    jobs: int | None = None,
+    ray: str | None = None,
+    accelerator_type: str | Sequence[str] = (),
+    resume: bool = False,
+    capture: str | os.PathLike[str] | None = None,
+    json: str | os.PathLike[str] | None = None,
+    html: str | os.PathLike[str] | None = None,
+    markdown: str | os.PathLike[str] | None = None,
+    csv: str | os.PathLike[str] | None = None,
+    junit: str | os.PathLike[str] | None = None,
+) -> Report:
+    """Do what `hwbench run` does with the same options. Raises `UsageError` for bad ones."""
+    from hwbench.report.outputs import Outputs
+    from hwbench.runner.placement import placed
+    from hwbench.runner.protocol import execute
+
+    tolerance = Tolerance.given(rtol, atol)
+    settings = Settings(backend, mode, target, None, test, cache, seed, timeout, tolerance, bitwise)
+    settings = settings.capturing(capture)
+    placement = placed(settings, device, replicate, jobs, ray, accelerator_type)
+    outputs = Outputs.given(json=json, html=html, markdown=markdown, csv=csv, junit=junit)
+    return execute(
+        settings,
+        placement,
+        outputs,
+        op=op,
+        case=case,
+        suite=suite,
+        kernel=kernel,
+        gguf=gguf,
+        resume=resume,
+    )
+
+
+def check(
+    op: str,
+    function: Callable[..., Any],
+    *,
+    backend: str | OpenBackend | None = None,
+    mode: str | None = None,
+    target: str | None = None,
+    device: int | None = None,
+    case: str | Sequence[str] = (),
+    suite: str | Sequence[str] = (),
+    rtol: float | None = None,
+    atol: float | None = None,
+    seed: int = 0,
+) -> Report:
+    """Raise `AssertionError`, with the diagnosis, unless `function` implements `op`.
+
+    It tries `smoke` and `edge` by default, and times nothing. The function runs in this process, so
+    it may be any callable and a debugger can stop in it; a hard crash or a hang is not contained.
+    """
+    __tracebackhide__ = True
+    from hwbench.api.checking import check_function
+    from hwbench.plan.selection import Selection
+
+    if backend is None or isinstance(backend, str):
+        where = place(backend, mode, target, device)
+    else:
+        where = backend._settings
+    settings = replace(where, test="precision", seed=seed, tolerance=Tolerance.given(rtol, atol))
+    return check_function(function, Selection(op, case, suite), settings)
+
+
+def reference(op: str, /, **arguments: Any) -> Any:
+    """The op's output in float64, or a tuple of its outputs if it has several."""
+    definition = registry().op(op)
+    if set(arguments) != set(definition.argument_names):
+        raise UsageError(
+            f"{op} takes {', '.join(definition.argument_names)}, not {', '.join(arguments)}"
+        )
+    from torch import Tensor
+
+    wide = {
+        name: value.double()
+        for name, value in flattened(arguments).items()
+        if isinstance(value, Tensor) and value.is_floating_point()
+    }
+    return definition.reference(**substituted(arguments, wide))
+
+
+def open_backend(
+    name: str | None = None,
+    *,
+    mode: str | None = None,
+    target: str | None = None,
+    device: int | None = None,
+) -> OpenBackend:
+    """Open a device in this process. `.ops.NAME(...)` then calls its preferred kernel."""
+    return OpenBackend(place(name, mode, target, device))
+
+
+def conformance(
+    *,
+    backend: str | None = None,
+    mode: str | None = None,
+    op: str | Sequence[str] = (),
+    suite: str | Sequence[str] = ("smoke", "edge"),
+    kernel: str | Sequence[str] = (),
+) -> Callable[..., None]:
+    """A pytest test for each kernel on each case: `test_all = hwbench.conformance(backend="x")`."""
+    from hwbench.api.conforming import Suite, conformance_test
+    from hwbench.plan.selection import Selection
+
+    return conformance_test(Suite(backend, mode, Selection(op, (), suite, kernel)))
+
+
+def import_torch() -> None:
+    """Import torch in a way that survives a vendor's broken extension, which `doctor` names."""
+    registry().import_torch()
+
+
+def print_line(text: str, style: str = "") -> None:
+    """Print as hwbench's commands do: control characters are shown, and markup is not obeyed."""
+    from hwbench.report.terminal.output import line
+
+    line(text, style)
+
+
+def print_table(headers: Iterable[str], rows: Iterable[Iterable[str | Text]]) -> None:
+    """A table, as safe as `print_line`. A cell that is a rich `Text` keeps its style."""
+    from hwbench.report.terminal.output import table
+
+    table(headers, rows)
+
+
+def record(path: str | os.PathLike[str] = "suite.yaml") -> AbstractContextManager[None]:
+    """Watch the PyTorch code in the `with` block, and write the suite of the shapes it used."""
+    registry().import_torch()
+    from hwbench.api.recording import recording
+
+    return recording(Path(path))

@@ -1,0 +1,114 @@
+"""The common op interface: `backend.ops.rms_norm(x=x, weight=w, eps=1e-6)` on any device."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+from hwbench.core.backend import Kernel
+from hwbench.core.device import Device
+from hwbench.core.errors import Declined, Unavailable, UsageError, unknown
+from hwbench.core.lists import flattened, substituted
+from hwbench.core.op import Op
+from hwbench.core.parameters import make_case
+from hwbench.core.phases import is_decline
+from hwbench.core.settings import Settings
+from hwbench.core.signature import fills_outputs
+from hwbench.plugins.opening import open_device
+from hwbench.plugins.registry import registry
+
+
+class OpenBackend:
+    name: str
+    mode: str
+    device: str
+    """The torch device on which arguments must lie."""
+
+    def __init__(self, settings: Settings) -> None:
+        backend, device = open_device(settings)
+        self._settings = replace(settings, backend=backend.name)
+        self.name, self.mode, self.device = backend.name, settings.mode, device.torch_device
+        kernels = [k for k in registry().kernels(backend) if k.simulated or not settings.simulated]
+        self.ops = Ops(device, kernels[::-1])
+
+
+class Ops:
+    """One attribute for each op. A call goes to the first kernel that does not decline it."""
+
+    def __init__(self, device: Device, preferred_first: list[Kernel]) -> None:
+        self._device = device
+        self._kernels = [kernel for kernel in preferred_first if kernel.by_default]
+
+    def __dir__(self) -> list[str]:
+        return sorted({kernel.op for kernel in self._kernels})
+
+    def __getattr__(self, op: str) -> Callable[..., Any]:
+        if op.startswith("_") or op not in dir(self):
+            raise AttributeError(str(unknown("op", op, dir(self))))
+        kernels = [kernel for kernel in self._kernels if kernel.op == op]
+        definition = registry().op(op)
+        names = definition.argument_names
+
+        @cache
+        def load(kernel: Kernel) -> Callable[..., Any] | Unavailable:
+            try:
+                function = kernel.load(self._device)
+            except Unavailable as missing:
+                return missing
+            fills = fills_outputs(function, definition)
+            return partial(_called, self._device, definition, function, fills)
+
+        def call(*positional: Any, **arguments: Any) -> Any:
+            if positional or arguments.keys() != set(names):
+                raise UsageError(f"{op} takes the keywords {', '.join(names)}")
+            declined = []
+            for kernel in kernels:
+                function = load(kernel)
+                if isinstance(function, Unavailable):
+                    declined.append(f"{kernel.name}: {function}")
+                    continue
+                try:
+                    with self._device.observe():
+                        return function(**arguments)
+                except (NotImplementedError, Declined) as reason:
+                    if not (isinstance(reason, Declined) or is_decline(reason)):
+                        raise
+                    declined.append(f"{kernel.name}: {reason}")
+            raise NotImplementedError(f"no {op} kernel takes this call ({'; '.join(declined)})")
+
+        setattr(self, op, call)
+        return call
+
+
+def _called(
+    device: Device, op: Op, function: Callable[..., Any], fills: bool, /, **arguments: Any
+) -> Any:
+    """The kernel's outputs, whether it returns them or fills them."""
+    if fills:
+        arguments = {**_empty_outputs(op, arguments), **arguments}
+    sent = device._send(arguments)
+    returned = device._fetch(arguments, sent, function(**sent))
+    if not fills:
+        return returned
+    outputs = tuple(arguments[name] for name in op.output_names)
+    return outputs[0] if len(outputs) == 1 else outputs
+
+
+def _empty_outputs(op: Op, arguments: dict[str, Any]) -> dict[str, Any]:
+    import torch
+
+    from hwbench.verify.tensors import as_tuple
+
+    tensors = {n: value for n, value in flattened(arguments).items() if torch.is_tensor(value)}
+    floats = [tensor for tensor in tensors.values() if tensor.is_floating_point()]
+    like = (floats or list(tensors.values()))[0]
+    shapes = op.reference(**substituted(arguments, {n: t.to("meta") for n, t in tensors.items()}))
+    specs = op.outputs(make_case(op, {"dtype": like.dtype} if floats else {}))
+
+    def empty(spec: Any, shaped: Any) -> Any:
+        if isinstance(spec, list):
+            return [empty(spec[0], item) for item in shaped]
+        return like.new_empty(shaped.shape, dtype=getattr(torch, spec.dtype))
+
+    results = as_tuple(shapes) if len(specs) > 1 or isinstance(shapes, tuple) else [shapes]
+    return dict(zip(specs, map(empty, specs.values(), results), strict=True))

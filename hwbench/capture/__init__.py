@@ -1,0 +1,1 @@
+"""Saves a call, and replays it. docs/replay.md describes the format."""

@@ -1,0 +1,77 @@
+"""Writes a failing case into its folder. It runs in the worker."""
+
+import shlex
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+from safetensors.torch import save_file
+
+from hwbench.capture.folders import MANIFEST
+from hwbench.capture.manifest import VERSION
+from hwbench.capture.manifest_file import read_manifest
+from hwbench.capture.problems import roles, rounded_reference
+from hwbench.core.errors import UsageError
+from hwbench.core.files import replace_file
+from hwbench.core.lists import whole_name
+from hwbench.core.parameters import make_case
+from hwbench.core.settings import Settings
+from hwbench.core.text import visible
+from hwbench.results.records import Result
+from hwbench.verify.problem import Problem
+from hwbench.verify.tensors import size_in_bytes
+
+_INPUTS, _EXPECTED = "inputs.safetensors", "expected.safetensors"
+# Left free for the run's own results.
+SPARE_BYTES = 256 << 20
+
+
+def save(problem: Problem, draw: int, result: Result, settings: Settings, folder: Path) -> None:
+    needed = size_in_bytes([*problem.inputs.values(), *problem.judged.values()])
+    if needed + SPARE_BYTES > shutil.disk_usage(folder).free:
+        raise UsageError(f"it would leave under {SPARE_BYTES >> 20} MiB free in {folder.parent}")
+    inputs = {name: tensor.cpu().contiguous() for name, tensor in problem.values(draw).items()}
+    for name, tensors in ((_INPUTS, inputs), (_EXPECTED, rounded_reference(problem, draw))):
+        save_file(tensors, folder / name)
+        # safetensors makes files that only their owner can read.
+        (folder / name).chmod(folder.stat().st_mode & 0o666)
+
+    buffers: dict[str, dict[str, Any]] = {}
+    for name, (role, spec) in roles(problem).items():
+        buffers[name] = {"role": role, "dtype": spec.dtype, "shape": list(spec.shape)}
+        buffers[name] |= {"file": _INPUTS} if role != "output" else {}
+        buffers[name] |= {"expected": _EXPECTED} if role != "input" else {}
+    # Weights from a model's file are among the saved inputs, so the replay does without that file.
+    parameters = {n: v for n, v in problem.case.parameters.items() if n not in ("gguf", "tensor")}
+    fields = {
+        "version": VERSION,
+        "case": make_case(problem.op, parameters).id,
+        "seed": problem.seed,
+        "draw": draw,
+        "kernel": result.kernel,
+        **(vars(settings.tolerance) if settings.tolerance else {}),
+        "buffers": buffers,
+    }
+    comments = "".join(f"# {visible(line)}\n" for line in _story(problem, result, settings))
+    # Last, so that a folder with a manifest is whole.
+    replace_file(
+        folder / MANIFEST,
+        comments + yaml.safe_dump(fields, sort_keys=False, default_flow_style=None),
+    )
+    # A case past the format's limits is better refused now than on the other machine.
+    read_manifest(folder)
+
+
+def _story(problem: Problem, result: Result, settings: Settings) -> Iterator[str]:
+    """For people. The case id is what settles the scalars and the layouts."""
+    yield f"{result.status} on {problem.device.name}: {result.reason[:1000]}"
+    words = ["hwbench", "replay", "DIR", "--kernel", result.kernel, "--backend", result.backend]
+    words += ["--mode", "sim"] if settings.simulated else []
+    yield shlex.join(words + (["--target", settings.target] if settings.target else []))
+    tensors = set(map(whole_name, problem.inputs))
+    yield from (f"{n} = {value!r}" for n, value in problem.arguments.items() if n not in tensors)
+    if problem.case["layout"] != "contiguous":
+        for name in problem.inputs:
+            yield f"{name} has the strides {list(problem.placement(name).strides)}"

@@ -1,1 +1,0 @@
-"""Saves failing cases, and replays them and the buffers that other programs dump."""

@@ -1,0 +1,1 @@
+"""Two sets of results, and whether their difference is more than noise."""

@@ -1,1 +1,0 @@
-"""Sets two sets of results against each other."""

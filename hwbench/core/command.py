@@ -1,0 +1,25 @@
+"""Spells out the command line that repeats a run."""
+
+import shlex
+from collections.abc import Iterable, Sequence
+
+from hwbench.core.settings import Settings
+
+
+def command_line(settings: Settings, **selected: Sequence[str]) -> str:
+    """`selected` gives the values of each repeatable option, such as `case=[...]`."""
+    words = ["hwbench", "run"]
+    for name, value in vars(settings).items():
+        # Like the files for results, the folder for captures is no part of what is repeated.
+        if value == getattr(Settings, name) or name == "capture":
+            continue
+        if name == "tolerance":
+            words += _options(vars(value).items())
+        else:
+            words += [f"--{name}"] if value is True else _options([(name, value)])
+    words += _options((name, value) for name, values in selected.items() for value in values)
+    return shlex.join(words)
+
+
+def _options(pairs: Iterable[tuple[str, object]]) -> list[str]:
+    return [word for name, value in pairs for word in (f"--{name}", str(value))]

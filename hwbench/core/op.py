@@ -1,0 +1,180 @@
+"""What a plugin states about an op. The host derives inputs, bounds and edge cases from it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from hwbench.core.case import Case
+from hwbench.core.dtypes import FLOAT_DTYPES
+from hwbench.core.lists import flattened, whole_name
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# A tuple lists the choices, default first. Anything else is the default, and sets the type.
+Option = bool | int | float | str | tuple[str, ...]
+
+LAYOUTS = ("contiguous", "transposed", "sliced", "strided", "misaligned", "far")
+VALUES = ("normal", "large", "tiny", "offset", "constant", "tied", "nan")
+
+
+@dataclass(frozen=True)
+class Output:
+    """A tensor that the op produces. One that is named like an input is changed in place."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    unspecified: tuple[int, ...] = field(default=(), kw_only=True)
+    """Positions along the last axis that may hold anything, and are never compared."""
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Input(Output):
+    """A tensor that the op reads."""
+
+    values: str | Callable[[Tensor, Tensor], Tensor] = "normal"
+    """A choice of the `values` parameter, or a function of normal draws and their flat indices."""
+    slack: float = 0.0
+    """The relative error with which a kernel may read it, as when a case allows TF32."""
+    elements_read: int | None = None
+    """How many of its elements a kernel has to read, if not all. It sets the floor."""
+    made_by: Callable[[Callable[[Input], Tensor]], Tensor] | None = field(
+        default=None, kw_only=True
+    )
+    """Replaces `values` where elements depend on one another, as in a permutation or a packed
+    record. It makes the whole tensor, and is given a function that draws any other `Input`."""
+
+
+def gradient_of(name: str) -> str:
+    return f"grad_{name}"
+
+
+def in_float32(value: Tensor) -> Tensor:
+    """For a reference: kernels must not round this to the storage dtype any further.
+
+    Nor may they round what is computed from such values alone. The value itself is unchanged.
+    """
+    marked = value.clone()
+    if hasattr(marked, "stored_as"):
+        import torch
+
+        marked.stored_as = torch.float32
+    return marked
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Op:
+    """A named function, with everything needed to judge an implementation of it."""
+
+    name: str
+    summary: str
+    sizes: Mapping[str, int]
+    """The parameters that set shapes, with their defaults."""
+    options: Mapping[str, Option] = field(default_factory=dict)
+    """Other parameters. The host adds `dtype`, `values` and `layout` unless they are given."""
+    extra_values: Sequence[str] = ()
+    """Further choices of `values`, which `arguments` must turn into functions."""
+    arguments: Callable[[Case], Mapping[str, Any]]
+    """The kernel's keyword arguments, with an `Input` for each tensor. One may be a list."""
+    outputs: Callable[[Case], Mapping[str, Any]]
+    """An `Output` for each, or a list of them."""
+    reference: Callable[..., Any]
+    """The definition, in torch operations that change nothing in place. It is given float64."""
+    answer: Callable[..., Mapping[str, tuple[Tensor, Tensor | float]]] | None = None
+    """For an op whose bound cannot be derived from its reference. It takes the kernel's arguments,
+    and gives each output's right values and their largest errors. An error of 0 means bit for bit.
+    Where several answers are right, it names the outputs as parameters too, and gives the answer
+    nearest to the kernel's, or raises `KernelFault`. They are None if there is no kernel."""
+    random_input: str | None = None
+    """The input that is a kernel's only source of randomness. The outputs must repeat while it
+    stays, and change with it. The second is judged in cases whose other inputs are not random."""
+    differentiable: bool = False
+    """Whether the op has a `grad` parameter."""
+    independent_axes: Sequence[Mapping[str, int]] = ()
+    """Where a large case may be cut into chunks: `[{"x": 0, "y": 0}]` says that row i of y needs
+    only row i of x. An input that is not named goes whole to each chunk; an output is summed."""
+    shared_by_chunks: Callable[..., Mapping[str, Any]] | None = None
+    """Further keywords for the reference, worked out from the whole of the arguments."""
+    largest_intermediate: Callable[[Case], int] | None = None
+    """The elements of the reference's largest tensor, if that is no input or output."""
+    flops: Callable[[Case], int]
+    matrix_dtype: Callable[[Case], str] | None = None
+    """For a matrix product: the dtype (or "tf32") whose matrix rate limits it."""
+    suites: Mapping[str, Sequence[Mapping[str, Any]]]
+    """The parameters of the cases in `smoke` and `models`, and of the op's own `edge` cases.
+    An edge case that gives no size is tried at odd, round and long ones."""
+    edge_sizes: Mapping[str, Sequence[int]]
+    """Awkward values of each size. The first ones, and the largest, carry layouts and values."""
+    mutants: Sequence[Callable[..., Any]]
+    """Plausible wrong kernels, which the cases and the bound must reject."""
+    variants: Sequence[Callable[..., Any]]
+    """Right kernels that round in different ways, which they must accept."""
+    invalid: Callable[[Case], str | None] | None = None
+    """Why these parameters make no sense together, if they do not."""
+    recorded_from: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
+    """For `hwbench.record`. Keys are torch functions, or endings of module class names. Values take
+    the function's arguments, or the module and its output. They give a case's parameters or a list
+    of such, or raise `NotImplementedError`."""
+    from_gguf: Callable[[int, int, int], Mapping[str, Any]] | None = None
+    """Lets the first input be a matrix from a GGUF file, whose rows the first size counts. From its
+    ggml type id, rows and row length, this gives parameters or raises `NotImplementedError`."""
+
+    in_float32 = staticmethod(in_float32)
+
+    @cached_property
+    def defaults(self) -> dict[str, Any]:
+        return {**self.sizes, **_defaults(self.all_options)}
+
+    @cached_property
+    def all_options(self) -> dict[str, Option]:
+        return {**self._own_options, "only": ("all", *self.tensor_shapes)}
+
+    @cached_property
+    def type_options(self) -> tuple[str, ...]:
+        """Those that say how the data is stored. Formats take the place of a fixed dtype."""
+        formats = tuple(name for name in self.options if name.rpartition("_")[2] == "format")
+        dtypes = self._own_options["dtype"]
+        fixed = isinstance(dtypes, tuple) and len(dtypes) == 1
+        return formats if formats and fixed else ("dtype", *formats)
+
+    @cached_property
+    def _own_options(self) -> dict[str, Option]:
+        values = (*VALUES, *self.extra_values)
+        common: dict[str, Option] = {"dtype": FLOAT_DTYPES, "values": values, "layout": LAYOUTS}
+        gradients = {"grad": False} if self.differentiable else {}
+        stored = {"gguf": "", "tensor": ""} if self.from_gguf else {}
+        return {**common, **self.options, **gradients, **stored}
+
+    @cached_property
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of what a kernel reads in the default case, incoming gradients included."""
+        case = Case(self.name, self.name, {**self.sizes, **_defaults(self._own_options)})
+        given = flattened(self.arguments(case))
+        specs = {whole_name(n): spec for n, spec in given.items() if isinstance(spec, Input)}
+        incoming = self.outputs(case) if self.differentiable else {}
+        return {
+            **{name: spec.shape for name, spec in specs.items()},
+            **{gradient_of(name): spec.shape for name, spec in incoming.items()},
+        }
+
+    @cached_property
+    def argument_names(self) -> list[str]:
+        return list(self.arguments(Case(self.name, self.name, self.defaults)))
+
+    @cached_property
+    def output_names(self) -> list[str]:
+        return list(self.outputs(Case(self.name, self.name, self.defaults)))
+
+
+def _defaults(options: Mapping[str, Option]) -> dict[str, Any]:
+    return {
+        name: given[0] if isinstance(given, tuple) else given for name, given in options.items()
+    }

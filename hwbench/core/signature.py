@@ -1,0 +1,34 @@
+"""Works out from a kernel's signature how it is to be called."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from hwbench.core.op import Op
+
+
+def fills_outputs(function: Callable[..., Any], op: Op) -> bool:
+    """Whether the function names outputs as parameters, and so receives them allocated."""
+    parameters = _signature(function).parameters
+    return any(name in parameters for name in op.output_names if name not in op.argument_names)
+
+
+def misfit(function: Callable[..., Any], op: Op) -> str | None:
+    """Why the function cannot be called as this op, if it cannot."""
+    names = op.argument_names + (op.output_names if fills_outputs(function, op) else [])
+    try:
+        _signature(function).bind(**dict.fromkeys(names))
+    except TypeError as error:
+        return (
+            f"{op.name} calls it with the keywords {', '.join(op.argument_names)}, "
+            f"and with {', '.join(op.output_names)} to fill if it names them ({error})"
+        )
+    return None
+
+
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(function)
+    except ValueError:
+        # A compiled extension's function has none, so the call itself has to tell.
+        return inspect.signature(lambda **_: None)

@@ -1,1 +1,0 @@
-"""Gets a plan done on one device or many, on this machine or on a Ray cluster."""

@@ -1,0 +1,129 @@
+"""Finds the tensors in a GGUF file, and reads their bytes."""
+
+import math
+import struct
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader, GGUFValueType, ReaderField
+from numpy.typing import NDArray
+
+from hwbench.core.errors import UsageError, describe
+
+MOST_ENTRIES = 100_000
+_MOST_STRINGS = 10_000_000
+_MOST_DIMENSIONS = 4
+# The package's size for Q8_1 is wrong.
+_BLOCKS = {int(kind): block for kind, block in GGML_QUANT_SIZES.items() if kind.name != "Q8_1"}
+_NAMES = {int(kind): kind.name for kind in GGMLQuantizationType}
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """`matrices` of [rows, k], back to back. A layer's experts are stored as one such tensor."""
+
+    path: Path
+    name: str
+    ggml_id: int
+    matrices: int
+    rows: int
+    k: int
+    offset: int
+
+    @property
+    def format(self) -> str:
+        return _NAMES.get(self.ggml_id, f"ggml type {self.ggml_id}")
+
+    def require_bytes(self, count: int) -> None:
+        if (missing := self.offset + count - stamp(self.path)[0]) > 0:
+            raise UsageError(
+                f"{self.path} is truncated: it ends {missing:,} bytes before {self.name} does"
+            )
+
+    def read(self, count: int) -> NDArray[np.uint8]:
+        self.require_bytes(count)
+        return np.fromfile(self.path, np.uint8, count, offset=self.offset)
+
+
+def stamp(path: Path) -> tuple[int, int]:
+    """The file's size, and when it was changed."""
+    try:
+        status = path.stat()
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+    return status.st_size, status.st_mtime_ns
+
+
+def tensors_in(path: Path) -> dict[str, StoredTensor]:
+    return _tensors_in(path, stamp(path))
+
+
+@lru_cache(maxsize=16)
+def _tensors_in(path: Path, _: tuple[int, int]) -> dict[str, StoredTensor]:
+    try:
+        if not path.is_file():
+            raise UsageError(f"{path} is not a file")
+        with path.open("rb") as file:
+            if file.read(4) != b"GGUF":
+                raise UsageError(f"{path} is not a GGUF file: it does not start with GGUF")
+        header = _Header(path)
+    except UsageError:
+        raise
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except (EOFError, struct.error, OverflowError):
+        raise UsageError(f"{path} is truncated: it ends within its header") from None
+    except (ValueError, KeyError, RecursionError) as error:
+        raise UsageError(
+            f"{path} has a GGUF header that cannot be read ({describe(error)})"
+        ) from None
+    tensors = {}
+    for field in header.described:
+        dims, ggml_id, offset = (part.tolist() for part in field.parts[3:])
+        if len(dims) > _MOST_DIMENSIONS or field.name in tensors:
+            raise UsageError(f"{path}: {field.name} is there twice, or has over four dimensions")
+        sizes: list[int] = [*dims, 1, 1]
+        k, rows, *outer = sizes
+        start = int(header.data_offset) + offset[0]
+        tensor = StoredTensor(path, field.name, ggml_id[0], math.prod(outer), rows, k, start)
+        values, size = _BLOCKS.get(tensor.ggml_id, (1, 0))
+        tensor.require_bytes(tensor.matrices * rows * (k // values) * size)
+        tensors[field.name] = tensor
+    return tensors
+
+
+class _Header(GGUFReader):
+    """The package's reader would refuse a whole file for one format that it does not know, read
+    past the end of a short one, and take seconds over a vocabulary. These methods are private."""
+
+    def _build_tensors(self, start_offs: int, fields: list[ReaderField]) -> None:
+        self.described = fields
+
+    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
+        if offset + np.dtype(dtype).itemsize * int(count) > len(self.data):
+            raise EOFError
+        return super()._get(offset, dtype, count, override_order)
+
+    def _build_fields(self, offs: int, count: int) -> int:
+        if self.byte_order != "I":
+            raise ValueError("it is big-endian, and the blocks must be little-endian")
+        if max(count, self.fields["GGUF.tensor_count"].contents()) > MOST_ENTRIES:
+            raise ValueError(f"it claims over {MOST_ENTRIES:,} tensors or keys")
+        return super()._build_fields(offs, count)
+
+    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+        if raw_type != GGUFValueType.ARRAY:
+            return super()._get_field_parts(orig_offs, raw_type)
+        data, end = self.data.data, orig_offs + 12
+        kind, count = struct.unpack_from("<IQ", data, orig_offs)
+        if scalar := self.gguf_scalar_to_np.get(GGUFValueType(kind)):
+            end += count * np.dtype(scalar).itemsize
+        elif kind != GGUFValueType.STRING or count > _MOST_STRINGS:
+            raise ValueError(f"an array holds arrays, or over {_MOST_STRINGS:,} strings")
+        else:
+            for _ in range(count):
+                end += 8 + struct.unpack_from("<Q", data, end)[0]
+        return end - orig_offs, [], [], [GGUFValueType.ARRAY]

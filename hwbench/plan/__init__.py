@@ -1,0 +1,1 @@
+"""From what the user named to the cases to run, each with its kernels."""

@@ -1,0 +1,1 @@
+"""The hooks, the discovery of plugins, and the opening of their devices."""

@@ -1,0 +1,69 @@
+"""Opens the device that the settings ask for. Nothing falls back silently."""
+
+from contextvars import ContextVar
+
+from hwbench.core.backend import Backend
+from hwbench.core.device import Device
+from hwbench.core.errors import Unavailable, UsageError, describe, unknown
+from hwbench.core.settings import Settings
+from hwbench.plugins.registry import registry
+
+DEFAULT_PLACE: ContextVar[Settings | None] = ContextVar("place", default=None)
+"""The backend and mode that pytest has chosen for the running test."""
+
+
+def place(name: str | None, mode: str | None, target: str | None, device: int | None) -> Settings:
+    """Where to run, with pytest's choice for whatever the caller left open."""
+    default = DEFAULT_PLACE.get()
+    if default and name in (None, default.backend):
+        name, mode = default.backend, mode or default.mode
+    return Settings(name, mode or "device", target, device)
+
+
+def open_device(settings: Settings) -> tuple[Backend, Device]:
+    registry().import_torch()
+    backend = named_backend(settings)
+    if backend is None:
+        return _present_device(settings.device)
+    if settings.simulated:
+        targets = {target.lower(): target for target in backend.targets}
+        target = settings.target or backend.targets[0]
+        if target.lower() not in targets:
+            raise unknown(f"{backend.name} target", target, backend.targets)
+        return backend, backend.simulate(targets[target.lower()])
+    try:
+        return backend, try_open(backend, settings.device)
+    except Unavailable as error:
+        hint = ". To check kernels without one, use --mode sim" if backend.targets else ""
+        raise Unavailable(f"no {backend.name} device: {error}{hint}") from None
+
+
+def named_backend(settings: Settings) -> Backend | None:
+    backend = registry().backend(settings.backend) if settings.backend is not None else None
+    if settings.simulated and not (backend and backend.targets):
+        simulators = [name for name, found in registry().backends.items() if found.targets]
+        raise UsageError(f"--mode sim needs a --backend with a simulator: {', '.join(simulators)}")
+    return backend
+
+
+def try_open(backend: Backend, index: int | None) -> Device:
+    try:
+        return backend.open(index)
+    except UsageError:
+        raise
+    except Exception as error:
+        raise Unavailable(describe(error)) from error
+
+
+def _present_device(index: int | None) -> tuple[Backend, Device]:
+    for backend in sorted(registry().backends.values(), key=lambda b: not b.accelerator):
+        try:
+            device = try_open(backend, None if index is None else 0)
+        except Unavailable as error:
+            # A backend that raises something else may well have a device, so the run says so.
+            if error.__cause__:
+                registry().problems[f"backend {backend.name}"] = str(error)
+            continue
+        # Only now the index: a wrong one is an error, not a reason to try the next backend.
+        return backend, device if index is None else try_open(backend, index)
+    raise Unavailable("no backend found a device: `hwbench doctor` says why")

@@ -1,0 +1,1 @@
+"""Terminal, HTML, Markdown, CSV and JUnit, from results alone."""

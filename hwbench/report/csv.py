@@ -1,0 +1,52 @@
+"""One row for each result, for a spreadsheet or a data frame."""
+
+import csv
+import io
+import re
+
+from hwbench.core.text import visible
+from hwbench.report.overview import Overview
+from hwbench.report.text import BUILD_FIGURES, build_figure, compiler_remarks, remarks
+from hwbench.results.records import Result
+
+_OF_RESULT = ("case", "op", "kernel", "backend", "mode", "device", "status", "error_ratio", "bound")
+_OF_TIMING = (
+    "median_us",
+    "host_us",
+    "gb_per_s",
+    "tflop_per_s",
+    "percent_of_floor",
+    "peak_extra_bytes",
+    "speedup",
+    "timer",
+    "cache",
+)
+_OTHERS = ("low_us", "high_us", "device_name", "reason", "remarks", "rerun")
+# Where a formula could start. In many locales a spreadsheet also cuts cells at semicolons.
+_FORMULA = re.compile(r'(^|;)(?=[ "]*[=+\-@])')
+
+
+def render(overview: Overview) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow([*_OF_RESULT, *_OF_TIMING, *_OTHERS, *BUILD_FIGURES])
+    writer.writerows(map(_inert, _cells(result, overview)) for result in overview.results)
+    return text.getvalue()
+
+
+def _cells(result: Result, overview: Overview) -> list[object]:
+    timing = result.timing
+    return [
+        *(getattr(result, name) for name in _OF_RESULT),
+        *(timing and getattr(timing, name) for name in _OF_TIMING),
+        *(timing.interval_us if timing else (None, None)),
+        overview.devices[result.device].device,
+        result.reason,
+        " | ".join(remarks(result) + compiler_remarks(result)),
+        result.diagnosis and result.diagnosis.rerun,
+        *(build_figure(result, name) for name in BUILD_FIGURES),
+    ]
+
+
+def _inert(cell: object) -> object:
+    return _FORMULA.sub(r"\1'", visible(cell)) if isinstance(cell, str) else cell

@@ -1,0 +1,128 @@
+"""Markdown for a pull request. All that comes from a result file is set as code."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from hwbench.core.text import visible
+from hwbench.report import text
+from hwbench.report.overview import SIMULATED, Overview, grouped
+from hwbench.results.records import BAD_STATUSES, Result
+
+# GitHub refuses a comment of more than 65,536 characters.
+_SHORT, _FAILURES, _RESULTS = 4_000, 18_000, 30_000
+
+
+def render(overview: Overview) -> str:
+    cautions = (f"- {_code(caution)}" for caution in overview.cautions())
+    commands = (_fenced([run.environment.command]) for run in overview.runs.values())
+    blocks = [
+        f"## hwbench: {overview.verdict}",
+        f"{text.tally(overview.results) or 'No results'}.",
+        f"**{SIMULATED}**" * bool(overview.simulated),
+        _fitted(cautions, _SHORT),
+        _fitted(_matrix(overview), _SHORT),
+        "### Failures" * bool(overview.failures),
+        _fitted(map(_failure, overview.failures), _FAILURES),
+        "### Results",
+        _fitted(_results(overview), _RESULTS),
+        "### To reproduce",
+        _fitted(_devices(overview), _SHORT),
+        _fitted(commands, _SHORT),
+    ]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _matrix(overview: Overview) -> Iterator[str]:
+    columns, rows = overview.matrix()
+    names = [_cell(f"{c.backend} {c.device}") + " (simulated)" * c.simulated for c in columns]
+    yield _header(["Op", *names])
+    for op, cells in rows.items():
+        yield _row([_cell(op), *(_emphasised(text.tally(cell), cell) for cell in cells)])
+
+
+def _failure(result: Result) -> str:
+    heading = f"**{_status(result)}** {_code(result.kernel)} on {_code(result.case)}"
+    return f"{heading}, {_code(result.device)}\n\n{_fenced(result.explain())}\n"
+
+
+def _results(overview: Overview) -> Iterator[str]:
+    several = len(overview.devices) > 1
+    timed = any(result.timing for result in overview.results)
+    figures = ["Time µs", "Rate", "Floor", "vs torch"] * timed
+    yield _header(
+        ["Case", "Kernel", *["Device"] * several, "Status", "Err/bound", *figures, "Remarks"]
+    )
+    # Failures lead, so that they survive if the table has to be cut.
+    for result in sorted(overview.results, key=lambda result: result.status not in BAD_STATUSES):
+        cells = [""] * len(figures)
+        if timing := result.timing:
+            cells = [text.figure(timing.median_us)]
+            cells += [show(timing) for show in (text.rate, text.floor_share, text.speedup)]
+        names = [result.case, result.kernel, *[result.device] * several]
+        verdict = [_emphasised(_status(result), [result]), text.error_share(result.error_ratio)]
+        said = text.remarks(result) + (text.compiler_remarks(result) if result.builds else [])
+        yield _row([*map(_cell, names), *verdict, *cells, _cell("; ".join(said))])
+
+
+def _devices(overview: Overview) -> Iterator[str]:
+    by_device = grouped(overview.results, lambda result: result.device)
+    for label, device in overview.devices.items():
+        timings = (result.timing for result in by_device.get(label, ()) if result.timing)
+        facts = [
+            *dict.fromkeys(
+                f"timed by {timing.timer} with a {timing.cache} cache" for timing in timings
+            ),
+            *(f"{name} {version}" for name, version in device.versions.items()),
+        ]
+        yield f"- {_code(f'{label} {device.device}')}: {_code(', '.join(facts))}"
+
+
+def _status(result: Result) -> str:
+    return result.status + " (simulated)" * (result.mode == "sim")
+
+
+def _emphasised(words: str, results: Sequence[Result]) -> str:
+    return f"**{words}**" if any(result.status in BAD_STATUSES for result in results) else words
+
+
+def _fitted(parts: Iterable[str], budget: int) -> str:
+    kept, left_out = [], 0
+    for part in parts:
+        budget -= len(part) + 1
+        if budget >= 0:
+            kept.append(part)
+        else:
+            left_out += 1
+    if left_out:
+        kept.append(f"\n{left_out} more did not fit here: the HTML and CSV reports hold them all.")
+    return "\n".join(kept).strip()
+
+
+def _header(names: Sequence[str]) -> str:
+    return f"{_row(names)}\n{_row(['---'] * len(names))}"
+
+
+def _row(cells: Iterable[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def _cell(words: str) -> str:
+    # Renderers disagree on whether a backslash before `\|` cancels it, so none may stand there.
+    return _code(words).replace("\\|", "\\\\x7c").replace("|", "\\|")
+
+
+def _code(words: str) -> str:
+    words = visible(words).strip()
+    ticks = _fence(words, 1)
+    padding = " " * ("`" in words)
+    return f"{ticks}{padding}{words}{padding}{ticks}" if words else ""
+
+
+def _fenced(lines: Iterable[str]) -> str:
+    body = text.visible_lines(lines)
+    fence = _fence(body, 3)
+    return f"{fence}text\n{body}\n{fence}"
+
+
+def _fence(content: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", content))])

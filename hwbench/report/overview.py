@@ -1,0 +1,111 @@
+"""One or more result files as one, with the summaries that the formats share."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from statistics import geometric_mean, median
+from typing import TypeVar
+
+from hwbench.report import text
+from hwbench.results.records import BAD_STATUSES, DeviceInfo, Report, Result
+
+_Key = TypeVar("_Key", bound=Hashable)
+SIMULATED = (
+    "Simulated results were worked out on a CPU. They check the kernel's logic, "
+    "and say nothing of its speed. The chip's compiler saw only those marked compiler-checked."
+)
+
+
+def grouped(results: Iterable[Result], key: Callable[[Result], _Key]) -> dict[_Key, list[Result]]:
+    groups = defaultdict(list)
+    for result in results:
+        groups[key(result)].append(result)
+    return dict(groups)
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column of the op × backend matrix."""
+
+    backend: str
+    device: str
+    simulated: bool
+
+
+class Overview:
+    def __init__(self, runs: Mapping[str, Report]) -> None:
+        self.runs = runs
+        self.devices: dict[str, DeviceInfo] = {}
+        self.results: list[Result] = []
+        labels = [label for report in runs.values() for label in report.environment.devices]
+        for name, report in runs.items():
+            # Two files may each have a device 0.
+            prefix = f"{name}/" if len(set(labels)) < len(labels) else ""
+            devices = report.environment.devices.items()
+            self.devices.update({prefix + label: device for label, device in devices})
+            self.results += [
+                result.model_copy(update={"device": prefix + result.device}) if prefix else result
+                for result in report.results
+            ]
+        self.failures = [result for result in self.results if result.status in BAD_STATUSES]
+        self.simulated = sum(result.mode == "sim" for result in self.results)
+
+    @property
+    def checked_nothing(self) -> bool:
+        return not self.failures and all(result.status != "passed" for result in self.results)
+
+    @property
+    def unfinished(self) -> list[str]:
+        return [name for name, report in self.runs.items() if report.interrupted]
+
+    @property
+    def verdict(self) -> str:
+        if self.failures:
+            return "Failed"
+        if self.checked_nothing:
+            return "Nothing was checked"
+        if self.unfinished:
+            return "Unfinished"
+        passes = {result.mode for result in self.results if result.status == "passed"}
+        return "Passed in simulation" if passes == {"sim"} else "Passed"
+
+    def cautions(self) -> list[str]:
+        """What a reader must know before trusting the verdict."""
+        said = [f"{name} is unfinished: some of its cases did not run" for name in self.unfinished]
+        said += [f"the error bound was {r.bound}" for r in self.results if r.bound != "derived"]
+        said += text.unchecked(self.results)
+        for report in self.runs.values():
+            problems = report.environment.problems.items()
+            said += [f"{name} is broken: {problem}" for name, problem in problems]
+            said += report.environment.notes
+        return list(dict.fromkeys(said))
+
+    def matrix(self) -> tuple[list[Column], dict[str, list[list[Result]]]]:
+        """The columns, and for each op its results in each of them."""
+
+        def column(result: Result) -> Column:
+            device = self.devices[result.device]
+            return Column(device.backend, device.device, device.simulated)
+
+        columns = sorted(grouped(self.results, column), key=lambda found: found.simulated)
+        rows = {
+            op: grouped(own, column) for op, own in grouped(self.results, lambda r: r.op).items()
+        }
+        return columns, {op: [row.get(found, []) for found in columns] for op, row in rows.items()}
+
+    def relative_times(self) -> dict[str, float]:
+        """Each device's time over the median of like devices on the same case, averaged."""
+
+        def like(result: Result) -> Hashable:
+            assert result.timing
+            how = (result.timing.cache, result.timing.timer)
+            return result.case, result.kernel, self.devices[result.device].device, how
+
+        ratios = defaultdict(list)
+        for group in grouped((result for result in self.results if result.timing), like).values():
+            times = {result.device: result.timing.median_us for result in group if result.timing}
+            if len(times) > 1:
+                usual = median(times.values())
+                for label, time in times.items():
+                    ratios[label].append(time / usual)
+        return {label: geometric_mean(own) for label, own in ratios.items()}

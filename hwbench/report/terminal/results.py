@@ -1,0 +1,169 @@
+"""The table of results, and the explanations under it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from hwbench.core.text import visible
+from hwbench.report import text
+from hwbench.report.overview import Overview, grouped
+from hwbench.report.terminal.layout import case_table, wrapped
+from hwbench.report.terminal.output import line
+from hwbench.results.records import BAD_STATUSES, Report, Result
+
+_STYLES = {"passed": "green", "unsupported": "yellow", "skipped": "yellow"}
+_EXPLAINED_PER_KERNEL = 3
+
+
+def show(report: Report) -> None:
+    environment, results = report.environment, report.results
+    devices = environment.devices.values() or [environment]
+    for (backend, simulated, name), count in Counter(
+        (device.backend, device.simulated, device.device) for device in devices
+    ).items():
+        how = "simulated" if simulated else "device"
+        line(
+            f"{backend}, {how}: {f'{count} × ' * (count > 1)}{name}; seed {environment.seed}",
+            "bold",
+        )
+    for name, problem in environment.problems.items():
+        wrapped(f"{name} is broken: {problem}", "yellow")
+    for note in environment.notes:
+        wrapped(note, "yellow")
+    if not results:
+        return
+    several = len(devices) > 1
+    _table(results, several)
+    _legend(results)
+    _remarks(results)
+    _failures(results, several)
+    if several:
+        _devices(report)
+    line("")
+    for summary in text.checked(results):
+        wrapped(f"{summary}.")
+    for summary in text.unchecked(results):
+        wrapped(summary, "yellow")
+    line(text.tally(results) + "; unfinished" * report.interrupted, "bold")
+
+
+def _table(results: Sequence[Result], several: bool) -> None:
+    headers = ["case", "kernel", "status", "err/bound"]
+    if any(result.timing for result in results):
+        headers += ["time µs", "host µs", "rate", "floor", "extra", "vs torch"]
+    elif results[0].mode == "sim":
+        headers += ["loaded", "stored", "traffic"]
+    cells = [(_cells(result) + [""] * len(headers))[: len(headers)] for result in results]
+    # Beside times, the compiler's figures would not fit.
+    for header, column in _build_columns(results).items() if results[0].mode == "sim" else ():
+        headers.append(header)
+        cells = [[*row, cell] for row, cell in zip(cells, column, strict=True)]
+    rows = list(zip(cells, (_STYLES.get(r.status, "bold red") for r in results), strict=True))
+    case_table(headers, rows, [result.device for result in results] if several else None)
+
+
+def _build_columns(results: Sequence[Result]) -> dict[str, list[str]]:
+    """Those with anything to show. Where only some passes were checked, they must tell which."""
+    columns = {}
+    for header, name in zip(("regs", "shared", "spills"), text.BUILD_FIGURES, strict=True):
+        show = _size if name.endswith("bytes") else str
+        figures = (text.build_figure(result, name) for result in results)
+        columns[header] = ["" if figure is None else show(figure) for figure in figures]
+    mixed = any(result.status == "passed" and not result.builds for result in results)
+    if mixed and not any(map(any, columns.values())):
+        columns["compiler"] = ["checked" * bool(result.builds) for result in results]
+    return {header: column for header, column in columns.items() if any(column)}
+
+
+def _cells(result: Result) -> list[str]:
+    cells = [result.case, result.kernel, result.status, text.error_share(result.error_ratio)]
+    if traffic := result.traffic:
+        moved = (traffic.bytes_loaded + traffic.bytes_stored) / traffic.least_bytes
+        cells += [_size(traffic.bytes_loaded), _size(traffic.bytes_stored), f"{moved:.2f}×"]
+    if timing := result.timing:
+        cells += [
+            text.figure(timing.median_us) + ("!" if timing.warnings else ""),
+            text.figure(timing.host_us),
+            text.rate(timing),
+            text.floor_share(timing),
+            "" if timing.peak_extra_bytes is None else _size(timing.peak_extra_bytes),
+            text.speedup(timing),
+        ]
+    return cells
+
+
+def _devices(report: Report) -> None:
+    relative = Overview({"": report}).relative_times()
+    line("")
+    for label, own in sorted(grouped(report.results, lambda result: result.device).items()):
+        time = f"; {relative[label]:.2f}× the median time of its kind" if label in relative else ""
+        bad = any(result.status in BAD_STATUSES for result in own)
+        line(f"{label}: {text.tally(own)}{time}", "red" if bad else "")
+
+
+def _legend(results: Sequence[Result]) -> None:
+    line("")
+    timings = [result.timing for result in results if result.timing]
+    if timings:
+        timers = " or ".join(dict.fromkeys(timing.timer for timing in timings))
+        wrapped(
+            f"Median times by {timers}, {timings[0].cache} cache. floor: the least time that "
+            "the device allows, as a share of the time. extra: peak memory beyond the outputs.",
+            "dim",
+        )
+    if results[0].mode == "sim":
+        wrapped(
+            "Simulated on this CPU, so nothing is timed. "
+            "traffic: bytes loaded and stored, over the least that the op needs.",
+            "dim",
+        )
+        if "regs" in _build_columns(results):
+            wrapped(
+                "regs, shared (memory or LDS) and spills: the most that any function launched "
+                "needs, as the chip's compiler reports them.",
+                "dim",
+            )
+    for bound in dict.fromkeys(result.bound for result in results if result.bound != "derived"):
+        line(f"The error bound was {bound}.", "yellow")
+
+
+def _remarks(results: Sequence[Result]) -> None:
+    """Each remark once, with the cases that it applies to."""
+    cases: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for result in results:
+        for remark in text.remarks(result):
+            cases[result.kernel, remark].append(result.case)
+    for (kernel, remark), ids in cases.items():
+        others = f" and {len(ids) - 1} more" if len(ids) > 1 else ""
+        wrapped(f"{kernel} on {ids[0]}{others}: {remark}")
+
+
+def _failures(results: Sequence[Result], several: bool) -> None:
+    seen: Counter[tuple[str, str]] = Counter()
+    for result in results:
+        if result.status not in BAD_STATUSES:
+            continue
+        seen[result.op, result.kernel] += 1
+        if seen[result.op, result.kernel] > _EXPLAINED_PER_KERNEL:
+            continue
+        line("")
+        device = f", {result.device}" * several
+        wrapped(f"{result.status.upper()} {result.kernel} on {result.case}{device}", "bold red")
+        reason, *details = result.explain()
+        wrapped(reason, indent="  ")
+        for detail in details:
+            line(f"  {visible(detail)}")
+    for (op, kernel), count in seen.items():
+        if count > _EXPLAINED_PER_KERNEL:
+            line("")
+            wrapped(
+                f"{kernel} has {count - _EXPLAINED_PER_KERNEL} more bad results on {op}: "
+                "--case explains any one, and --json all."
+            )
+
+
+def _size(count: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} GB"

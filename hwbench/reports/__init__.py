@@ -1,1 +1,0 @@
-"""Results as a web page, Markdown, CSV and JUnit XML."""

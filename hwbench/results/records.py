@@ -1,0 +1,211 @@
+"""Results, and the JSON file that holds them. docs/results.md describes the fields."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
+
+from hwbench.core.case import Case
+from hwbench.core.settings import Settings
+
+Status = Literal["passed", "failed", "unsupported", "skipped", "crashed", "timeout"]
+BAD_STATUSES = ("failed", "crashed", "timeout")
+SCHEMA_VERSION = 1
+AnyFloat = Annotated[
+    float,
+    WithJsonSchema({"anyOf": [{"type": "number"}, {"enum": ["NaN", "Infinity", "-Infinity"]}]}),
+]
+
+
+class Record(BaseModel):
+    # JSON has no NaN or infinity, and a wrong kernel's output often does.
+    model_config = ConfigDict(
+        ser_json_inf_nan="strings", validate_by_name=True, serialize_by_alias=True
+    )
+
+
+class Element(Record):
+    output: str
+    index: list[int]
+    got: AnyFloat
+    expected: AnyFloat
+    bound: AnyFloat
+
+
+class ErrorMap(Record):
+    """An output as a grid: its last axis runs across, and all the others down.
+
+    Each digit is a cell. It is 0 if no element there is wrong, and else the wrong share in ninths,
+    rounded up.
+    """
+
+    output: str
+    shape: list[int]
+    cells: list[Annotated[str, Field(pattern="^[0-9]{1,256}$")]] = Field(min_length=1)
+
+
+class Diagnosis(Record):
+    worst: Element | None = None
+    where: list[str] = []
+    error_map: ErrorMap | None = None
+    traceback: str | None = None
+    smallest_case: str | None = None
+    rerun: str | None = None
+    capture: str | None = None
+
+
+class Roof(Record):
+    """The device's measured ceilings that apply to one case."""
+
+    gb_per_s: float
+    tflop_per_s: float | None = None
+    matrix_dtype: str | None = None
+
+
+class Timing(Record):
+    median_us: float
+    interval_us: tuple[float, float]
+    samples_us: list[float]
+    host_us: float
+    timer: str
+    cache: str
+    core_mhz: tuple[int, int] | None = None
+    memory_mhz: tuple[int, int] | None = None
+    throttled: list[str] = []
+    warnings: list[str] = []
+    gb_per_s: float | None = None
+    tflop_per_s: float | None = None
+    floor_us: float | None = None
+    percent_of_floor: float | None = None
+    limited_by: Literal["memory", "matrix"] | None = None
+    roof: Roof | None = None
+    peak_extra_bytes: int | None = None
+    baseline_us: float | None = None
+    speedup: float | None = None
+
+
+class Traffic(Record):
+    launches: int
+    bytes_loaded: int
+    bytes_stored: int
+    least_bytes: int
+
+
+class Build(Record):
+    """A device function that the chip's compiler accepted. It may not give the figures."""
+
+    function: str
+    compiler: str
+    registers: int | None = None
+    scalar_registers: int | None = None
+    shared_bytes: int | None = None
+    spills: int | None = None
+    matrix_instructions: int | None = None
+
+
+class Result(Record):
+    case: str
+    op: str
+    kernel: str
+    backend: str
+    mode: str
+    device: str = ""
+    status: Status
+    reason: str = ""
+    error_ratio: AnyFloat | None = None
+    bound: str = "derived"
+    deterministic: bool | None = None
+    notes: list[str] = []
+    diagnosis: Diagnosis | None = None
+    traffic: Traffic | None = None
+    builds: list[Build] = []
+    timing: Timing | None = None
+
+    @property
+    def is_baseline(self) -> bool:
+        return self.timing is not None and self.timing.baseline_us == self.timing.median_us
+
+    def explain(self) -> list[str]:
+        """The lines that tell a kernel's author what went wrong."""
+        lines = [self.reason]
+        if found := self.diagnosis:
+            lines += found.traceback.splitlines() if found.traceback else []
+            lines += [f"where: {'; '.join(found.where)}"] if found.where else []
+            lines += (
+                [f"smallest failing case: {found.smallest_case}"] if found.smallest_case else []
+            )
+            lines += [f"rerun: {found.rerun}"] if found.rerun else []
+            lines += [f"captured in: {found.capture}"] if found.capture else []
+        return lines
+
+    def failure_text(self) -> str:
+        return "\n  ".join([f"{self.kernel} {self.status} on {self.case}", *self.explain()])
+
+
+def blank_result(
+    case: Case, kernel: str, settings: Settings, status: Status, reason: str = ""
+) -> Result:
+    return Result(
+        case=case.id,
+        op=case.op,
+        kernel=kernel,
+        backend=str(settings.backend),
+        mode=settings.mode,
+        status=status,
+        reason=reason,
+        bound=str(settings.tolerance or "derived"),
+    )
+
+
+class DeviceInfo(Record):
+    backend: str
+    mode: str
+    device: str
+    device_index: int
+    host: str = ""
+    pool: str = ""
+    versions: dict[str, str]
+
+    @property
+    def simulated(self) -> bool:
+        return self.mode == "sim"
+
+    @property
+    def label(self) -> str:
+        """What a result calls it: `backend:index`, after the host if it is in a cluster's pool."""
+        local = f"{self.backend}:{'sim' if self.simulated else self.device_index}"
+        return f"{self.host}/{local}" if self.pool else local
+
+
+class Environment(DeviceInfo):
+    """The run, and its first device. `devices` holds every device, by label."""
+
+    seed: int
+    command: str = ""
+    started: str
+    sources: dict[str, str] = {}
+    fingerprint: str = ""
+    problems: dict[str, str] = {}
+    notes: list[str] = []
+    devices: dict[str, DeviceInfo] = {}
+
+    def first_device(self) -> DeviceInfo:
+        return DeviceInfo(**{name: getattr(self, name) for name in DeviceInfo.model_fields})
+
+
+class Report(Record):
+    format_version: Literal[1] = Field(default=1, alias="schema")
+    environment: Environment
+    interrupted: bool = False
+    results: list[Result] = []
+
+    @property
+    def exit_status(self) -> int:
+        statuses = {result.status for result in self.results}
+        if statuses.intersection(BAD_STATUSES):
+            return 1
+        return 0 if "passed" in statuses else 2
+
+    def device_of(self, result: Result) -> DeviceInfo:
+        return self.environment.devices.get(result.device, self.environment)

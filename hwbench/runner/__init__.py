@@ -1,0 +1,1 @@
+"""A whole run. Start at protocol.py."""

@@ -1,1 +1,0 @@
-"""Decides whether a kernel is right. docs/verdicts.md explains the rule."""

@@ -1,0 +1,1 @@
+"""Inputs, guards, bounds and the verdict. docs/verdicts.md explains the method."""

@@ -1,0 +1,177 @@
+"""Evaluates an op's reference a chunk at a time: what each output should be, and within what."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import cached_property, partial
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hwbench.core.dtypes import torch_dtype
+from hwbench.core.lists import substituted
+from hwbench.core.op import gradient_of
+from hwbench.core.phases import Phase, op_code
+from hwbench.core.signature import fills_outputs
+from hwbench.verify.bounds import rounding
+from hwbench.verify.bounds.rounding import Estimate
+from hwbench.verify.bounds.tracked import Tracked
+from hwbench.verify.chunks import Chunks
+from hwbench.verify.tensors import CaseTensors, named_results, specified
+
+# The output's name, the first row of this piece, and what the piece should hold.
+Piece = tuple[str, int, Estimate]
+
+# Three float64 parts for each of the tensors that a reference holds at once.
+_WORKSPACE_BYTES_PER_ELEMENT = 24 * 12
+
+
+class Answers:
+    def __init__(self, specs: CaseTensors, home: str) -> None:
+        """`home` is the torch device that computes in float64."""
+        self.specs, self.op, self.home = specs, specs.op, home
+        self.are_many = self.op.answer is not None and fills_outputs(self.op.answer, self.op)
+        """Whether several answers are right, so that the op picks the nearest to a kernel's."""
+
+    def workspace_bytes(self) -> int:
+        chunks = self.chunks
+        whole = [name for name in self.specs.inputs if not chunks.is_cut(name)]
+        shared = sum(chunks.sizes[name] for name in whole)
+        cut = (size for name, size in chunks.sizes.items() if name not in whole)
+        only_read = len(whole) < len(self.specs.inputs) and not self.specs.differentiated
+        only_read |= self.op.answer is not None
+        tracked = max([chunks.intermediate, *cut]) + (shared // 8 if only_read else shared)
+        return tracked * _WORKSPACE_BYTES_PER_ELEMENT
+
+    @cached_property
+    def chunks(self) -> Chunks:
+        op = self.op
+        axes = [{**a, **{gradient_of(name): a[name] for name in a}} for a in op.independent_axes]
+        intermediate = op.largest_intermediate(self.specs.case) if op.largest_intermediate else 0
+        # A host wants chunks that fit its cache, and an accelerator chunks that outlast a launch.
+        elements = 1 << (18 if self.home == "cpu" else 24)
+        return Chunks({**self.specs.inputs, **self.specs.judged}, axes, intermediate, elements)
+
+    def pieces(
+        self, values: Mapping[str, Tensor], got: Mapping[str, Tensor] | None = None
+    ) -> Iterator[Piece]:
+        # Outputs are judged in whole rows, so chunks that share rows are joined first.
+        rows: dict[str, Estimate] = {}
+        for name, index, estimate in self._evaluated_chunks(values, got or {}):
+            shape = self.specs.judged[name].shape
+            if estimate.value.shape[1:] == shape[1:]:
+                yield name, index[0].start if index else 0, estimate
+                continue
+            if name not in rows:
+                size = (len(estimate.value), *shape[1:])
+                value, noise, drift = (estimate.value.new_empty(size) for _ in range(3))
+                rows[name] = Estimate(value, noise, drift, estimate.bitwise)
+            joined = (rows[name].value, *rows[name].errors())
+            for whole, part in zip(joined, (estimate.value, *estimate.errors()), strict=True):
+                whole[(slice(None), *index[1:])] = part
+            if all(part.stop == size for part, size in zip(index[1:], shape[1:], strict=True)):
+                complete = rows.pop(name)
+                step = max(1, estimate.value.numel() // joined[0][0].numel())
+                for first in range(0, len(joined[0]), step):
+                    piece = complete.map(itemgetter(slice(first, first + step)))
+                    yield name, index[0].start + first, piece
+
+    def _evaluated_chunks(
+        self, values: Mapping[str, Tensor], got: Mapping[str, Tensor]
+    ) -> Iterator[tuple[str, tuple[slice, ...], Estimate]]:
+        chunks = self.chunks
+        keywords: Mapping[str, Any] = {}
+        if self.op.shared_by_chunks:
+            given = substituted(
+                self.specs.arguments, {n: tensor.to(self.home) for n, tensor in values.items()}
+            )
+            with self._reference_code():
+                keywords = self.op.shared_by_chunks(**given)
+        whole = {n: self._track(n, values[n]) for n in values if not chunks.is_cut(n)}
+        sums: dict[tuple[str, str], tuple[int, Estimate]] = {}
+        for index in chunks:
+            cut = {n: self._track(n, values[n][index[n]]) for n in values if n not in whole}
+            if self.op.answer:
+                found = {name: tensor[index[name]] for name, tensor in got.items()}
+                estimates = self._stated({**whole, **cut}, keywords, found)
+            else:
+                estimates = self._evaluate({**whole, **cut}, keywords)
+            for name, estimate in estimates.items():
+                key, parts = (name, str(index[name])), 1
+                if key in sums:
+                    parts, so_far = sums.pop(key)
+                    parts, estimate = parts + 1, _added(so_far, estimate)
+                if parts < chunks.parts_in(name):
+                    sums[key] = parts, estimate
+                    continue
+                if parts > 1:
+                    estimate = rounding.stored(estimate, torch_dtype(self.specs.judged[name].dtype))
+                yield name, index[name], estimate
+
+    def _track(self, name: str, values: Tensor) -> Tensor:
+        values = values.to(self.home)
+        if self.op.answer or not values.is_floating_point():
+            return values
+        estimate = Estimate(values.double())
+        if slack := self.specs.inputs[name].slack:
+            error = estimate.value.abs() * slack
+            estimate = replace(estimate, noise=error.square(), drift=error)
+        tracked = Tracked(estimate, torch_dtype(self.specs.case["dtype"]))
+        return tracked.requires_grad_(name in self.specs.differentiated)
+
+    def _evaluate(
+        self, tensors: Mapping[str, Tensor], keywords: Mapping[str, Any]
+    ) -> dict[str, Estimate]:
+        arguments = substituted(self.specs.arguments, tensors)
+        with torch.enable_grad(), self._reference_code():
+            returned = self.op.reference(**arguments, **keywords)
+            results = tuple(named_results(self.specs.listed_outputs, returned).values())
+            if self.specs.differentiated:
+                results += torch.autograd.grad(
+                    results,
+                    [tensors[name] for name in self.specs.differentiated],
+                    [tensors[gradient_of(name)] for name in self.specs.outputs],
+                )
+        estimates = {}
+        for (name, spec), result in zip(self.specs.judged.items(), results, strict=True):
+            estimate = result.estimate if isinstance(result, Tracked) else Estimate(result.double())
+            dtype = torch_dtype(spec.dtype)
+            rounded = isinstance(result, Tracked) and spec.dtype == self.specs.case["dtype"]
+            if dtype.is_floating_point and not rounded:
+                estimate = rounding.stored(estimate, dtype)
+            estimates[name] = estimate.map(partial(specified, spec))
+        return estimates
+
+    def _stated(
+        self, tensors: Mapping[str, Tensor], keywords: Mapping[str, Any], got: Mapping[str, Tensor]
+    ) -> dict[str, Estimate]:
+        """The answer and the bound of an op that works them out itself."""
+        assert self.op.answer
+        arguments = substituted(self.specs.arguments, tensors)
+        if self.are_many:
+            found = {name: got[name].to(self.home) if got else None for name in self.specs.outputs}
+            arguments = {**substituted(self.specs.listed_outputs, found), **arguments}
+        estimates = {}
+        with self._reference_code(judges=bool(got) and self.are_many):
+            answers = self.op.answer(**arguments, **keywords)
+            for name, spec in self.specs.judged.items():
+                value, bound = answers[name]
+                value = value.double()
+                # NaN and infinity have no neighbourhood: they have to match, but not in every bit.
+                drift = (torch.zeros_like(value) + bound).nan_to_num_(*[rounding.FLUSHED] * 2)
+                estimates[name] = Estimate(value, None, drift, True).map(partial(specified, spec))
+        return estimates
+
+    def _reference_code(self, judges: bool = False) -> AbstractContextManager[None]:
+        what = "reference or its gradient" if self.specs.differentiated else "reference"
+        return op_code(Phase.JUDGE, f"{self.op.name}'s {what}", judges)
+
+
+def _added(first: Estimate, second: Estimate) -> Estimate:
+    return Estimate(
+        first.value + second.value,
+        rounding.plus(first.noise, second.noise),
+        rounding.plus(first.drift, second.drift),
+    )

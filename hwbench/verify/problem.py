@@ -1,0 +1,90 @@
+"""One case made concrete: its tensors, its input values, and what the outputs should be."""
+
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from hwbench.core.case import Case
+from hwbench.core.device import Device
+from hwbench.core.dtypes import torch_dtype
+from hwbench.core.errors import Unavailable, UsageError
+from hwbench.core.op import Op
+from hwbench.core.phases import Phase, op_code
+from hwbench.verify.answers import Answers, Piece
+from hwbench.verify.inputs import generate
+from hwbench.verify.tensors import CaseTensors, size_in_bytes
+
+# A kernel sees three draws of input values: 0 and 1 while it is checked, 1 and 2 while it is timed.
+_COPIES_HELD = 3
+_KEPT_ELEMENTS = 1 << 21
+# An accelerator also keeps answers that take under 1% of its free memory, at 24 bytes an element.
+_FREE_BYTES_PER_KEPT_ELEMENT = 2400
+
+
+class Problem(CaseTensors):
+    def __init__(self, op: Op, case: Case, seed: int, device: Device) -> None:
+        super().__init__(op, case)
+        self.seed, self.device = seed, device
+        self.answers = Answers(self, device.reference_device)
+        self._values: dict[int, dict[str, Tensor]] = {}
+        self._expected: dict[int, list[Piece]] = {}
+
+    def bytes_needed(self) -> int:
+        """An upper estimate for checking and timing one kernel, made without allocating."""
+        buffers = sum(
+            self.placement(name).length * torch_dtype(spec.dtype).itemsize
+            for name, spec in {**self.outputs, **self.inputs}.items()
+        )
+        copies = _COPIES_HELD * size_in_bytes([*self.inputs.values(), *self.judged.values()])
+        return buffers + copies + self.answers.workspace_bytes()
+
+    def values(self, draw: int) -> dict[str, Tensor]:
+        if draw and self._is_large:
+            self._values.pop(0, None)
+        if draw not in self._values:
+            key, device = f"{self.case.id}/{self.seed}/{draw}", self.device
+            values = self._from_file(draw) if self.op.from_gguf and self.case["gguf"] else {}
+            for name, spec in self.inputs.items():
+                if name not in values:
+                    with op_code(Phase.INPUTS, f"{self.op.name}'s input maker"):
+                        made = generate(spec, f"{key}/{name}", device.reference_device)
+                    values[name] = made.to(device.torch_device)
+            self._values[draw] = values
+        return self._values[draw]
+
+    def _from_file(self, draw: int) -> dict[str, Tensor]:
+        from hwbench.plan.gguf_cases import stored_tensor
+
+        name, spec = next(iter(self.inputs.items()))
+        try:
+            data = stored_tensor(self.case.parameters).read(spec.numel)
+        except UsageError as error:
+            # It has changed since the run was planned, or this is another machine.
+            raise Unavailable(str(error)) from None
+        # Each draw moves the rows on by one, so that an answer left from the last call is wrong.
+        return {
+            name: torch.from_numpy(data).view(spec.shape).roll(draw, 0).to(self.device.torch_device)
+        }
+
+    def expected(self, draw: int, got: Mapping[str, Tensor] | None = None) -> Iterable[Piece]:
+        """Small answers are kept for the next kernel. Large ones never exist whole.
+
+        Where several answers are right, it is the one nearest to `got`, a kernel's outputs.
+        """
+        if self.answers.are_many:
+            return self.answers.pieces(self.values(draw), got)
+        if self._is_large:
+            return self.answers.pieces(self.values(draw))
+        if draw not in self._expected:
+            self._expected[draw] = list(self.answers.pieces(self.values(draw)))
+        return self._expected[draw]
+
+    @cached_property
+    def _is_large(self) -> bool:
+        elements = sum(spec.numel for spec in self.judged.values())
+        return elements > _KEPT_ELEMENTS and (
+            self.device.reference_device == "cpu"
+            or elements * _FREE_BYTES_PER_KEPT_ELEMENT > self.device.free_bytes()
+        )

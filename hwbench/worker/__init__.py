@@ -1,0 +1,1 @@
+"""One device in one process: typed requests in, results out."""

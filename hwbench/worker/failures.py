@@ -1,0 +1,38 @@
+"""Turns what a kernel did wrong into its result's status."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from hwbench.core.errors import Declined, KernelCrash, Unavailable
+from hwbench.core.phases import KERNEL_OUTCOMES, frames_outside_host
+from hwbench.core.text import storable
+from hwbench.results.records import Diagnosis, Result
+from hwbench.verify.compare import Mismatch
+
+
+@contextmanager
+def recorded(*results: Result) -> Iterator[None]:
+    try:
+        yield
+    except KERNEL_OUTCOMES as outcome:
+        for result in results:
+            record_failure(result, outcome)
+
+
+def record_failure(result: Result, outcome: Exception) -> None:
+    result.timing = result.error_ratio = None
+    result.reason = storable(" ".join(str(outcome).split()))
+    if isinstance(outcome, Declined):
+        result.status = "unsupported"
+    elif isinstance(outcome, Unavailable):
+        result.status = "skipped"
+    elif isinstance(outcome, KernelCrash):
+        frames = frames_outside_host(outcome.__cause__ or outcome)
+        result.status, result.diagnosis = "crashed", Diagnosis(traceback=storable(frames))
+    elif isinstance(outcome, Mismatch):
+        result.status, result.error_ratio = "failed", outcome.ratio
+        result.diagnosis = Diagnosis(
+            worst=outcome.worst, where=list(outcome.where), error_map=outcome.error_map
+        )
+    else:
+        result.status, result.diagnosis = "failed", Diagnosis()
