@@ -45,7 +45,7 @@ def difference(name: str, got: Tensor, expected: Tensor, ignored: Regions) -> Di
     wrong = bits(got) != bits(expected)
     pattern = places(along_axes(wrong))
     count = int(wrong.count_nonzero())
-    unwritten = int((wrong & (bits(got) == repeated(UNWRITTEN, size))).count_nonzero())
+    unwritten = int((wrong & (bits(got) == repeated(UNWRITTEN, got.dtype))).count_nonzero())
     # One wrong byte in 256 looks like the poison by chance.
     if unwritten > (count // 2 if size == 1 else 0):
         pattern.append(f"{unwritten:,} never written")

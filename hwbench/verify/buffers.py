@@ -13,6 +13,8 @@ UNWRITTEN = 0x7FA5
 NAN_GUARD = 0x7F93
 # A huge finite number shows what NaN cannot: a read that feeds a maximum, or a stray `+=`.
 HUGE_GUARD = 0x7B5A
+# What stands for each in e4m3, whose only NaNs these are, and in e5m2.
+_FLOAT8_BYTES = {UNWRITTEN: 0xFF, NAN_GUARD: 0x7F, HUGE_GUARD: 0x7B}
 
 _FAR_STRIDE = 1 << 30
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -23,9 +25,11 @@ def bits(tensor: Tensor) -> Tensor:
     return tensor.detach().view(_INTEGERS[tensor.element_size()])
 
 
-def repeated(word: int, itemsize: int) -> int:
+def repeated(word: int, dtype: torch.dtype) -> int:
     """The integer that an element holds when memory is filled with `word`."""
-    return int.from_bytes((word.to_bytes(2, "little") * 4)[:itemsize], "little", signed=True)
+    if dtype.is_floating_point and dtype.itemsize == 1:
+        word = _FLOAT8_BYTES[word]
+    return int.from_bytes((word.to_bytes(2, "little") * 4)[: dtype.itemsize], "little", signed=True)
 
 
 @dataclass(frozen=True)
@@ -77,11 +81,11 @@ class Buffer:
         )
 
     def fill(self, word: int) -> None:
-        bits(self.tensor).fill_(repeated(word, self.tensor.element_size()))
+        bits(self.tensor).fill_(repeated(word, self.tensor.dtype))
 
     def guard(self, word: int) -> None:
         """Fill the bands and any gaps. It overwrites the tensor too."""
-        self._guard_value = repeated(word, self.tensor.element_size())
+        self._guard_value = repeated(word, self.tensor.dtype)
         for start, window, _ in self._windows():
             self._memory[start : start + window].fill_(self._guard_value)
 

@@ -128,7 +128,7 @@ class _Tally:
     def _locate(self, first_row: int, piece: Tensor, wrong: Tensor) -> None:
         self.wrong += int(wrong.sum())
         self.grid.add(first_row, wrong)
-        poison = bits(piece) == repeated(UNWRITTEN, piece.element_size())
+        poison = bits(piece) == repeated(UNWRITTEN, piece.dtype)
         self.unwritten += int((wrong & poison).sum())
         self.not_finite += int((wrong & ~poison & ~piece.isfinite()).sum())
         if not self.wrong_along:
