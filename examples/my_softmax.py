@@ -33,5 +33,5 @@ def softmax(x: Tensor, y: Tensor) -> None:
 
 
 def leaky_softmax(x: Tensor, y: Tensor) -> None:
-    """Wrong unless the width is a power of two: the padding lanes join the sum."""
+    """Wrong unless the width is a power of two: the padding joins the sum."""
     _launch(x, y, padding=0.0)

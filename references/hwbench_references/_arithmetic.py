@@ -26,7 +26,7 @@ def narrow_sum(terms: Tensor, dtype: torch.dtype, block: int = 64) -> Tensor:
 
 
 def cut_mantissa(values: Tensor, kept_bits: int) -> Tensor:
-    """float32 values rounded towards zero, as a shift or a TF32 matrix unit leaves them."""
+    """float32 values rounded towards zero, as a shift or a TF32 tensor core leaves them."""
     cut = values.detach().contiguous().view(torch.int32) & -(1 << (23 - kept_bits))
     return cut.view(torch.float32)
 

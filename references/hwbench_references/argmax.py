@@ -60,7 +60,7 @@ def running_maximum_starts_at_minus_10000(logits: Tensor) -> Tensor:
     return _by_tiles(logits, later_wins=False, start=-1e4)
 
 
-def padding_lanes_hold_zero(logits: Tensor) -> Tensor:
+def padding_holds_zero(logits: Tensor) -> Tensor:
     return padded(logits, 32).argmax(-1)
 
 
@@ -126,7 +126,7 @@ OP = Op(
         highest_index_wins_a_tie,
         later_tile_wins_a_tie,
         running_maximum_starts_at_minus_10000,
-        padding_lanes_hold_zero,
+        padding_holds_zero,
         last_partial_tile_left_out,
         index_kept_in_16_bits,
         minus_zero_below_zero,

@@ -47,7 +47,7 @@ def arguments(case: Case) -> dict[str, Any]:
         # Scores whose exponentials overflow float32, and scores whose exponentials are all 0.
         "large": (scaled(8), scaled(8), "large"),
         "low": (scaled(0.1, lowest), scaled(0.1, -lowest), "normal"),
-        # Scores below the zero that a padding lane has.
+        # Scores below the zero that a masked load gives.
         "offset": (scaled(0.3, low / 4), scaled(0.3, -low / 4), "offset"),
         # Whether a masked key's NaN spreads depends on the tiling, so only q has one.
         "nan": ("nan", "normal", "normal"),

@@ -79,7 +79,7 @@ def maximum_not_subtracted(logits: Tensor, targets: Tensor) -> Tensor:
     return _mean(logits.float().exp().sum(-1).log() - _picked(logits, targets), targets)
 
 
-def padding_lanes_hold_zero(logits: Tensor, targets: Tensor) -> Tensor:
+def padding_holds_zero(logits: Tensor, targets: Tensor) -> Tensor:
     return _mean(_losses(padded(logits, 32), targets), targets)
 
 
@@ -166,7 +166,7 @@ OP = Op(
         mean_over_the_ignored_rows_too,
         ignored_rows_counted_as_class_zero,
         maximum_not_subtracted,
-        padding_lanes_hold_zero,
+        padding_holds_zero,
         probability_underflows_before_its_log,
         backward_ignores_the_incoming_gradient,
         backward_leaves_out_the_target,

@@ -67,7 +67,7 @@ def positions_run_on_across_sequences(x: Tensor, theta: float) -> Tensor:
     return rounded_once(x.flatten(0, 1)[None], theta).view(x.shape)
 
 
-def turned_the_other_way(x: Tensor, theta: float) -> Tensor:
+def rotated_the_other_way(x: Tensor, theta: float) -> Tensor:
     return _by(x, -_angles(x, theta))
 
 
@@ -103,7 +103,7 @@ def frequencies_from_exp2(x: Tensor, theta: float) -> Tensor:
 
 OP = Op(
     name="rope",
-    summary="Turns elements i and i + head_dim/2 of x [batch, seq, heads, head_dim] "
+    summary="Rotates elements i and i + head_dim/2 of x [batch, seq, heads, head_dim] "
     "by position · theta^(−2i/head_dim)",
     sizes={"batch": 2, "seq": 64, "heads": 8, "head_dim": 128},
     options={"theta": 1e4},
@@ -143,7 +143,7 @@ OP = Op(
     mutants=[
         neighbours_paired,
         positions_run_on_across_sequences,
-        turned_the_other_way,
+        rotated_the_other_way,
         theta_hard_coded,
         angles_in_the_storage_dtype,
         backward_turns_forwards_too,

@@ -38,7 +38,7 @@ def _exponentials(x: Tensor) -> Tensor:
 
 
 def _online(x: Tensor, first_maximum: float, rescale: bool = True) -> Tensor:
-    """The one-pass form: a running maximum and total, tile after tile."""
+    """Online softmax: a running maximum and total, tile after tile."""
     wide = x.float()
     highest = wide.new_full((len(x), 1), first_maximum)
     total = torch.zeros_like(highest)
@@ -57,7 +57,7 @@ def maximum_not_subtracted(x: Tensor) -> Tensor:
     return (powers / powers.sum(-1, keepdim=True)).to(x.dtype)
 
 
-def padding_lanes_hold_zero(x: Tensor) -> Tensor:
+def padding_holds_zero(x: Tensor) -> Tensor:
     return padded(x.float(), 32).softmax(-1)[:, : x.shape[1]].to(x.dtype)
 
 
@@ -151,7 +151,7 @@ OP = Op(
     },
     mutants=[
         maximum_not_subtracted,
-        padding_lanes_hold_zero,
+        padding_holds_zero,
         last_partial_tile_left_out_of_the_sum,
         running_total_not_rescaled,
         first_tile_of_minus_infinity_gives_nan,

@@ -52,7 +52,7 @@ def _weighted(scores: Tensor, values: Tensor) -> Tensor:
     """softmax(scores) @ values."""
     # Whatever is subtracted cancels. A whole number carries no error into the bound.
     powers = (Op.in_float32(scores) - scores.amax(-1, keepdim=True).long()).exp()
-    # The product with 1 stands for rounding the powers, which matrix units need.
+    # The product with 1 stands for rounding the powers, which tensor cores need.
     return powers * values.new_ones(()) @ values / powers.sum(-1, keepdim=True)
 
 

@@ -34,7 +34,7 @@ def limits(capability: tuple[int, int], cores: int = MODEST_LIMITS["cores"]) -> 
     if capability == (9, 0):
         return common | {
             "matmul_tile": (128, 256, 64),
-            # Two programs of four warps share a multiprocessor, so that one can multiply while
+            # Two programs of four warps share an SM, so that one can use the tensor cores while
             # the other takes its exponentials.
             "attention_forward": AttentionTile(128, 64, warps=4, stages=2),
             "attention_dq": AttentionTile(128, 64, warps=8, stages=3),

@@ -28,7 +28,7 @@ _OPS = (
     "expert_grouped",
     "swin_stage",
 )
-# The vendors' matrix libraries are faster than our Triton kernel.
+# The vendors' BLAS libraries are faster than our Triton kernel.
 _TORCH_PREFERRED = ("matmul",)
 
 

@@ -18,14 +18,14 @@ class AttentionTile(NamedTuple):
     warps: int
     stages: int
     depth: int = 128
-    """The most of a head's width that a product takes at once. Less needs fewer registers."""
+    """The most of head_dim that one `tl.dot` sums over. Less needs fewer registers."""
 
 
 class Limits(TypedDict):
     programs: int
-    """Kernels launch at most this many programs, each looping over its share of the work."""
+    """The largest grid to launch. Each program takes its share in a grid-stride loop."""
     cores: int
-    """Multiprocessors, compute units or vector cores."""
+    """SMs, compute units or vector cores."""
     row_block: int
     """The most elements of a row that one program holds at a time."""
     lanes: int
@@ -38,7 +38,7 @@ class Limits(TypedDict):
     attention_dkv: AttentionTile
     """Each for 16-bit operands."""
     copy_engine: bool
-    """Whether the hardware fetches a tile from its tensor descriptor."""
+    """Whether the chip has TMA, which loads a tile through a tensor descriptor."""
     narrowest_block: int
     """The chip pads a block's last axis to about this many elements, which takes room."""
     least_gathered: int

@@ -1,4 +1,4 @@
-"""The kernels' Python halves. Each names its output, and so receives it allocated."""
+"""The kernels' launchers. Each names its output, and so receives it allocated."""
 
 from typing import Any
 

@@ -4,9 +4,9 @@
 ROW_KERNEL __launch_bounds__(THREADS, 1024 / THREADS)
 argmax(const Element* __restrict__ rows, long long* __restrict__ tokens, long long stride,
        long long vocab) {
-  __shared__ Tallies::Shared for_tallies;
+  __shared__ RowReduce::Shared reduce_storage;
   Logits logits{rows + row_index() * stride, int(vocab)};
-  Tallies tallies(for_tallies);
+  RowReduce reduce(reduce_storage);
   // Only the best pack is searched for its token.
   Pack best_pack{};
   unsigned best_key = 0;
@@ -19,6 +19,6 @@ argmax(const Element* __restrict__ rows, long long* __restrict__ tokens, long lo
 #pragma unroll
   for (int i = VECTOR - 1; i >= 0; --i)
     if (key_of(best_pack[i]) == best_key) token = best_at + i;
-  const Standing best = tallies.over_row({standing_of(best_key, token)}).best;
+  const KeyIndex best = reduce.over_row({key_index_of(best_key, token)}).best;
   if (thread_in_row() == 0) tokens[row_index()] = index_of(best);
 }

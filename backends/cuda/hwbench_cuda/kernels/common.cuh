@@ -30,7 +30,7 @@ template <> struct WordOf<8> { using Type = uint2; };
 template <> struct WordOf<16> { using Type = uint4; };
 using Word = WordOf<VECTOR * sizeof(Element)>::Type;
 
-// VECTOR neighbouring elements, moved by one instruction.
+// VECTOR contiguous elements, moved by one vectorised load or store.
 union Pack {
   Word word;
   Element elements[VECTOR];
@@ -41,7 +41,7 @@ union Pack {
 
 __device__ inline Pack load(const Element* at) { return {__ldg(reinterpret_cast<const Word*>(at))}; }
 
-// For data read once. It leaves the cache first, which keeps room there for the outputs.
+// For data read once. Evict-first keeps room in the cache for the outputs.
 __device__ inline Pack load_once(const Element* at) {
   return {__ldcs(reinterpret_cast<const Word*>(at))};
 }
@@ -79,8 +79,9 @@ template <int STAGES> struct RowSums {
     __syncthreads();
   }
 #else
-  // Each warp sends its total straight into every block of the cluster, and the arriving bytes
-  // release that block's barrier: one hop, where a cluster-wide barrier and a remote read are three.
+  // Each warp writes its total into every block of the cluster through distributed shared memory
+  // (st.async), and the arriving bytes complete that block's mbarrier. That is one hop, where a
+  // cluster barrier and a remote read are three.
   // A block has received all that is sent to it before it ends, so none writes to a finished one.
   unsigned long long barriers[STAGES];
 

@@ -1,8 +1,8 @@
-// A row of logits, dealt out pack by pack to the threads of a cluster, and the order of its tokens.
+// A row of logits, spread pack by pack over the threads of a cluster, and the order of its tokens.
 // PACKS is the number of loads that a thread has in flight.
-#include "tally.cuh"
+#include "row_reduce.cuh"
 
-// Integers in the order of the floats. 0 and -0 get the same.
+// A radix key: integers in the order of the floats. 0 and -0 get the same.
 __device__ inline unsigned key_of(float x) {
   const unsigned bits = __float_as_uint(x);
   return int(bits) < 0 ? 0 - bits : bits | 0x80000000u;
@@ -31,14 +31,15 @@ __device__ inline float largest(const Pack& pack) {
   return peak;
 }
 
-// The higher standing has the higher key, or the same key and the lower index. 0 is for nobody.
-using Standing = Bits64;
+// A key and a token's index in one integer, so that one max is an argmax: the higher key wins, and
+// then the lower index. 0 means no token.
+using KeyIndex = Bits64;
 
-__device__ inline Standing standing_of(unsigned key, int index) {
-  return Standing(key) << 32 | ~unsigned(index);
+__device__ inline KeyIndex key_index_of(unsigned key, int index) {
+  return KeyIndex(key) << 32 | ~unsigned(index);
 }
-__device__ inline int index_of(Standing standing) { return ~unsigned(standing); }
-__device__ inline float logit_of(Standing standing) { return value_of(standing >> 32); }
+__device__ inline int index_of(KeyIndex key_index) { return ~unsigned(key_index); }
+__device__ inline float logit_of(KeyIndex key_index) { return value_of(key_index >> 32); }
 
 __device__ inline int thread_in_row() { return block_in_cluster() * THREADS + threadIdx.x; }
 
@@ -49,7 +50,7 @@ struct Logits {
 
   __device__ float operator[](int token) const { return widen(first[token]); }
 
-  // The `nth` of the tokens that are dealt to a thread of the row. It may be past the vocabulary.
+  // The `nth` of the tokens that belong to a thread of the row. It may be past the vocabulary.
   __device__ static int token_of(int thread, int nth) {
     return (nth / VECTOR * ROW_THREADS + thread) * VECTOR + nth % VECTOR;
   }

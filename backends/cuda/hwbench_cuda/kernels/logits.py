@@ -10,7 +10,7 @@ from hwbench_cuda.launch import LARGEST_CLUSTER, Build
 from hwbench_portable.operands import vector_width
 
 _SHORT_ROW = 4096
-# By the elements in a load. More would spill.
+# By the elements in a load. More would spill registers.
 _LOADS_IN_FLIGHT = {1: 8, 4: 5, 8: 4}
 # Tokens are 32-bit, and a thread looks some way past the row's end.
 _LARGEST_VOCABULARY = 2**30
@@ -42,7 +42,7 @@ def choose_build(
         has_clusters and 2 * cluster <= multiprocessors_a_row and vocab > 2 * _SHORT_ROW * cluster
     ):
         cluster *= 2
-    # A block of 1024 fills a multiprocessor. Large clusters of those do not all fit at once, and
+    # A block of 1024 fills an SM. Large clusters of those do not all fit at once, and
     # with many rows it is better that one block loads while another draws.
     threads = 1024 if multiprocessors_a_row and cluster <= 2 else 512
     return Build(op, dtype, vector, threads, packs, cluster)

@@ -15,7 +15,7 @@ __device__ inline Pack scaled(Pack x, float scale, Pack weight) {
   return y;
 }
 
-// Asked for no number of blocks, the compiler spills registers to fit one more of the larger ones.
+// With no minimum of blocks per SM, the compiler spills registers to raise large blocks' occupancy.
 ROW_KERNEL __launch_bounds__(THREADS, THREADS > 128 ? 1 : 0)
 rms_norm(const Element* __restrict__ x, const Element* __restrict__ weight,
          Element* __restrict__ y, long long x_stride, long long cols, float eps) {

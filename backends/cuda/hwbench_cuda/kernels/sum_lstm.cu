@@ -4,7 +4,7 @@
 
 enum Quarter { FORGET, INPUT, OUTPUT, CANDIDATE };
 
-// Two special-function instructions, each good to about a unit in float32's last place.
+// Two SFU instructions, each good to about 1 ulp.
 __device__ inline float sigmoid(float x, float slope = 1) {
   float power, result;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * (slope * -1.4426950408889634f)));
@@ -37,7 +37,7 @@ __device__ inline Affine load_affine(const Element* weight, const Element* bias,
   return affine;
 }
 
-// With two blocks on a multiprocessor, one loads while the other waits on a sum. The builds for
+// With two blocks on an SM, one loads while the other waits on a sum. The builds for
 // very long rows would spill if they were held to that.
 constexpr int RESIDENT_BLOCKS = PACKS == 1 && (CLUSTER == 1 || THREADS <= 256) ? 2 : 1;
 

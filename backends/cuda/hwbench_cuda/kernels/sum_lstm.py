@@ -39,7 +39,7 @@ def choose_build(
     dtype: torch.dtype, dim: int, vector: int, multiprocessors_a_row: int, has_clusters: bool
 ) -> Build:
     threads, cluster = threads_for(dim, vector), 1
-    # Split a row to keep blocks small, and further while the batch leaves multiprocessors idle.
+    # Split a row to keep blocks small, and further while the batch leaves SMs idle.
     while has_clusters and cluster < LARGEST_CLUSTER:
         if threads <= (128 if 2 * cluster <= multiprocessors_a_row else 256):
             break

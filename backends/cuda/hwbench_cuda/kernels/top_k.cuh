@@ -1,4 +1,4 @@
-// Two ways to find a row's first k tokens: a shortlist where k is small, and a radix select.
+// Two ways to find a row's top k tokens: a shortlist where k is small, and a radix select.
 #include "logits.cuh"
 
 constexpr unsigned LOWEST_FINITE_KEY = 0x00800001u;
@@ -12,8 +12,8 @@ struct TopK {
   // The maxima of groups, or the counts of digits: of this block, and of the whole row.
   alignas(16) unsigned own[THREADS], merged[THREADS];
   unsigned flagged[THREADS], flagged_count, found_count;
-  Standing found[LONGEST_SHORTLIST];
-  alignas(16) Standing shortlist[LONGEST_SHORTLIST];
+  KeyIndex found[LONGEST_SHORTLIST];
+  alignas(16) KeyIndex shortlist[LONGEST_SHORTLIST];
 
   // The block must synchronise before any other call.
   __device__ void clear() {
@@ -21,10 +21,10 @@ struct TopK {
     if (threadIdx.x == 0) flagged_count = found_count = 0;
   }
 
-  // Lists, in the first block and in no fixed order, finite tokens that include the first k.
+  // Lists, in the first block and in no fixed order, finite tokens that include the top k.
   // Gives their number. If that is above LONGEST_SHORTLIST, as many ties make it, none are listed.
-  __device__ int make_shortlist(const Logits& logits, Tallies& tallies, unsigned peak, int k) {
-    const unsigned least = max(lower_bound(tallies, peak, k), LOWEST_FINITE_KEY);
+  __device__ int make_shortlist(const Logits& logits, RowReduce& reduce, unsigned peak, int k) {
+    const unsigned least = max(lower_bound(reduce, peak, k), LOWEST_FINITE_KEY);
     if (peak >= least) flagged[atomicAdd(&flagged_count, 1)] = thread_in_row();
     __syncthreads();
     // Few threads have such a token, so a warp reads each one's packs again, all at once.
@@ -37,7 +37,7 @@ struct TopK {
         for (int i = 0; i < VECTOR; ++i) {
           if (key_of(pack[i]) < least) continue;
           const unsigned slot = atomicAdd(&found_count, 1);
-          if (slot < LONGEST_SHORTLIST) found[slot] = standing_of(key_of(pack[i]), at + i);
+          if (slot < LONGEST_SHORTLIST) found[slot] = key_index_of(key_of(pack[i]), at + i);
         }
       }
     sync_cluster();
@@ -55,17 +55,17 @@ struct TopK {
     return count;
   }
 
-  // Exactly k tokens stand higher than what it gives. k must be below the vocabulary.
-  __device__ Standing radix_select(Logits& logits, Tallies& tallies, unsigned k) {
-    Standing prefix = 0, decided = 0;
+  // Exactly k tokens rank above what it gives. k must be below the vocabulary.
+  __device__ KeyIndex radix_select(Logits& logits, RowReduce& reduce, unsigned k) {
+    KeyIndex prefix = 0, decided = 0;
     for (int shift = 56;; shift -= 8) {
       own[threadIdx.x] = 0;
       __syncthreads();
       logits.pass([&](const Pack& pack, int at) {
 #pragma unroll
         for (int i = 0; i < VECTOR; ++i) {
-          const Standing standing = standing_of(key_of(pack[i]), at + i);
-          if ((standing & decided) == prefix) atomicAdd(&own[(standing >> shift) % DIGITS], 1);
+          const KeyIndex key_index = key_index_of(key_of(pack[i]), at + i);
+          if ((key_index & decided) == prefix) atomicAdd(&own[(key_index >> shift) % DIGITS], 1);
         }
       });
       merge(DIGITS, [](unsigned a, unsigned b) { return a + b; });
@@ -78,12 +78,12 @@ struct TopK {
         if (above < k && k <= above + merged[threadIdx.x])
           finding = Bits64(k - above) << 32 | threadIdx.x;
       }
-      finding = tallies.over_block({finding}).best;
+      finding = reduce.over_block({finding}).best;
       const unsigned digit = finding % DIGITS;
       k = finding >> 32;
-      prefix |= Standing(digit) << shift;
-      decided |= Standing(DIGITS - 1) << shift;
-      // Standings are distinct, so this holds at the last digit if not before.
+      prefix |= KeyIndex(digit) << shift;
+      decided |= KeyIndex(DIGITS - 1) << shift;
+      // KeyIndex values are distinct, so this holds at the last digit if not before.
       if (merged[digit] == k || shift == 0) return prefix - 1;
     }
   }
@@ -91,7 +91,7 @@ struct TopK {
  private:
   // A key that k tokens reach: the kth highest of the maxima of 2k or more groups of threads.
   // About 1.4k tokens reach it when they are spread evenly.
-  __device__ unsigned lower_bound(Tallies& tallies, unsigned peak, int k) {
+  __device__ unsigned lower_bound(RowReduce& reduce, unsigned peak, int k) {
     const int groups = max(1 << (32 - __clz(2 * k - 1)), 32);
     atomicMax(&own[threadIdx.x & (groups - 1)], peak);
     merge(groups, [](unsigned a, unsigned b) { return max(a, b); });
@@ -106,7 +106,7 @@ struct TopK {
       }
       if (reaching < k) key = 0;
     }
-    return tallies.over_block({key}).best;
+    return reduce.over_block({key}).best;
   }
 
   template <class Combine> __device__ void merge(int count, Combine combine) {

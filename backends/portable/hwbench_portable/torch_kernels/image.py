@@ -38,7 +38,7 @@ def swin_stage(
     hidden = functional.rms_norm(x, (64,), mlp_norm, _EPS) @ w1
     tokens = x + functional.gelu(hidden, approximate="tanh") @ w2
     groups = tokens.reshape(height // 2, 2, width // 2, 128).transpose(1, 2).flatten(2)
-    # Matrix libraries have their fast kernels for rows of whole 16-byte vectors.
+    # BLAS libraries have their fast kernels for rows of whole 16-byte vectors.
     logits = tokens @ functional.pad(w_filter, (0, 4))
     return tokens, groups @ w_merge, *_filtered(colour, logits.float())
 

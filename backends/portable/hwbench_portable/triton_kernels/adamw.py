@@ -69,7 +69,7 @@ def _kernel(
         p = pointer_at(addresses + 1, DTYPE, ALIGNED) + start
         m = pointer_at(addresses + 2, DTYPE, ALIGNED) + start
         v = pointer_at(addresses + 3, DTYPE, ALIGNED) + start
-        # Only a load whose length is known to be round takes whole vectors.
+        # A load is vectorised only if its length is known to be a multiple of the vector.
         whole = length // BLOCK * BLOCK
         for first in range(0, whole, BLOCK):
             _update(

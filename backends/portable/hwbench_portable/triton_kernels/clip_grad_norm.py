@@ -31,7 +31,7 @@ def _squares_kernel(
     for chunk in range(tl.program_id(0), chunks, tl.num_programs(0)):
         addresses, start, length = find_chunk(owners, table, chunk)
         grad, at = pointer_at(addresses, DTYPE, ALIGNED) + start, tl.arange(0, CHUNK)
-        # Only a load whose length is known to be round takes whole vectors.
+        # A load is vectorised only if its length is known to be a multiple of the vector.
         if length == CHUNK:
             values = tl.load(grad + at).to(tl.float32)
             tl.store(sums + chunk, tl.sum(values * values))

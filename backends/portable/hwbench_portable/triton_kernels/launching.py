@@ -1,4 +1,4 @@
-"""What the kernels' Python halves share."""
+"""What the kernels' launchers share."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from hwbench import Device
 
 
 def grid_of(device: Device, pieces: int) -> tuple[int]:
-    """For a kernel whose programs loop over the pieces of work."""
+    """For a kernel with a grid-stride loop over the pieces of work."""
     return (min(pieces, device.limits["programs"]),)
 
 

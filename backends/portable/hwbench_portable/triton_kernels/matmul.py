@@ -11,8 +11,9 @@ from hwbench_portable.autograd import differentiable_product
 from hwbench_portable.operands import matrix_shape, require
 from hwbench_portable.triton_kernels.launching import grid_of
 
-# Tiles are taken in bands of this many rows, so that neighbouring programs share operands in cache.
-_BAND = 8
+# Grouped ordering, or L2 swizzling: tiles are taken in groups of this many rows, so that
+# neighbouring programs share operands in the cache.
+_GROUP_M = 8
 
 
 @triton.jit
@@ -30,16 +31,16 @@ def _kernel(
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
-    BAND: tl.constexpr,
+    GROUP_M: tl.constexpr,
 ) -> None:
     tiles_m, tiles_n = tl.cdiv(m, TILE_M), tl.cdiv(n, TILE_N)
     depth = tl.arange(0, TILE_K)
     for tile in range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0)):
-        band_start = tile // (BAND * tiles_n) * BAND
-        band_rows = tl.minimum(tiles_m - band_start, BAND)
-        in_band = tile % (BAND * tiles_n)
-        rows = ((band_start + in_band % band_rows) * TILE_M + tl.arange(0, TILE_M))[:, None]
-        cols = (in_band // band_rows * TILE_N + tl.arange(0, TILE_N))[None, :]
+        group_start = tile // (GROUP_M * tiles_n) * GROUP_M
+        group_rows = tl.minimum(tiles_m - group_start, GROUP_M)
+        in_group = tile % (GROUP_M * tiles_n)
+        rows = ((group_start + in_group % group_rows) * TILE_M + tl.arange(0, TILE_M))[:, None]
+        cols = (in_group // group_rows * TILE_N + tl.arange(0, TILE_N))[None, :]
 
         a_tile = a + rows.to(tl.int64) * a_row_stride + depth[None, :].to(tl.int64) * a_col_stride
         b_tile = b + depth[:, None].to(tl.int64) * b_row_stride + cols.to(tl.int64) * b_col_stride
@@ -71,7 +72,7 @@ def _product(device: Device, a: Tensor, b: Tensor) -> Tensor:
     tiles = triton.cdiv(m, tile_m) * triton.cdiv(n, tile_n)
     c = a.new_empty((m, n))
     _kernel[grid_of(device, tiles)](
-        *(a, b, c, m, n, k, *a.stride(), *b.stride(), tile_m, tile_n, tile_k, _BAND),
+        *(a, b, c, m, n, k, *a.stride(), *b.stride(), tile_m, tile_n, tile_k, _GROUP_M),
         num_warps=8 if tile_m * tile_n >= 128 * 128 else 4,
         num_stages=limits["matmul_stages"],
     )

@@ -53,16 +53,16 @@ def _long_rows_kernel(
     eps: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    lanes = tl.arange(0, BLOCK)
+    offsets = tl.arange(0, BLOCK)
     for row in range(tl.program_id(0), rows, tl.num_programs(0)):
         x_row, y_row = row_of(x, row, stride), row_of(y, row, cols)
         squares = tl.zeros((BLOCK,), tl.float32)
         for start in range(0, cols, BLOCK):
-            values = load(x_row, start + lanes, cols)
+            values = load(x_row, start + offsets, cols)
             squares += values * values
         scale = tl.rsqrt(tl.sum(squares) / cols + eps)
         for start in range(0, cols, BLOCK):
-            at = start + lanes
+            at = start + offsets
             store(y_row, at, cols, load(x_row, at, cols) * scale * load(weight, at, cols))
         tl.store(scales + row, scale)
 

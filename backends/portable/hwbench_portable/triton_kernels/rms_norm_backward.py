@@ -15,7 +15,7 @@ from hwbench_portable.triton_kernels.launching import grid_of, row_launch, warps
 from hwbench_portable.triton_kernels.rows import load, load_tile, row_of, store, store_tile
 
 _LEAST_TILE = 4096
-# Shared memory for the tiles of x and dy that are fetched ahead.
+# Shared memory for the tiles of x and dy that the pipeline prefetches.
 _AHEAD_BYTES = 48 << 10
 _MOST_PARTS_AT_ONCE = 256
 
@@ -68,18 +68,18 @@ def _long_rows_kernel(
     cols: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    lanes = tl.arange(0, BLOCK)
+    offsets = tl.arange(0, BLOCK)
     dw = row_of(parts, tl.program_id(0), cols)
     for row in range(tl.program_id(0), rows, tl.num_programs(0)):
         dy_row, x_row = row_of(dy, row, dy_stride), row_of(x, row, x_stride)
         products = tl.zeros((BLOCK,), tl.float32)
         for start in range(0, cols, BLOCK):
-            at = start + lanes
+            at = start + offsets
             products += load(x_row, at, cols) * load(dy_row, at, cols) * load(weight, at, cols)
         scale = tl.load(scales + row)
         projection = tl.sum(products) * scale / cols
         for start in range(0, cols, BLOCK):
-            at = start + lanes
+            at = start + offsets
             normed, incoming = load(x_row, at, cols) * scale, load(dy_row, at, cols)
             gradient = (incoming * load(weight, at, cols) - normed * projection) * scale
             store(row_of(dx, row, cols), at, cols, gradient)

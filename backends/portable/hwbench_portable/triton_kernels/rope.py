@@ -1,6 +1,6 @@
-"""rope. A program turns several heads of one token, which share their sines and cosines.
+"""rope. A program rotates several heads of one token, which share their sines and cosines.
 
-The backward pass is the same turn in the other direction.
+The backward pass is the same rotation in the other direction.
 """
 
 import math
@@ -54,11 +54,11 @@ def rope(device: Device, x: Tensor, theta: float) -> Tensor:
     require(device, (x, x.shape))
     if x.shape[3] > device.limits["row_block"]:
         raise NotImplementedError(f"needs a head_dim of at most {device.limits['row_block']}")
-    turned = partial(_turned, device, theta)
-    return differentiable(device, lambda x: (turned(1.0, x),), lambda dy: (turned(-1.0, dy),), x)
+    rotated = partial(_rotated, device, theta)
+    return differentiable(device, lambda x: (rotated(1.0, x),), lambda dy: (rotated(-1.0, dy),), x)
 
 
-def _turned(device: Device, theta: float, direction: float, x: Tensor) -> Tensor:
+def _rotated(device: Device, theta: float, direction: float, x: Tensor) -> Tensor:
     (batch, seq, heads, width), most = x.shape, _PAIRS_PER_PROGRAM
     pairs = block_for(device, width // 2)
     head_tile = max(1, min(triton.next_power_of_2(heads), most // pairs))

@@ -1,4 +1,4 @@
-"""softmax. A row that fits one block is read once; a longer one keeps a running maximum."""
+"""softmax. A row that fits one block is read once; a longer one takes an online softmax."""
 
 from functools import partial
 
@@ -23,18 +23,18 @@ def _forward_kernel(
     BLOCK: tl.constexpr,
     WHOLE_ROW: tl.constexpr,
 ) -> None:
-    lanes = tl.arange(0, BLOCK)
+    offsets = tl.arange(0, BLOCK)
     for row in range(tl.program_id(0), rows, tl.num_programs(0)):
         x_row, y_row = row_of(x, row, x_stride), row_of(y, row, cols)
         if WHOLE_ROW:
-            logits = load_logits(x_row, lanes, cols)
+            logits = load_logits(x_row, offsets, cols)
             powers = tl.exp(logits - tl.max(logits))
-            store(y_row, lanes, cols, powers * (1.0 / tl.sum(powers)))
+            store(y_row, offsets, cols, powers * (1.0 / tl.sum(powers)))
         else:
             highest, total = exponential_sum(x_row, cols, BLOCK)
             for start in range(0, cols, BLOCK):
-                powers = tl.exp(load_logits(x_row, start + lanes, cols) - highest)
-                store(y_row, start + lanes, cols, powers * (1.0 / total))
+                powers = tl.exp(load_logits(x_row, start + offsets, cols) - highest)
+                store(y_row, start + offsets, cols, powers * (1.0 / total))
 
 
 @triton.jit
@@ -48,20 +48,20 @@ def _backward_kernel(
     BLOCK: tl.constexpr,
     WHOLE_ROW: tl.constexpr,
 ) -> None:
-    lanes = tl.arange(0, BLOCK)
+    offsets = tl.arange(0, BLOCK)
     for row in range(tl.program_id(0), rows, tl.num_programs(0)):
         dy_row, y_row = row_of(dy, row, dy_stride), row_of(y, row, cols)
         dx_row = row_of(dx, row, cols)
         if WHOLE_ROW:
-            shares, incoming = load(y_row, lanes, cols), load(dy_row, lanes, cols)
-            store(dx_row, lanes, cols, shares * (incoming - tl.sum(shares * incoming)))
+            shares, incoming = load(y_row, offsets, cols), load(dy_row, offsets, cols)
+            store(dx_row, offsets, cols, shares * (incoming - tl.sum(shares * incoming)))
         else:
             products = tl.zeros((BLOCK,), tl.float32)
             for start in range(0, cols, BLOCK):
-                products += load(y_row, start + lanes, cols) * load(dy_row, start + lanes, cols)
+                products += load(y_row, start + offsets, cols) * load(dy_row, start + offsets, cols)
             mean = tl.sum(products)
             for start in range(0, cols, BLOCK):
-                at = start + lanes
+                at = start + offsets
                 store(dx_row, at, cols, load(y_row, at, cols) * (load(dy_row, at, cols) - mean))
 
 

@@ -71,30 +71,32 @@ def _kernel(
     BLOCK: tl.constexpr,
     WHOLE_ROW: tl.constexpr,
 ) -> None:
-    lanes = tl.arange(0, BLOCK)
+    offsets = tl.arange(0, BLOCK)
     for row in range(tl.program_id(0), batch, tl.num_programs(0)):
         s, z = row_of(states, row, states_stride), row_of(z4, row, z4_stride)
         prev = row_of(prev_cell, row, prev_stride)
         h_row, c_row = row_of(h, row, dim), row_of(c, row, dim)
-        # Padding lanes load zeros and so stay zero through every step, which keeps the sums right.
+        # Masked elements load as zero and stay zero through every step, which keeps the sums right.
         if WHOLE_ROW:
-            g = _gate(s, z, alpha, 3, lanes, dim)
+            g = _gate(s, z, alpha, 3, offsets, dim)
             g *= tl.rsqrt(tl.sum(g * g) / dim + eps_cell)
-            cell = _cell(s, z, alpha, prev, _activated(g, w_cell, b_cell, lanes, dim), lanes, dim)
-            gate = tl.sigmoid(_gate(s, z, alpha, 2, lanes, dim))
-            store(c_row, lanes, dim, cell)
+            cell = _cell(
+                s, z, alpha, prev, _activated(g, w_cell, b_cell, offsets, dim), offsets, dim
+            )
+            gate = tl.sigmoid(_gate(s, z, alpha, 2, offsets, dim))
+            store(c_row, offsets, dim, cell)
             cell *= tl.rsqrt(tl.sum(cell * cell) / dim + eps_state)
-            store(h_row, lanes, dim, _activated(cell, w_state, b_state, lanes, dim) * gate)
+            store(h_row, offsets, dim, _activated(cell, w_state, b_state, offsets, dim) * gate)
         else:
             squares = tl.zeros((BLOCK,), tl.float32)
             for start in range(0, dim, BLOCK):
-                g = _gate(s, z, alpha, 3, start + lanes, dim)
+                g = _gate(s, z, alpha, 3, start + offsets, dim)
                 squares += g * g
             g_scale = tl.rsqrt(tl.sum(squares) / dim + eps_cell)
 
             squares = tl.zeros((BLOCK,), tl.float32)
             for start in range(0, dim, BLOCK):
-                at = start + lanes
+                at = start + offsets
                 g = _gate(s, z, alpha, 3, at, dim) * g_scale
                 cell = _cell(s, z, alpha, prev, _activated(g, w_cell, b_cell, at, dim), at, dim)
                 store(c_row, at, dim, cell)
@@ -102,7 +104,7 @@ def _kernel(
             c_scale = tl.rsqrt(tl.sum(squares) / dim + eps_state)
 
             for start in range(0, dim, BLOCK):
-                at = start + lanes
+                at = start + offsets
                 g = _gate(s, z, alpha, 3, at, dim) * g_scale
                 cell = _cell(s, z, alpha, prev, _activated(g, w_cell, b_cell, at, dim), at, dim)
                 gate = tl.sigmoid(_gate(s, z, alpha, 2, at, dim))

@@ -1,4 +1,4 @@
-"""swiglu, over its operands as flat vectors. The backward pass works the sigmoid out again."""
+"""swiglu, over its operands as flat vectors. The backward pass recomputes the sigmoid."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""swin_stage in one launch. A program takes a window through every step without leaving the chip.
+"""swin_stage in one launch. A program takes a window through every step in on-chip memory.
 
 A window's tokens are the 64 rows of each block, row by row. Sizes and shifts are even, so no 2×2
 group straddles two windows or the image's border.
@@ -189,7 +189,7 @@ def _kernel(
 ) -> None:
     across = tl.cdiv(width + shift_x, 8)
     windows = tl.cdiv(height + shift_y, 8) * across
-    # Compilers lift every address out of a real loop, and a GPU lacks the registers to keep them.
+    # Compilers hoist every address out of a real loop, and a GPU lacks the registers to keep them.
     for turn in range(1 if ONE_EACH else tl.cdiv(windows - tl.program_id(0), tl.num_programs(0))):
         window = tl.program_id(0) + turn * tl.num_programs(0)
         top, left = window // across * 8 - shift_y, window % across * 8 - shift_x
@@ -238,7 +238,7 @@ def swin_stage(
         *(*stage.inputs, *stage.outputs, *stage.geometry),
         STEP=step,
         ONE_EACH=grid == (stage.windows,),
-        # This keeps Hopper, the chip with the copy engine, from a 16-column wgmma. With Triton 3.6
+        # This keeps Hopper, the chip with TMA, from a 16-column wgmma. With Triton 3.6
         # and 3.7, ptxas 12.8 takes that operand's address from a register that it never set.
         TRANSPOSED=device.limits["copy_engine"],
         # A chip that takes shallow tiles is short of registers, so more threads share the window.

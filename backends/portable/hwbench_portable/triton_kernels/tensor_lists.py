@@ -1,4 +1,4 @@
-"""Lets one launch reach any number of tensors, through a table of their addresses on the device.
+"""Multi-tensor apply: one launch reaches any number of tensors, through a table of addresses.
 
 Each tensor is cut into chunks, and a program takes a chunk. Tables are kept, so nothing is
 uploaded while the tensors stay where they are.

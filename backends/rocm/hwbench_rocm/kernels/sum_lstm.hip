@@ -6,7 +6,7 @@
 using Values = Pack<ELEMENT, VECTOR>;
 using Floats = Pack<float, VECTOR>;
 constexpr int STEP = THREADS * VECTOR;
-// This many packs a thread stay in registers. The rest of a longer row is worked out again for
+// This many packs a thread stay in registers. The rest of a longer row is recomputed for
 // each stage, because h needs c before it is rounded.
 constexpr int HELD = 2;
 

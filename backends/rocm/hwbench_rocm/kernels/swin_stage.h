@@ -11,7 +11,8 @@ constexpr int WAVES = 4, THREADS = WAVES * LANES;
 constexpr int CHANNELS = 64, TILES = CHANNELS / 16;
 constexpr float EPS = 1e-6f;
 
-// Rows in LDS are padded by 16 bytes, so that the 16 rows of an operand start in different banks.
+// Rows in LDS are padded by 16 bytes against bank conflicts: the 16 rows of an operand then start
+// in different banks.
 template <int ROWS, int COLUMNS> struct alignas(16) Matrix {
   static constexpr int STRIDE = COLUMNS + 8;
   Half rows[ROWS][STRIDE];
@@ -120,7 +121,7 @@ INLINE Operands normed(Token token, const Half* gain) {
 // Products
 
 // Copies 64 rows of an [in, out] matrix to LDS as [out][in], since an operand's neighbours are those
-// that are summed over. A thread turns 4×4 values at a time, so each load and store moves 8 bytes.
+// that are summed over. A thread transposes 4×4 values at a time, so each load and store moves 8 bytes.
 template <int OUTPUTS, int ROWS> INLINE void stage(Matrix<ROWS, 64>& to, const Half* from, int stride) {
   using Four = Pack<Half, 4>;
   for (int square = threadIdx.x; square < 16 * (OUTPUTS / 4); square += THREADS) {

@@ -6,7 +6,7 @@
 constexpr int KEYS = 96, KEY_TILES = KEYS / 16, HIDDEN = 256, MERGED = 96, FILTER = 12;
 constexpr float LOG2_E = 1.4426950408889634f, SCALE = 0.17677669529663687f;  // 1/√32
 
-// The steps take turns in the same 27 KB, with a barrier between one's reads and the next's writes.
+// The steps reuse the same 27 KB of LDS, with a barrier between one's reads and the next's writes.
 union Shared {
   Matrix<64, 64> weights[2];  // Each [out][in].
   struct {

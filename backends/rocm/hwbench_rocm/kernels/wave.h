@@ -1,4 +1,4 @@
-// All that the kernels know of the chip: its lanes, shuffles, barriers and matrix tiles.
+// All that the kernels know of the chip: its lanes, shuffles, barriers and matrix cores.
 #pragma once
 
 #include <hip/hip_runtime.h>
@@ -21,7 +21,7 @@ struct BFloat16 {
   INLINE operator float() const { return __uint_as_float(unsigned(bits) << 16); }
 };
 
-// COUNT neighbouring values, moved by one instruction. Their address must be a multiple of the size.
+// COUNT contiguous values, moved by one vectorised access. Their address must be a multiple of the size.
 template <class T, int COUNT> struct alignas(COUNT * sizeof(T)) Pack {
   T values[COUNT];
 
@@ -88,9 +88,9 @@ template <int WAVES> INLINE float block_sum(float value, float (&parts)[WAVES]) 
   return total;
 }
 
-// Matrix tiles of 16×16, each spread over a whole wave. An Operand is float16: a lane holds
-// OPERAND_VALUES neighbours from row lane % 16. A Tile is float32: a lane holds TILE_VALUES
-// elements of column lane % 16.
+// WMMA or MFMA fragments of 16×16, each spread over a whole wave. An Operand is float16: a lane
+// holds OPERAND_VALUES neighbours from row lane % 16. A Tile is the float32 accumulator: a lane
+// holds TILE_VALUES elements of column lane % 16.
 
 #if defined(__GFX12__)
 constexpr int OPERAND_VALUES = 8;

@@ -1,4 +1,4 @@
-"""attention, fused: no score is ever stored, so memory grows linearly with the length."""
+"""attention, as in FlashAttention: no score is stored, so memory grows linearly with the length."""
 
 import math
 from functools import partial
@@ -76,11 +76,11 @@ def _launch(
     batch, seq, heads, dim = by_query[0].shape
     width = max(16, triton.next_power_of_2(dim))
     tiled = [(x, tile.queries) for x in by_query] + [(x, tile.keys) for x in by_key]
-    described = device.limits["copy_engine"] and dim == width and by_key[0].element_size() == 2
+    use_tma = device.limits["copy_engine"] and dim == width and by_key[0].element_size() == 2
     kernel(
-        *(_descriptor(x, rows, width) if described else x for x, rows in tiled),
+        *(_descriptor(x, rows, width) if use_tma else x for x, rows in tiled),
         *(*rest, batch, seq, heads, by_key[0].shape[2], 1 / math.sqrt(dim)),
-        *(causal, described, dim, width, tile.queries, tile.keys, tile.depth),
+        *(causal, use_tma, dim, width, tile.queries, tile.keys, tile.depth),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

@@ -1,6 +1,6 @@
-"""The backward pass, in two kernels that each work the probabilities out again.
+"""The backward pass, in two kernels that each recompute the probabilities.
 
-That costs two more products than adding to dq with atomics, and gives the same bits every time.
+That costs two more matmuls than adding to dq with atomics, and gives the same bits every time.
 With p the probabilities and mean = Σ do·o, the scores' gradient is ds = p·(do·vᵀ − mean).
 """
 
@@ -35,7 +35,7 @@ def queries_kernel(
     kv_heads: tl.tensor,
     scale: tl.tensor,
     CAUSAL: tl.constexpr,
-    DESCRIBED: tl.constexpr,
+    USE_TMA: tl.constexpr,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     QUERIES: tl.constexpr,
@@ -48,9 +48,9 @@ def queries_kernel(
     for index in range(tl.program_id(0), count, tl.num_programs(0)):
         batch, first, head = query_tile(index, seq, heads, QUERIES)
         kv_head, query = head // (heads // kv_heads), first + tl.arange(0, QUERIES)
-        queries = load(q, batch, first, head, seq, heads, DESCRIBED, DIM, WIDTH, QUERIES)
-        incoming = load(do, batch, first, head, seq, heads, DESCRIBED, DIM, WIDTH, QUERIES)
-        outputs = load(o, batch, first, head, seq, heads, DESCRIBED, DIM, WIDTH, QUERIES)
+        queries = load(q, batch, first, head, seq, heads, USE_TMA, DIM, WIDTH, QUERIES)
+        incoming = load(do, batch, first, head, seq, heads, USE_TMA, DIM, WIDTH, QUERIES)
+        outputs = load(o, batch, first, head, seq, heads, USE_TMA, DIM, WIDTH, QUERIES)
         mean = tl.sum(incoming.to(tl.float32) * outputs.to(tl.float32), 1)
         at = statistics_at(batch, head, seq, heads) + query
         tl.store(means + at, mean, mask=query < seq)
@@ -59,8 +59,8 @@ def queries_kernel(
         clear, end = key_span(first, seq, CAUSAL, QUERIES, KEYS)
         for masked in tl.static_range(2):
             for start in range(clear if masked else 0, end if masked else clear, KEYS):
-                keys = load(k, batch, start, kv_head, seq, kv_heads, DESCRIBED, DIM, WIDTH, KEYS)
-                values = load(v, batch, start, kv_head, seq, kv_heads, DESCRIBED, DIM, WIDTH, KEYS)
+                keys = load(k, batch, start, kv_head, seq, kv_heads, USE_TMA, DIM, WIDTH, KEYS)
+                values = load(v, batch, start, kv_head, seq, kv_heads, USE_TMA, DIM, WIDTH, KEYS)
                 if DEPTH < WIDTH:
                     scores = products_in_slices(
                         q,
@@ -122,7 +122,7 @@ def keys_kernel(
     kv_heads: tl.tensor,
     scale: tl.tensor,
     CAUSAL: tl.constexpr,
-    DESCRIBED: tl.constexpr,
+    USE_TMA: tl.constexpr,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     QUERIES: tl.constexpr,
@@ -136,8 +136,8 @@ def keys_kernel(
         # The first keys are seen by the most queries, so they go first.
         first, batch, kv_head = index // lines * KEYS, index % lines // kv_heads, index % kv_heads
         key = first + tl.arange(0, KEYS)
-        keys = load(k, batch, first, kv_head, seq, kv_heads, DESCRIBED, DIM, WIDTH, KEYS)
-        values = load(v, batch, first, kv_head, seq, kv_heads, DESCRIBED, DIM, WIDTH, KEYS)
+        keys = load(k, batch, first, kv_head, seq, kv_heads, USE_TMA, DIM, WIDTH, KEYS)
+        values = load(v, batch, first, kv_head, seq, kv_heads, USE_TMA, DIM, WIDTH, KEYS)
         d_keys, d_values = tl.zeros((KEYS, WIDTH), tl.float32), tl.zeros((KEYS, WIDTH), tl.float32)
         begin = first // QUERIES if CAUSAL else 0
         end = tl.cdiv(seq, QUERIES)
@@ -149,8 +149,8 @@ def keys_kernel(
                 step = low + count if FROM_ZERO else count
                 start, head = step // group * QUERIES, kv_head * group + step % group
                 query = start + tl.arange(0, QUERIES)
-                queries = load(q, batch, start, head, seq, heads, DESCRIBED, DIM, WIDTH, QUERIES)
-                incoming = load(do, batch, start, head, seq, heads, DESCRIBED, DIM, WIDTH, QUERIES)
+                queries = load(q, batch, start, head, seq, heads, USE_TMA, DIM, WIDTH, QUERIES)
+                incoming = load(do, batch, start, head, seq, heads, USE_TMA, DIM, WIDTH, QUERIES)
                 # A query past the end adds nothing, since it and its `incoming` read as zero.
                 at = statistics_at(batch, head, seq, heads) + query
                 log_total = tl.load(log_totals + at, mask=query < seq, other=0.0)

@@ -1,6 +1,7 @@
 """The forward pass: a tile of queries meets one tile of keys after another, with an online softmax.
 
-Scores are kept in units of log 2. For the backward pass it stores log2 Σ 2^score of each query.
+Scores are scaled by log2(e), so that exp2 can stand for exp. For the backward pass it stores each
+query's log-sum-exp in that base: log2 Σ 2^score.
 """
 
 import triton
@@ -31,7 +32,7 @@ def forward_kernel(
     kv_heads: tl.tensor,
     scale: tl.tensor,
     CAUSAL: tl.constexpr,
-    DESCRIBED: tl.constexpr,
+    USE_TMA: tl.constexpr,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     QUERIES: tl.constexpr,
@@ -43,7 +44,7 @@ def forward_kernel(
     for index in range(tl.program_id(0), count, tl.num_programs(0)):
         batch, first, head = query_tile(index, seq, heads, QUERIES)
         kv_head, query = head // (heads // kv_heads), first + tl.arange(0, QUERIES)
-        queries = load(q, batch, first, head, seq, heads, DESCRIBED, DIM, WIDTH, QUERIES)
+        queries = load(q, batch, first, head, seq, heads, USE_TMA, DIM, WIDTH, QUERIES)
         highest = tl.full((QUERIES,), float("-inf"), tl.float32)
         total = tl.zeros((QUERIES,), tl.float32)
         mixed = tl.zeros((QUERIES, WIDTH), tl.float32)
@@ -51,7 +52,7 @@ def forward_kernel(
         # Two copies of the loop, so that only the last few tiles pay for a mask.
         for masked in tl.static_range(2):
             for start in range(clear if masked else 0, end if masked else clear, KEYS):
-                keys = load(k, batch, start, kv_head, seq, kv_heads, DESCRIBED, DIM, WIDTH, KEYS)
+                keys = load(k, batch, start, kv_head, seq, kv_heads, USE_TMA, DIM, WIDTH, KEYS)
                 if DEPTH < WIDTH:
                     scores = products_in_slices(
                         q,
@@ -78,7 +79,7 @@ def forward_kernel(
                 powers = tl.exp2(scores * to_log2 - raised[:, None])
                 fade = tl.exp2(highest - raised)
                 total, highest = total * fade + tl.sum(powers, 1), raised
-                values = load(v, batch, start, kv_head, seq, kv_heads, DESCRIBED, DIM, WIDTH, KEYS)
+                values = load(v, batch, start, kv_head, seq, kv_heads, USE_TMA, DIM, WIDTH, KEYS)
                 mixed = tl.dot(
                     powers.to(values.dtype), values, mixed * fade[:, None], input_precision="ieee"
                 )

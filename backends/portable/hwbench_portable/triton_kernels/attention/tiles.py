@@ -35,13 +35,13 @@ def load(
     head: tl.tensor,
     seq: tl.tensor,
     heads: tl.tensor,
-    DESCRIBED: tl.constexpr,
+    USE_TMA: tl.constexpr,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> tl.tensor:
-    """With DESCRIBED, x is a tensor descriptor, and the copy engine fetches the tile."""
-    if DESCRIBED:
+    """With USE_TMA, x is a tensor descriptor, and TMA loads the tile."""
+    if USE_TMA:
         tile = tl.reshape(x.load([batch, start, head * DIM]), (ROWS, WIDTH))
     else:
         pointers, inside = _addressed(x, batch, start, head, seq, heads, DIM, WIDTH, ROWS)

@@ -1,6 +1,6 @@
 """Sampling from tokens that one program can hold: short rows, or the best groups of a long one.
 
-A group is a run of neighbours. The first k tokens lie in the k groups with the highest maxima.
+A group is a run of neighbours. The top k tokens lie in the k groups with the highest maxima.
 """
 
 import triton
@@ -65,15 +65,15 @@ def held_kernel(
     GROUP: tl.constexpr,
 ) -> None:
     """`best` lists each row's `top_k` groups, or is None where the whole row is held."""
-    lanes = tl.arange(0, BLOCK)[None, :]
+    offsets = tl.arange(0, BLOCK)[None, :]
     for tile in range(tl.program_id(0), tl.cdiv(rows, ROWS), tl.num_programs(0)):
         row = tile * ROWS + tl.arange(0, ROWS)
         present = row < rows
-        columns = lanes
+        columns = offsets
         if best is not None:
-            listed = row_of(best, row[:, None], top_k) + lanes // GROUP
-            group = tl.load(listed, mask=lanes < top_k * GROUP, other=tl.cdiv(vocab, GROUP))
-            columns = group * GROUP + lanes % GROUP
+            listed = row_of(best, row[:, None], top_k) + offsets // GROUP
+            group = tl.load(listed, mask=offsets < top_k * GROUP, other=tl.cdiv(vocab, GROUP))
+            columns = group * GROUP + offsets % GROUP
         at = row_of(logits, row[:, None], stride) + columns
         inside = present[:, None] & (columns < vocab)
         x = tl.load(at, mask=inside, other=float("-inf")).to(tl.float32)

@@ -1,4 +1,4 @@
-"""Top-p over a long row, without finding its edge.
+"""Top-p over a long row by rejection sampling, which never finds the cutoff.
 
 A token is drawn from the whole row, and is kept if the mass ahead of it is under top_p. Otherwise
 the next is drawn from the tokens ahead of it. Those include the whole kept set, so whichever is
@@ -21,7 +21,7 @@ _MOST_DRAWS = tl.constexpr(64)
 
 @triton.jit
 def _fresh(uniform: tl.tensor, turn: tl.tensor) -> tl.tensor:
-    """Another uniform number for each turn, by hashing."""
+    """Another uniform number for each draw, by hashing."""
     bits = (uniform * 16777216.0).to(tl.int32) + tl.cast(turn, tl.int32) * 0x3C6EF35F
     for _ in tl.static_range(3):
         bits = (bits ^ ((bits >> 15) & 0x1FFFF)) * 0x2C1B3C6D

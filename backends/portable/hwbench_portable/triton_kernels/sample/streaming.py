@@ -1,4 +1,4 @@
-"""The first k of more values than a program can hold. It reads them once for each key bit."""
+"""The top k of more values than a program can hold. It reads them once for each key bit."""
 
 import triton
 import triton.language as tl
@@ -38,7 +38,7 @@ def first_k_kernel(
             trial = edge ^ (tl.full((), 1, tl.int32) << (31 - done))
             count = _count_from(source, cols, trial, BLOCK)
             edge = tl.where(count >= top_k, trial, edge)
-            # The last trial that falls short is the key just above the edge.
+            # The last trial that falls short is the key just above the cutoff.
             above = tl.where(count < top_k, count, above)
         listed = tl.full((), 0, tl.int32)
         for start in range(0, cols, BLOCK):

@@ -1,4 +1,4 @@
-// A sum and a maximum over a block, or over the cluster of blocks that shares a row.
+// Reduces to a sum and a maximum over a block, or over the cluster of blocks that shares a row.
 // Sums are always taken in the same order.
 #include "common.cuh"
 
@@ -14,7 +14,7 @@ __device__ inline void sync_cluster() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
-// That block must not end before a later sync_cluster().
+// Reads distributed shared memory. That block must not end before a later sync_cluster().
 template <class T> __device__ T read_from(unsigned block, const T& shared) {
   const T* remote;
   asm("mapa.u64 %0, %1, %2;" : "=l"(remote) : "l"(&shared), "r"(block));
@@ -22,21 +22,21 @@ template <class T> __device__ T read_from(unsigned block, const T& shared) {
 }
 #endif
 
-struct alignas(16) Tally {
+struct alignas(16) MaxAndSum {
   Bits64 best;
   float sum = 0;
 };
 
-__device__ inline Tally over_warp(Tally own) {
+__device__ inline MaxAndSum over_warp(MaxAndSum own) {
   const unsigned high = own.best >> 32, highest = __reduce_max_sync(~0u, high);
   const unsigned low = __reduce_max_sync(~0u, high == highest ? unsigned(own.best) : 0);
   return {Bits64(highest) << 32 | low, lane_sum<32>(own.sum)};
 }
 
 // Every thread of the cluster makes one, and makes the same calls of over_row().
-class Tallies {
+class RowReduce {
  public:
-  // Successive calls take turns with two copies, so that a slow warp may still read the last.
+  // Double-buffered, so that a slow warp may still read the previous call's values.
   struct Shared {
     Bits64 warp_bests[2][WARPS];
     float warp_sums[2][WARPS];
@@ -45,7 +45,7 @@ class Tallies {
   };
 
   // It also makes earlier writes to shared memory visible to the block.
-  __device__ explicit Tallies(Shared& shared) : shared(shared) {
+  __device__ explicit RowReduce(Shared& shared) : shared(shared) {
 #if CLUSTER > 1
     if (threadIdx.x < 2) {
       asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;"
@@ -59,7 +59,7 @@ class Tallies {
 #endif
   }
 
-  __device__ Tally over_block(Tally own) {
+  __device__ MaxAndSum over_block(MaxAndSum own) {
     const unsigned copy = block_calls++ % 2, lane = threadIdx.x % 32;
     own = over_warp(own);
     if (lane == 0) {
@@ -67,15 +67,15 @@ class Tallies {
       shared.warp_sums[copy][threadIdx.x / 32] = own.sum;
     }
     __syncthreads();
-    return over_warp(lane < WARPS ? Tally{shared.warp_bests[copy][lane], shared.warp_sums[copy][lane]}
-                                  : Tally{});
+    return over_warp(lane < WARPS ? MaxAndSum{shared.warp_bests[copy][lane], shared.warp_sums[copy][lane]}
+                                  : MaxAndSum{});
   }
 
 #if CLUSTER == 1
-  __device__ Tally over_row(Tally own) { return over_block(own); }
+  __device__ MaxAndSum over_row(MaxAndSum own) { return over_block(own); }
 #else
-  // By messages, as in RowSums: sync_cluster() would empty the L1 cache, which holds the row.
-  __device__ Tally over_row(Tally own) {
+  // By st.async, as in RowSums: sync_cluster() would empty the L1 cache, which holds the row.
+  __device__ MaxAndSum over_row(MaxAndSum own) {
     own = over_block(own);
     const unsigned copy = row_calls % 2, phase = row_calls / 2 % 2;
     ++row_calls;
@@ -90,7 +90,7 @@ class Tallies {
           "l"(own.best), "l"(Bits64(__float_as_uint(own.sum))),
           "r"(Sums::address_in(threadIdx.x, &shared.barriers[copy])) : "memory");
     Sums::wait_for(barrier, phase);
-    Tally all{};
+    MaxAndSum all{};
 #pragma unroll
     for (const auto& message : shared.from_blocks[copy])
       all = {max(all.best, message[0]), all.sum + __uint_as_float(unsigned(message[1]))};
