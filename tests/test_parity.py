@@ -112,11 +112,11 @@ def test_it_says_how_far_back_things_agree(judged, folder):
     assert "1.01 times the expected values" in shown
     assert "failed: g_l0_wv, g_l0_attn_norm, g_embed" in shown
     assert "The first to differ is g_l0_wv; gradients agree back through the model as far" in shown
-    assert "None of the 3 usual slips" in shown
+    assert "None of the 3 common mistakes" in shown
 
 
-def slipped(*slips):
-    """Written apart from the product's own list of slips."""
+def mistaken(*mistakes):
+    """Written apart from the product's own list of mistakes."""
     ops = hwbench.open_backend("cpu").ops
     rope, attention = ops.rope, ops.attention
 
@@ -146,23 +146,23 @@ def slipped(*slips):
         "summed": {"cross_entropy": summed},
         "positions alone": {"rope": as_one_sequence(rope)},
     }
-    for slip in slips:
-        vars(ops).update(changes[slip])
+    for mistake in mistakes:
+        vars(ops).update(changes[mistake])
     return ops
 
 
 @pytest.mark.parametrize(
-    "slips", [["interleaved"], ["tiled"], ["run on"], ["summed"], ["tiled", "summed"]], ids=str
+    "mistakes", [["interleaved"], ["tiled"], ["run on"], ["summed"], ["tiled", "summed"]], ids=str
 )
-def test_a_usual_slip_is_named(judged, tmp_path, slips):
-    status, shown = judged(dump_from(slipped(*slips), GROUPED, tmp_path))
+def test_a_common_mistake_is_named(judged, tmp_path, mistakes):
+    status, shown = judged(dump_from(mistaken(*mistakes), GROUPED, tmp_path))
     named = shown.partition("The whole dump is explained by")[2]
     assert status == 1
-    assert [s for s in ("interleaved", "run on", "tiled", "summed") if s in named] == slips
+    assert [s for s in ("interleaved", "run on", "tiled", "summed") if s in named] == mistakes
 
 
 def test_positions_that_run_on_change_nothing_by_themselves(judged, tmp_path):
-    assert judged(dump_from(slipped("positions alone"), GROUPED, tmp_path))[0] == 0
+    assert judged(dump_from(mistaken("positions alone"), GROUPED, tmp_path))[0] == 0
 
 
 @pytest.mark.parametrize("stem", ["g_l1_wo", "loss", "w_l0_wq"])

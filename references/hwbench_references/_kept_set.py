@@ -74,7 +74,7 @@ class KeptSet:
 
 @dataclass
 class Strays:
-    """Rows whose token is outside the kept set, and how many of them each slip would explain."""
+    """Rows whose token is outside the kept set, and how many of them each mistake would explain."""
 
     count: int = 0
     example: str = ""
@@ -99,7 +99,7 @@ class Strays:
         self.unrenormalised += int((stray & (rank < kept.unrenormalised_size())).sum())
 
     def finding(self, rows: int) -> str:
-        slips = {
+        mistakes = {
             "its logit is -inf": self.masked,
             "it is the next in line, as if the kept set were one token too large": (
                 0 if self.masked else self.next_in_line
@@ -109,6 +109,8 @@ class Strays:
                 self.unrenormalised
             ),
         }
-        fitting = " and ".join(slip for slip, count in slips.items() if count == self.count)
+        fitting = " and ".join(
+            mistake for mistake, count in mistakes.items() if count == self.count
+        )
         found = f"{self.example}; {self.count} of {rows} tokens are outside the kept set"
         return f"{found}: each time {fitting}" if fitting else found

@@ -20,7 +20,7 @@ from hwbench_models.parity.dump import (
     write_dump,
 )
 from hwbench_models.parity.evaluation import evaluate, random_dump
-from hwbench_models.parity.slips import explanation, possible_slips
+from hwbench_models.parity.mistakes import explanation, possible_mistakes
 from hwbench_models.transformer import References
 
 _NAMED = 12
@@ -46,7 +46,7 @@ def judge(folder: Path, backend: OpenBackend | None, fused: bool) -> int:
     expected = expectations(dump, References())
     failed = [_show("dump", dump.results, expected)]
     if failed[0]:
-        _show_slips(dump, logits_wrong="logits" in failed[0])
+        _show_mistakes(dump, logits_wrong="logits" in failed[0])
     if backend:
         simulated = ", simulated" if backend.mode == "sim" else ""
         title = f"{backend.name} kernels{simulated}, {'' if fused else 'un'}fused attention"
@@ -120,18 +120,18 @@ def _extent_of_agreement(in_order: list[str], failed: list[str]) -> str:
     return f"The logits and the loss agree. The first to differ is {failed[0]}; {reach}."
 
 
-def _show_slips(dump: Dump, logits_wrong: bool) -> None:
-    slips, whole = explanation(dump)
+def _show_mistakes(dump: Dump, logits_wrong: bool) -> None:
+    mistakes, whole = explanation(dump)
     if whole:
-        print_line(f"The whole dump is explained by {', and '.join(slips)}.", "bold yellow")
-    elif slips and logits_wrong:
+        print_line(f"The whole dump is explained by {', and '.join(mistakes)}.", "bold yellow")
+    elif mistakes and logits_wrong:
         print_line(
-            f"The logits, but not all the rest, are explained by {', and '.join(slips)}.", "yellow"
+            f"The logits, but not all the rest, are explained by {', and '.join(mistakes)}.",
+            "yellow",
         )
     else:
-        print_line(
-            f"None of the {len(possible_slips(dump))} usual slips that could apply explains it."
-        )
+        tried = len(possible_mistakes(dump))
+        print_line(f"None of the {tried} common mistakes that could apply explains it.")
 
 
 def _listed(names: list[str]) -> str:

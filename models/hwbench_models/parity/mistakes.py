@@ -21,31 +21,31 @@ SUMMED = "a summed loss (not the mean over tokens)"
 _PROMISING = 0.01
 
 
-class Slipped(References):
-    def __init__(self, slips: Collection[str]) -> None:
-        self.slips = slips
+class Mistaken(References):
+    def __init__(self, mistakes: Collection[str]) -> None:
+        self.mistakes = mistakes
 
     def rope(self, x: Tensor, theta: float) -> Tensor:
-        if INTERLEAVED in self.slips:
+        if INTERLEAVED in self.mistakes:
             # Queries and keys are reordered alike, so their products need no reordering back.
             x = torch.cat([x[..., 0::2], x[..., 1::2]], -1)
         return hwbench.reference("rope", x=self._sequences(x), theta=theta).reshape(x.shape)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
-        if TILED in self.slips:
+        if TILED in self.mistakes:
             k, v = (x.repeat(1, 1, q.shape[2] // x.shape[2], 1) for x in (k, v))
         operands = {name: self._sequences(x) for name, x in zip("qkv", (q, k, v), strict=True)}
         return hwbench.reference("attention", **operands, causal=causal).reshape(q.shape)
 
     def cross_entropy(self, logits: Tensor, targets: Tensor) -> Tensor:
         loss = hwbench.reference("cross_entropy", logits=logits, targets=targets)
-        return loss * (targets != IGNORED).sum() if SUMMED in self.slips else loss
+        return loss * (targets != IGNORED).sum() if SUMMED in self.mistakes else loss
 
     def _sequences(self, x: Tensor) -> Tensor:
-        return x.flatten(0, 1)[None] if RUN_ON in self.slips else x
+        return x.flatten(0, 1)[None] if RUN_ON in self.mistakes else x
 
 
-def possible_slips(dump: Dump) -> list[str]:
+def possible_mistakes(dump: Dump) -> list[str]:
     """Those that make a difference in this configuration."""
     config = dump.config
     matters = {
@@ -54,21 +54,23 @@ def possible_slips(dump: Dump) -> list[str]:
         TILED: 1 < config.num_kv_heads < config.n_heads,
         SUMMED: config.batch * config.seq > 1,
     }
-    return [slip for slip, possible in matters.items() if possible]
+    return [mistake for mistake, possible in matters.items() if possible]
 
 
 def explanation(dump: Dump) -> tuple[tuple[str, ...], bool]:
-    """The fewest slips that explain the dump, and whether they explain all of it or its logits."""
-    possible = possible_slips(dump)
+    """The fewest mistakes that explain the dump, and whether all of it or only its logits."""
+    possible = possible_mistakes(dump)
     partial: tuple[str, ...] = ()
-    for slips in (c for count in range(len(possible)) for c in combinations(possible, count + 1)):
-        logits = evaluate(dump, Slipped(slips))["logits"]
+    for mistakes in (
+        c for count in range(len(possible)) for c in combinations(possible, count + 1)
+    ):
+        logits = evaluate(dump, Mistaken(mistakes))["logits"]
         if not (dump.results["logits"] - logits).norm() <= _PROMISING * logits.norm():
             continue
-        expected = expectations(dump, Slipped(slips))
+        expected = expectations(dump, Mistaken(mistakes))
         wrong = [name for name, e in expected.items() if e.judge(dump.results[name]).reason]
         if not wrong:
-            return slips, True
-        if "logits" not in wrong and SUMMED not in slips:
-            partial = partial or slips
+            return mistakes, True
+        if "logits" not in wrong and SUMMED not in mistakes:
+            partial = partial or mistakes
     return partial, False
