@@ -1,7 +1,7 @@
 """Drives Triton's interpreter, and mends the places where it differs from a device.
 
-All use of Triton's private API is in this file. It is known to work from Triton 3.2 to 3.9, and
-`canary` refuses a release on which the mending has stopped working.
+All use of Triton's private API is here and in `type_cache`. It is known to work from Triton 3.2 to
+3.9, and `canary` refuses a release on which the mending has stopped working.
 
 TRITON_INTERPRET is not used. It takes effect only before Triton's first import and cannot be
 undone, whereas these patches let simulated and compiled kernels share a process.
@@ -30,6 +30,7 @@ from hwbench_portable.compiler import Rejected
 from hwbench_portable.compiler.description import describe
 from hwbench_portable.simulator.monitor import Monitor
 from hwbench_portable.simulator.patching import ImportedNames, restored, wrap
+from hwbench_portable.simulator.type_cache import cache_types
 
 Handle = interpreter.TensorHandle
 _BUILDER = interpreter.InterpreterBuilder
@@ -43,7 +44,7 @@ _LIBDEVICES = [libdevice] + [
 @contextmanager
 def interpreting(monitor: Monitor) -> Iterator[None]:
     """Within this, every Triton launch is interpreted and reported to `monitor`."""
-    language = [tl, tl.core, tl.math, tl.tensor, tl.dtype, *_LIBDEVICES]
+    language = [tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.block_type, *_LIBDEVICES]
     language += [
         getattr(tl.core, n) for n in ("tensor_descriptor_base", "condition") if hasattr(tl.core, n)
     ]
@@ -57,6 +58,7 @@ def interpreting(monitor: Monitor) -> Iterator[None]:
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("ignore", "All-NaN", RuntimeWarning)
+        cache_types()
         _mend_language(monitor)
         _mend_arithmetic(monitor)
         _watch_memory(monitor)
