@@ -1,6 +1,7 @@
 """Every Triton kernel as a cubin, at the launches that real models make."""
 
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -26,7 +27,7 @@ def build(warm_up, target):
 @pytest.fixture(scope="module")
 def toolchain(tmp_path_factory):
     adapter = write(tmp_path_factory.mktemp("nvidia") / "adapter.py", ADAPTER)
-    return Toolchain("Triton", Path(sys.executable), adapter, tuple(sys.path))
+    return Toolchain(f"Triton {version('triton')}", Path(sys.executable), adapter, tuple(sys.path))
 
 
 @pytest.mark.parametrize("target", SHARED_BYTES)

@@ -15,6 +15,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from platformdirs import user_cache_path
+
 from hwbench import KernelFault, Unavailable
 from hwbench_portable.compiler.process import SERVER, Answer, Process
 
@@ -35,6 +37,8 @@ class Toolchain:
     """A file that this Python can import. `server` says what it defines."""
     path: tuple[str, ...] = ()
     """Further folders to import from: the server ignores PYTHONPATH and the user's packages."""
+    helpers: tuple[Path, ...] = ()
+    """The files of ours that the adapter imports, on which its answers depend too."""
 
     def process(self) -> Process:
         arguments = [str(SERVER), str(self.adapter), *self.path]
@@ -96,12 +100,12 @@ class Compiler:
 
 
 def cache_folder(name: str) -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hwbench" / name
+    return user_cache_path("hwbench") / name
 
 
 @cache
 def _identity(toolchain: Toolchain) -> bytes:
-    driving = SERVER.read_bytes() + toolchain.adapter.read_bytes()
+    driving = b"".join(map(Path.read_bytes, (SERVER, toolchain.adapter, *toolchain.helpers)))
     return hashlib.sha256(toolchain.name.encode() + driving).digest()
 
 

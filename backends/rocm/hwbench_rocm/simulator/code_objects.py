@@ -1,5 +1,6 @@
 """Compiles HIP and Triton kernels for the real chip."""
 
+import inspect
 import sys
 from contextlib import suppress
 from functools import cache
@@ -21,7 +22,9 @@ _HIP = ("-xhip", "--offload-device-only", "--no-gpu-bundle-output", "-nogpulib",
 def triton_toolchain() -> Toolchain:
     """Any build of Triton has AMD's back end and linker in it."""
     adapter = Path(__file__).with_name("triton_adapter.py")
-    return Toolchain(f"Triton {triton.__version__}", Path(sys.executable), adapter, (*sys.path,))
+    helpers = (Path(inspect.getfile(figures)), Path(inspect.getfile(Target)))
+    name = f"Triton {triton.__version__}"
+    return Toolchain(name, Path(sys.executable), adapter, (*sys.path,), helpers)
 
 
 @cache
