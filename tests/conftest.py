@@ -1,9 +1,12 @@
 import os
+import sys
 from functools import partial
 
 import pytest
 
 from environments import ROOT, Environment, copy_of
+from hwbench_portable.compiler import cache_folder
+from warm_start import warm_python
 
 # Two test processes share two cores, and threads that spin would slow both.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -18,9 +21,32 @@ def compiler_checks(monkeypatch):
 
 @pytest.fixture(autouse=True, scope="session")
 def _own_cache(tmp_path_factory):
-    """Ceilings measured on a busy test machine must not reach the developer's own cache."""
+    """Ceilings measured on a busy test machine must not reach the developer's own cache.
+
+    What compilers built is named by its content, so all processes and all runs share that.
+    """
+    shared = {name: cache_folder(name) for name in ("compiler", "hip", "nvrtc")}
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        for name, folder in shared.items():
+            folder.mkdir(parents=True, exist_ok=True)
+            cache_folder(name).parent.mkdir(exist_ok=True)
+            cache_folder(name).symlink_to(folder)
+        yield
+
+
+@pytest.fixture(scope="session")
+def _warm_python():
+    with warm_python() as python:
+        yield python
+
+
+@pytest.fixture(autouse=True)
+def _warm_start(_warm_python, request):
+    """A device's driver is not safe to fork."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not any(map(request.node.get_closest_marker, ("cold_start", "cuda", "rocm", "npu"))):
+            patch.setattr(sys, "executable", _warm_python)
         yield
 
 

@@ -98,6 +98,7 @@ def test_jobs_work_at_once_and_keep_the_order(tmp_path):
     assert (done.returncode, [found["case"][13] for found in results]) == (0, ["1", "2", "3"])
 
 
+@pytest.mark.cold_start
 def test_resume_after_a_kill_loses_and_repeats_nothing(tmp_path):
     source = """
         import os, signal
@@ -127,6 +128,7 @@ def test_resume_after_a_kill_loses_and_repeats_nothing(tmp_path):
     assert not journal_path(tmp_path / "out.json").exists()
 
 
+@pytest.mark.cold_start
 def test_a_job_that_is_ended_worker_first_blames_no_kernel(tmp_path):
     source = """
         import os, signal, subprocess

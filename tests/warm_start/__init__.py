@@ -1,0 +1,41 @@
+"""Starts hwbench's processes as forks of one that has imported torch, which saves seconds each.
+
+During a test, `sys.executable` is `stand_in.py`. Asked for the hwbench command or a worker, it
+hands its arguments, folder, variables and open files to `server.py`, and ends as the fork does.
+Asked for anything else, it becomes the real Python. None of hwbench is imported ahead.
+
+A fork is not its caller's child. So mark a test `cold_start` if it is about the process tree, or
+about what hwbench imports.
+"""
+
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from shlex import join
+from tempfile import TemporaryDirectory
+
+HERE = Path(__file__).parent
+
+
+@contextmanager
+def warm_python():
+    """The path of an executable that behaves as `sys.executable` does."""
+    # A socket's path must be shorter than pytest's folders may be.
+    with TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
+        address, python = f"{folder}/socket", Path(folder, "python")
+        listener.bind(address)
+        listener.listen()
+        stand_in = [sys.executable, "-IS", str(HERE / "stand_in.py"), address]
+        python.write_text(f'#!/bin/sh\nexec {join(stand_in)} "$@"\n')
+        python.chmod(0o755)
+        with subprocess.Popen(
+            [sys.executable, "-P", HERE / "server.py", str(listener.fileno()), python],
+            pass_fds=[listener.fileno()],
+            stdin=subprocess.PIPE,
+            start_new_session=True,
+        ):
+            # So that a stand-in fails, and does not wait, if the server has died.
+            listener.close()
+            yield str(python)
