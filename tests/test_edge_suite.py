@@ -124,3 +124,11 @@ def test_chunks_give_the_answer_of_the_whole(text):
     for name, wanted in zip(problem.judged, whole, strict=True):
         parts = [torch.atleast_1d(estimate.value) for of, _, estimate in pieces if of == name]
         torch.testing.assert_close(torch.cat(parts), torch.atleast_1d(wanted))
+
+
+def test_a_clamped_sigmoid_fails_and_one_from_tanh_passes():
+    case = "swiglu[rows=7,cols=251,dtype=float32,values=large]"
+    clamped = evaluate(case, lambda gate, up: gate * gate.clamp(-18, 18).sigmoid() * up)
+    assert clamped.status == "failed"
+    from_tanh = evaluate(case, lambda gate, up: gate * (0.5 * (0.5 * gate).tanh() + 0.5) * up)
+    assert from_tanh.status == "passed"

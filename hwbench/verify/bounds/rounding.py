@@ -121,6 +121,14 @@ def pointwise(function: Callable[..., Tensor], arguments: Sequence[Any]) -> Esti
     return Estimate(result, noise, drift)
 
 
+def saturation_error(argument: Tensor) -> Tensor:
+    """The absolute error of a sigmoid, tanh or erf that is built from another of the three.
+
+    Past ±18 all have reached their limits in float32, so x·sigmoid(x) errs no more than there.
+    """
+    return (18 / argument.abs()).clamp_(max=1).mul_(FLOAT32_STEP)
+
+
 def summed(terms: Estimate) -> Estimate:
     """The sum over the last axis, in float32 and in any order."""
     total = terms.value.sum(-1)

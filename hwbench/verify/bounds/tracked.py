@@ -143,9 +143,8 @@ def _apply(func: Any, args: Sequence[Any], kwargs: dict[str, Any], dtype: torch.
         if packet in _EXACT or not result.value.is_floating_point():
             return result
         if packet in _SATURATING:
-            result = Estimate(
-                result.value, result.noise, result.errors()[1] + rounding.FLOAT32_STEP
-            )
+            slack = rounding.saturation_error(args[0].value)
+            result = Estimate(result.value, result.noise, result.errors()[1] + slack)
         return rounding.stored(result, dtype)
     return None
 
