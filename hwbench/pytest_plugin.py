@@ -93,12 +93,12 @@ def backend(request: pytest.FixtureRequest) -> OpenBackend:
 
 
 @pytest.fixture(scope="session")
-def hwbench_runners() -> Iterator[dict[Settings, Any]]:
+def hwbench_workers() -> Iterator[dict[Settings, Any]]:
     """The worker processes that conformance tests share."""
-    runners: dict[Settings, Any] = {}
-    yield runners
-    for runner in runners.values():
-        runner.close()
+    workers: dict[Settings, Any] = {}
+    yield workers
+    for worker in workers.values():
+        worker.close()
 
 
 def _marked(item: pytest.Item) -> list[str]:

@@ -4,6 +4,7 @@ import numpy as np
 
 from hwbench.capture.folders import new_folder
 from hwbench.capture.manifest_file import read_manifest
+from hwbench.worker.captures import capture, load_replay, run_replay
 from support import bench, case_of, evaluate, write
 
 X = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
@@ -39,7 +40,7 @@ def captured(root, case, kernel, on=None, timed=False):
     on = on or untimed()
     result = evaluate(case, kernel, on, timed)
     with new_folder(root, result) as folder:
-        on.capture(on.settings, case_of(case), result, folder)
+        capture(on, case_of(case), result, on.settings.tolerance, folder)
     return result, folder
 
 
@@ -47,5 +48,4 @@ def replayed(folder, kernel, on=None):
     on, manifest = on or untimed(), read_manifest(folder)
     if callable(kernel):
         on.functions[manifest.op or "", "tested"], kernel = kernel, "tested"
-    on.prepare_replay(manifest, kernel)
-    return on.replay(kernel)
+    return run_replay(on, load_replay(on, manifest, kernel), kernel)

@@ -95,7 +95,7 @@ def test_a_failure_on_a_timed_call_comes_back(tmp_path):
         return lambda x: softmax(x) * (next(calls) < 4)
 
     on = untimed(test="all")
-    on._timer._has_ceilings = False
+    on.timer._has_ceilings = False
     result, folder = captured(tmp_path, SMALL, tiring(), on, timed=True)
     assert "draw: 2" in (folder / "capture.yaml").read_text()
     again = replayed(folder, tiring(), on)

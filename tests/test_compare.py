@@ -104,12 +104,12 @@ def test_the_command_lists_every_kind_of_difference(tmp_path):
         (["unsupported"], ["failed"], 1),
         (["passed"], ["passed", "failed"], 1),
         (["failed"], ["crashed"], 0),
-        (["passed", "passed", "passed"], ["unsupported", "passed"], 0),
+        (["passed", "passed", "passed"], ["unsupported", "passed"], 1),
         (["passed", "passed"], ["unsupported"], 2),
         (["passed"], ["skipped"], 2),
     ],
 )
-def test_only_a_new_failure_or_an_empty_run_fails(before, after, status):
+def test_only_a_new_failure_a_lost_pass_or_an_empty_run_fails(before, after, status):
     old, new = ([result(at, status=s) for at, s in enumerate(side)] for side in (before, after))
     assert compared(old, new).exit_status == status
 
@@ -156,3 +156,18 @@ def test_bad_requests(tmp_path, monkeypatch, options, message):
     saved(tmp_path / "a.json", [result(1)]), saved(tmp_path / "b.json", [result(2)])
     with pytest.raises(UsageError, match=message):
         invoke("compare", "a.json", *options)
+
+
+@pytest.mark.parametrize("spelling", ["./t.py:f", "/home/me/t.py:f", "kernels/../t.py:f"])
+def test_a_kernel_is_known_however_its_path_is_spelt(spelling):
+    found = compared(
+        [result(1, timing(10), kernel="t.py:f")], [result(1, timing(100), kernel=spelling)]
+    )
+    assert ([timed.change.verdict for timed in found.timed], found.exit_status) == (["slower"], 1)
+
+
+def test_a_pass_that_is_no_longer_checked_is_no_success():
+    old = [result(1), result(2)]
+    assert compared(old, [result(1), result(2, status="unsupported")]).exit_status == 1
+    assert compared(old, [result(1)]).exit_status == 1
+    assert compared([result(1), result(2, status="failed")], [result(1)]).exit_status == 0

@@ -220,8 +220,8 @@ def test_shrinking_finds_the_boundary_and_the_conditions():
 def test_bitwise_needs_the_same_bytes():
     def pair(other):
         bench().functions.update({("softmax", "one"): softmax, ("softmax", "other"): other})
-        return bench().evaluate_pair(
-            case_of("softmax[cols=64,dtype=float32]"), "one", "other", False
+        return bench().evaluate_together(
+            case_of("softmax[cols=64,dtype=float32]"), ["one", "other"], False
         )
 
     assert [result.notes for result in pair(softmax)] == [

@@ -303,7 +303,7 @@ def test_an_edit_to_a_header_is_seen(run, tmp_path):
 def test_without_a_compiler_for_the_chip_the_result_says_so(run, monkeypatch, compiler_checks):
     monkeypatch.setattr("hwbench_rocm.simulator.code_objects.cross_compiler", lambda target: None)
     seen = run("__global__ void kernel(float* y) { *y = 1; }", torch.zeros(1))
-    assert not seen.builds and seen.notes[0].startswith("not compiler-checked: no clang builds")
+    assert not seen.builds and seen.unchecked[0].startswith("no clang builds")
 
 
 def test_without_a_host_compiler_hip_kernels_are_skipped(tmp_path):

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-
 from hwbench.verdict.buffers import HUGE_GUARD, NAN_GUARD, UNWRITTEN, Buffer, place
 
 FP8 = [torch.float8_e4m3fn, torch.float8_e5m2]

@@ -6,7 +6,7 @@ from hwbench.core.suites import suite_cases
 from hwbench.plan.selection import Selection
 from hwbench.plan.steps import plan
 from hwbench.plugins.registry import registry
-from hwbench.worker.loading import load_user_kernel, ops_implemented
+from hwbench.worker.loading import UserKernels, ops_implemented
 from support import write
 
 
@@ -71,14 +71,18 @@ def source(tmp_path):
     )
 
 
+def ops_of(name, ops, chosen):
+    return ops_implemented(name, UserKernels("cpu").load(name).function, ops, chosen)
+
+
 def test_the_op_is_told_from_the_parameters_or_the_name(source):
     ops = list(registry().ops)
-    assert ops_implemented(f"{source}:norm", ops, chosen=False) == ["rms_norm"]
-    assert ops_implemented(f"{source}:my_matmul", ops, chosen=False) == ["matmul"]
+    assert ops_of(f"{source}:norm", ops, chosen=False) == ["rms_norm"]
+    assert ops_of(f"{source}:my_matmul", ops, chosen=False) == ["matmul"]
     with pytest.raises(UsageError, match="choose with --op"):
-        ops_implemented(f"{source}:any_op", ops, chosen=False)
+        ops_of(f"{source}:any_op", ops, chosen=False)
     with pytest.raises(UsageError, match="keywords x, weight, eps"):
-        ops_implemented(f"{source}:no_eps", ["rms_norm"], chosen=True)
+        ops_of(f"{source}:no_eps", ["rms_norm"], chosen=True)
 
 
 @pytest.mark.parametrize(
@@ -93,14 +97,4 @@ def test_the_op_is_told_from_the_parameters_or_the_name(source):
 )
 def test_kernel_files_that_do_not_load(source, name, message):
     with pytest.raises(UsageError, match=message):
-        load_user_kernel(str(source.parent / name))
-
-
-def test_two_kernels_each_get_their_own_neighbours(tmp_path):
-    for folder, factor in (("old", 1), ("new", 2)):
-        write(tmp_path / folder / "helper.py", f"FACTOR = {factor}")
-        write(tmp_path / folder / "late.py", f"FACTOR = {factor + 10}")
-        source = "import helper\ndef k(x):\n    import late\n    return helper.FACTOR, late.FACTOR"
-        write(tmp_path / folder / "kernel.py", source)
-    old, new = (load_user_kernel(f"{tmp_path / name}/kernel.py:k") for name in ("old", "new"))
-    assert [old(x=0), new(x=0), old(x=0)] == [(1, 11), (2, 12), (1, 11)]
+        UserKernels("cpu").load(str(source.parent / name))

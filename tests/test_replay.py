@@ -17,7 +17,7 @@ from hwbench.plugins.registry import registry
 from hwbench.report.terminal.replay import show
 from hwbench.runner.replay import replay_folder
 from hwbench.worker.bench import Bench
-from hwbench.worker.loading import load_user_kernel
+from hwbench.worker.loading import UserKernels
 from replaying import X, dump, replayed, scale, untimed
 from support import write
 from toolchains import need_cross_compiler, need_host_compiler
@@ -321,7 +321,7 @@ def test_it_says_whether_the_chips_compiler_saw_the_kernel(examples, monkeypatch
 
 def test_a_run_sends_a_source_file_to_replay():
     with pytest.raises(UsageError, match="hwbench replay"):
-        load_user_kernel("k.hip:image::blur")
+        UserKernels("cpu").load("k.hip:image::blur")
 
 
 def test_the_hip_example_in_simulation(examples):

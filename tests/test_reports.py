@@ -124,7 +124,8 @@ def test_simulation_is_marked(tmp_path, option):
         (["--html", "in.json"], "is also an input"),
         (["--html", "other.json"], "named like results"),
         (["--csv", "out", "--junit", "./out"], "also the file for --csv"),
-        (["--csv", "out", "missing.json"], "cannot read"),
+        (["--csv", "new", "missing.json"], "cannot read"),
+        (["--csv", "out"], "which is not hwbench's report"),
         (["--csv", "x" * 300], "cannot write .* too long"),
     ],
 )

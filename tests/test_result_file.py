@@ -61,6 +61,7 @@ def test_a_file_cut_anywhere_is_called_truncated(tmp_path):
     ("old", "new", "message"),
     [
         ('"schema": 1', '"schema": 2', "has schema 2, .* upgrade"),
+        ('"passed"', '"failed", "status": "passed"', "an object has 'status' twice"),
         ('"schema": 1,', "", "schema: Field required"),
         ('"results"', '"others"', "results: Field required"),
         ('"passed"', '"fine"', "results.0.status: Input should be"),

@@ -201,10 +201,10 @@ def test_a_result_that_beats_physics_is_flagged(monkeypatch, time_us, flagged):
     def measure(calls):
         return [time_us for _ in WallTimer(lambda: None).measure(calls)]
 
-    timer = bench()._timer
+    timer = bench().timer
     ceilings = SimpleNamespace(memory_us=lambda read, _: read / 1000, bytes_per_us=lambda: 1000)
     monkeypatch.setitem(vars(timer), "_ceilings", ceilings)
-    monkeypatch.setitem(vars(timer._sampler), "timers", [SimpleNamespace(name="", measure=measure)])
+    monkeypatch.setitem(vars(timer.sampler), "timers", [SimpleNamespace(name="", measure=measure)])
     timing = evaluate("softmax[rows=1,cols=2500]", softmax, timed=True).timing
     # 5000 bytes are read. The 5000 that are written may still be in the cache.
     assert (timing.floor_us, timing.percent_of_floor) == (5, 500 / time_us)

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from hwbench.core.command import command_line
@@ -10,9 +9,11 @@ from hwbench.core.errors import UsageError
 from hwbench.core.settings import Settings
 from hwbench.core.signature import misfit
 from hwbench.plan.selection import Selection
+from hwbench.plan.steps import Step
 from hwbench.plugins.registry import registry
 from hwbench.results.records import BAD_STATUSES, Diagnosis, Report
-from hwbench.runner.steps import SHRINK_S
+from hwbench.runner.diagnosis import SHRINK_S
+from hwbench.runner.gaps import gaps
 
 
 def check_function(
@@ -33,24 +34,28 @@ def check_function(
     bench = Bench(settings)
     bench.functions[op, name] = function
     report = Report(environment=bench.environment())
-    for request in selection.requests(op, ["smoke", "edge"]):
-        case, tolerance = request.case, settings.tolerance or request.tolerance
-        bench.settings = replace(bench.settings, tolerance=tolerance)
-        result = bench.evaluate(case, name, timed=False)
+    steps = []
+    for planned in selection.requests(op, ["smoke", "edge"]):
+        case, tolerance = planned.case, settings.tolerance or planned.tolerance
+        steps.append(Step(case, [name], False, named=planned.named))
+        result = bench.evaluate(case, name, False, tolerance)
         report.results.append(result)
         if result.status not in BAD_STATUSES:
             continue
         diagnosis = result.diagnosis = result.diagnosis or Diagnosis()
         if result.status == "failed":
-            diagnosis.smallest_case, conditions = bench.shrink(case, name, SHRINK_S)
+            diagnosis.smallest_case, conditions = bench.shrink(case, name, SHRINK_S, tolerance)
             diagnosis.where += conditions
         if inspect.isfunction(function) and function.__globals__.get(name) is function:
             kernel = f"{inspect.getfile(inspect.unwrap(function))}:{name}"
-            diagnosis.rerun = command_line(bench.settings, kernel=[kernel], case=[case.id])
+            settled = {"backend": result.backend, "tolerance": tolerance}
+            diagnosis.rerun = command_line(settings, settled, kernel=[kernel], case=[case.id])
         else:
             diagnosis.rerun = f"the same call with case={case.id!r}"
         raise AssertionError(result.failure_text())
     if report.exit_status:
         reasons = "; ".join(dict.fromkeys(result.reason for result in report.results))
         raise AssertionError(f"nothing was checked: {reasons or 'no case was selected'}")
+    if missed := gaps([(s, [r]) for s, r in zip(steps, report.results, strict=True)], ()):
+        raise AssertionError("\n".join(missed))
     return report

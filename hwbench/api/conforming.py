@@ -1,19 +1,24 @@
 """`hwbench.conformance`: every kernel on every case, as separate pytest tests."""
 
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import pytest
 
+from hwbench.core.backend import is_user_kernel
 from hwbench.core.errors import Unavailable
 from hwbench.core.settings import Settings
 from hwbench.plan.selection import Selection
 from hwbench.plan.steps import Step, plan
 from hwbench.plugins.opening import named_backend, open_device
-from hwbench.results.records import BAD_STATUSES
-from hwbench.runner.steps import Runner
-from hwbench.worker.loading import ops_implemented
+from hwbench.results.records import BAD_STATUSES, CaseError
+from hwbench.runner.diagnosis import Diagnoser
+from hwbench.runner.evaluation import find_ops
+from hwbench.runner.protocol import run_step
+from hwbench.worker.process import WorkerProcess
 
 _ANY = "takes-some-case"
 
@@ -37,11 +42,12 @@ class Suite:
         backend = named_backend(place) or open_device(place)[0]
         settings = replace(place, backend=backend.name, test="precision")
         marks = [getattr(pytest.mark, backend.name), *([pytest.mark.sim] * settings.simulated)]
-        alone = [
-            replace(step, kernels=[kernel])
-            for step in plan(self.selection, settings, backend, ops_implemented)
-            for kernel in step.kernels
-        ]
+        # It starts only if there is a kernel of the user's to import.
+        with closing(WorkerProcess(settings)) as worker:
+            steps = plan(self.selection, settings, backend, partial(find_ops, worker, settings))
+        alone = [replace(step, kernels=[kernel]) for step in steps for kernel in step.kernels]
+        # Each kernel of the user's gets a process to itself, so its tests go together.
+        alone.sort(key=lambda step: step.kernels[0] if is_user_kernel(step.kernels[0]) else "")
         tests = {f"{step.kernels[0]}-{step.case.id}": [step] for step in alone}
         # Declined cases skip, so a kernel that declines them all would otherwise stay green.
         for step in alone:
@@ -55,16 +61,20 @@ class Suite:
 
 
 def conformance_test(suite: Suite) -> Callable[..., None]:
+    diagnoser = cache(Diagnoser)
+
     def test_conformance(
-        hwbench_trial: ConformanceTest, hwbench_runners: dict[Settings, Runner]
+        hwbench_trial: ConformanceTest, hwbench_workers: dict[Settings, WorkerProcess]
     ) -> None:
         settings, declined = hwbench_trial.settings, []
-        runner = hwbench_runners.setdefault(settings, Runner(settings))
+        worker = hwbench_workers.setdefault(settings, WorkerProcess(settings))
         for step in hwbench_trial.steps:
             try:
-                (result,) = runner.results(step)
+                (result,) = run_step(settings, diagnoser(settings), worker, step)
             except Unavailable as absent:
                 pytest.skip(str(absent))
+            if isinstance(result, CaseError):
+                pytest.fail(f"{result.message}\n{result.traceback or ''}", pytrace=False)
             if result.status in BAD_STATUSES and not hwbench_trial.only_needs_a_verdict:
                 pytest.fail(result.failure_text(), pytrace=False)
             if result.status in ("passed", *BAD_STATUSES):

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ from hwbench.api.interface import OpenBackend
 from hwbench.core.errors import UsageError
 from hwbench.core.lists import flattened, substituted
 from hwbench.core.settings import DEFAULT_TIMEOUT_S, Settings, Tolerance
-from hwbench.plugins.opening import place
+from hwbench.plugins.opening import named_backend, place
 from hwbench.plugins.registry import registry
 
 if TYPE_CHECKING:
@@ -51,27 +52,36 @@ def run(
     markdown: str | os.PathLike[str] | None = None,
     csv: str | os.PathLike[str] | None = None,
     junit: str | os.PathLike[str] | None = None,
+    progress: Callable[[int, int, str], None] = lambda *_: None,
 ) -> Report:
-    """Do what `hwbench run` does with the same options. Raises `UsageError` for bad ones."""
+    """Do what `hwbench run` does with the same options. Raises `UsageError` for bad ones.
+
+    `progress` is told how many cases are done, how many there are, and the id of the next.
+    """
+    from hwbench.plan.selection import Selection
     from hwbench.report.outputs import Outputs
+    from hwbench.runner.outputs import RunOutputs
     from hwbench.runner.placement import placed
     from hwbench.runner.protocol import execute
 
-    tolerance = Tolerance.given(rtol, atol)
-    settings = Settings(backend, mode, target, None, test, cache, seed, timeout, tolerance, bitwise)
-    settings = settings.capturing(capture)
+    settings = Settings(
+        backend,
+        mode,
+        target,
+        test=test,
+        cache=cache,
+        seed=seed,
+        timeout=timeout,
+        tolerance=Tolerance.given(rtol, atol),
+        bitwise=bitwise,
+        capture=None if capture is None else Path(capture).expanduser(),
+    )
     placement = placed(settings, device, replicate, jobs, ray, accelerator_type)
-    outputs = Outputs.given(json=json, html=html, markdown=markdown, csv=csv, junit=junit)
+    named_backend(settings)
+    files = Outputs.given(json=json, html=html, markdown=markdown, csv=csv, junit=junit)
+    select = partial(Selection, op, case, suite, kernel, gguf, paired=bitwise)
     return execute(
-        settings,
-        placement,
-        outputs,
-        op=op,
-        case=case,
-        suite=suite,
-        kernel=kernel,
-        gguf=gguf,
-        resume=resume,
+        settings, placement, select, RunOutputs(files, resume, settings.capture), progress
     )
 
 

@@ -17,7 +17,7 @@ from hwbench.core.errors import UsageError
 from hwbench.core.files import replace_file
 from hwbench.core.lists import whole_name
 from hwbench.core.parameters import make_case
-from hwbench.core.settings import Settings
+from hwbench.core.settings import Tolerance
 from hwbench.core.text import visible
 from hwbench.results.records import Result
 from hwbench.verify.problem import Problem
@@ -28,7 +28,14 @@ _INPUTS, _EXPECTED = "inputs.safetensors", "expected.safetensors"
 SPARE_BYTES = 256 << 20
 
 
-def save(problem: Problem, draw: int, result: Result, settings: Settings, folder: Path) -> None:
+def save(
+    problem: Problem,
+    draw: int,
+    result: Result,
+    tolerance: Tolerance | None,
+    target: str | None,
+    folder: Path,
+) -> None:
     needed = size_in_bytes([*problem.inputs.values(), *problem.judged.values()])
     if needed + SPARE_BYTES > shutil.disk_usage(folder).free:
         raise UsageError(f"it would leave under {SPARE_BYTES >> 20} MiB free in {folder.parent}")
@@ -51,10 +58,10 @@ def save(problem: Problem, draw: int, result: Result, settings: Settings, folder
         "seed": problem.seed,
         "draw": draw,
         "kernel": result.kernel,
-        **(vars(settings.tolerance) if settings.tolerance else {}),
+        **(vars(tolerance) if tolerance else {}),
         "buffers": buffers,
     }
-    comments = "".join(f"# {visible(line)}\n" for line in _story(problem, result, settings))
+    comments = "".join(f"# {visible(line)}\n" for line in _story(problem, result, target))
     # Last, so that a folder with a manifest is whole.
     replace_file(
         folder / MANIFEST,
@@ -64,12 +71,12 @@ def save(problem: Problem, draw: int, result: Result, settings: Settings, folder
     read_manifest(folder)
 
 
-def _story(problem: Problem, result: Result, settings: Settings) -> Iterator[str]:
+def _story(problem: Problem, result: Result, target: str | None) -> Iterator[str]:
     """For people. The case id is what settles the scalars and the layouts."""
     yield f"{result.status} on {problem.device.name}: {result.reason[:1000]}"
     words = ["hwbench", "replay", "DIR", "--kernel", result.kernel, "--backend", result.backend]
-    words += ["--mode", "sim"] if settings.simulated else []
-    yield shlex.join(words + (["--target", settings.target] if settings.target else []))
+    words += ["--mode", "sim"] if result.mode == "sim" else []
+    yield shlex.join(words + (["--target", target] if target else []))
     tensors = set(map(whole_name, problem.inputs))
     yield from (f"{n} = {value!r}" for n, value in problem.arguments.items() if n not in tensors)
     if problem.case["layout"] != "contiguous":

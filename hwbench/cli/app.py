@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from hwbench.api import functions
 from hwbench.core.errors import UsageError
 from hwbench.core.settings import DEFAULT_TIMEOUT_S, Settings, Tolerance
 from hwbench.plugins.registry import DISABLED_VARIABLE, DISTRIBUTION
@@ -58,8 +59,19 @@ Disabled = Annotated[
 ]
 
 
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"hwbench {distribution(DISTRIBUTION).version}")
+        raise typer.Exit
+
+
 @app.callback()
-def options(disable_plugin: Disabled = None) -> None:
+def options(
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+    disable_plugin: Disabled = None,
+) -> None:
     """Is a kernel right, and how fast is it?"""
 
 
@@ -118,30 +130,41 @@ def run(
 ) -> None:
     """Check kernels against float64 references, and time those that pass."""
     from hwbench.cli.progress import progress_display
-    from hwbench.report.outputs import Outputs
     from hwbench.report.terminal.results import show
-    from hwbench.runner.placement import placed
-    from hwbench.runner.protocol import Interrupted, Unfinished, execute
+    from hwbench.runner.protocol import Interrupted, Unfinished
 
-    tolerance = Tolerance.given(rtol, atol)
-    settings = Settings(backend, mode, target, None, test, cache, seed, timeout, tolerance, bitwise)
-    settings = settings.capturing(capture)
-    placement = placed(settings, device, replicate, jobs, ray, accelerator_type or ())
-    outputs = Outputs.given(json=json, html=html, markdown=markdown, csv=csv, junit=junit)
     # A job scheduler's SIGTERM deserves the finished results as much as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with progress_display() as progress:
-            report = execute(
-                settings,
-                placement,
-                outputs,
+            report = functions.run(
+                backend=backend,
+                mode=mode,
+                target=target,
+                device=device,
                 op=op or (),
                 case=case or (),
                 suite=suite or (),
-                kernel=kernel or (),
                 gguf=gguf or (),
+                kernel=kernel or (),
+                test=test,
+                cache=cache,
+                bitwise=bitwise,
+                rtol=rtol,
+                atol=atol,
+                seed=seed,
+                timeout=timeout,
+                replicate=replicate,
+                jobs=jobs,
+                ray=ray,
+                accelerator_type=accelerator_type or (),
                 resume=resume,
+                capture=capture,
+                json=json,
+                html=html,
+                markdown=markdown,
+                csv=csv,
+                junit=junit,
                 progress=progress,
             )
     except Interrupted as interruption:
@@ -153,7 +176,7 @@ def run(
         raise
     show(report)
     if report.exit_status == 2:
-        raise UsageError("nothing was checked: every result is unsupported or skipped")
+        raise UsageError(report.shortfall())
     raise typer.Exit(report.exit_status)
 
 

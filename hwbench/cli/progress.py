@@ -6,7 +6,6 @@ from contextlib import contextmanager
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from hwbench.core.case import Case
 from hwbench.report.terminal.output import console, line
 from hwbench.runner import scheduler
 
@@ -22,12 +21,12 @@ def progress_display() -> Iterator[scheduler.Progress]:
     bar = Progress(*columns, label, console=errors, transient=True, disable=not errors.is_terminal)
     task = bar.add_task("opening the device", total=None)
 
-    def update(done: int, total: int, case: Case) -> None:
+    def update(done: int, total: int, case: str) -> None:
         nonlocal logged
-        bar.update(task, completed=done, total=total, description=case.id)
+        bar.update(task, completed=done, total=total, description=case)
         if bar.disable and time.monotonic() - logged > _LOG_EVERY_S:
             logged = time.monotonic()
-            line(f"{done}/{total} {case.id}", stderr=True)
+            line(f"{done}/{total} {case}", stderr=True)
 
     with bar:
         yield update

@@ -33,12 +33,15 @@ class Comparison:
         self.old_failures = sum(
             old.status in BAD_STATUSES and new.status in BAD_STATUSES for old, new in pairs
         )
+        self.lost_passes = self._lost_passes()
         self.warnings = list(dict.fromkeys(self._warnings()))
 
     @property
     def exit_status(self) -> int:
         slower = any(timed.change.verdict == "slower" for timed in self.timed)
-        return 1 if slower or self.new_failures else 2 if self.gap else 0
+        if slower or self.new_failures:
+            return 1
+        return 2 if self.gap else 1 if self.lost_passes else 0
 
     @property
     def gap(self) -> str | None:
@@ -46,9 +49,19 @@ class Comparison:
         new = self.matching.new
         if new.report.interrupted:
             return f"{new.name} is unfinished"
-        if all(result.status in ("unsupported", "skipped") for result in new.results):
+        if not any(result.is_checked for result in new.results):
             return f"nothing was checked in {new.name}"
-        return None
+        return next((f"in {new.name}, {gap}" for gap in new.report.gaps), None)
+
+    def _lost_passes(self) -> list[Result]:
+        """The old passes that the new side does not check."""
+        matching = self.matching
+        lost = [old for old, new in matching.pairs if not new.is_checked]
+        # An unfinished run has not reached them yet, and one kernel need not have another's ops.
+        ops = {result.op for result in matching.new.results}
+        if not matching.new.report.interrupted:
+            lost += [r for r in matching.vanished if r.op in ops or not matching.across_kernels]
+        return [result for result in lost if result.status == "passed"]
 
     def _controls(self, timed: list[Pair]) -> list[float]:
         """How the baseline moved beside the other kernels, where its code is unchanged."""

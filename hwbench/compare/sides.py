@@ -1,5 +1,6 @@
 """Chooses the two sides of a comparison, and pairs their results."""
 
+import os
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ class Matching:
     pairs: list[Pair]
     vanished: list[Result]
     added: list[Result]
+    across_kernels: bool
 
 
 def match_files(paths: Sequence[Path], kernels: Sequence[str], devices: Sequence[str]) -> Matching:
@@ -54,7 +56,7 @@ def match_files(paths: Sequence[Path], kernels: Sequence[str], devices: Sequence
 
 def match(old: Side, new: Side, across_kernels: bool = False) -> Matching:
     def work(result: Result) -> Hashable:
-        return result.case, across_kernels or result.kernel
+        return result.case, across_kernels or os.path.normpath(result.kernel)
 
     # A case may have run on several devices, or under several bounds. The likest pair up first.
     likenesses: list[Callable[[Result, str], Hashable]] = [
@@ -62,6 +64,8 @@ def match(old: Side, new: Side, across_kernels: bool = False) -> Matching:
         lambda result, model: (work(result), result.bound, model),
         lambda result, _: (work(result), result.bound),
         lambda result, _: work(result),
+        # The same file by an absolute path, or in another checkout.
+        lambda result, _: (result.case, Path(result.kernel).name),
     ]
     left, partners = dict(enumerate(old.results)), {}
     for likeness in likenesses:
@@ -74,7 +78,7 @@ def match(old: Side, new: Side, across_kernels: bool = False) -> Matching:
                 partners[at] = left.pop(found.popleft())
     pairs = [(partners[at], result) for at, result in enumerate(new.results) if at in partners]
     added = [result for at, result in enumerate(new.results) if at not in partners]
-    return Matching(old, new, pairs, list(left.values()), added)
+    return Matching(old, new, pairs, list(left.values()), added, across_kernels)
 
 
 def _nth(given: Sequence[str], at: int) -> str | None:
@@ -85,9 +89,13 @@ def _side(path: Path, report: Report, kernel: str | None, device: str | None) ->
     name, results = str(path), report.results
     if kernel is not None:
         known = dict.fromkeys(result.kernel for result in results)
-        if kernel not in known:
+        if not (
+            results := [
+                r for r in results if os.path.normpath(r.kernel) == os.path.normpath(kernel)
+            ]
+        ):
             raise unknown(f"kernel in {path}", kernel, known)
-        name, results = f"{kernel} in {name}", [r for r in results if r.kernel == kernel]
+        name = f"{kernel} in {name}"
     if device is not None:
         label = _label(path, report, device)
         name, results = f"{name} on {label}", [r for r in results if r.device == label]

@@ -1,15 +1,21 @@
 """Spells out the command line that repeats a run."""
 
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from hwbench.core.settings import Settings
 
 
-def command_line(settings: Settings, **selected: Sequence[str]) -> str:
-    """`selected` gives the values of each repeatable option, such as `case=[...]`."""
+def command_line(
+    settings: Settings, settled: Mapping[str, object], **selected: Sequence[str]
+) -> str:
+    """`settled` is what the run chose where the settings were open, such as the backend.
+
+    `selected` gives the values of each repeatable option, such as `case=[...]`.
+    """
     words = ["hwbench", "run"]
-    for name, value in vars(settings).items():
+    for name, given in vars(settings).items():
+        value = given if settled.get(name) is None else settled[name]
         # Like the files for results, the folder for captures is no part of what is repeated.
         if value == getattr(Settings, name) or name == "capture":
             continue

@@ -44,7 +44,8 @@ class Observation:
     bytes_loaded: int = 0
     bytes_stored: int = 0
     notes: list[str] = field(default_factory=list)
-    """One that begins "not compiler-checked: " is shown once for the run, in its summary."""
+    unchecked: list[str] = field(default_factory=list)
+    """Why the chip's compiler did not see a launch. Each is shown once, in the run's summary."""
     builds: list[Mapping[str, Any]] = field(default_factory=list)
     """What the chip's compiler said of each kernel, as the `builds` of a result."""
 

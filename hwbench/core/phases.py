@@ -21,6 +21,7 @@ from hwbench.core.errors import (
     UsageError,
     describe,
 )
+from hwbench.core.text import storable
 
 KERNEL_OUTCOMES = (KernelFault, KernelCrash, Declined, Unavailable)
 """The errors that become a result's status."""
@@ -43,6 +44,7 @@ class PhaseError(UsageError):
     """A fault in hwbench, a reference or an input maker. Nothing is known about the kernel."""
 
     def __init__(self, phase: Phase, culprit: str, cause: str, frames: str | None = None) -> None:
+        cause, frames = storable(cause), frames and storable(frames)
         super().__init__(phase, culprit, cause, frames)
         self.phase, self.culprit, self.cause, self.frames = phase, culprit, cause, frames
 
@@ -51,11 +53,11 @@ class PhaseError(UsageError):
 
 
 @contextmanager
-def phase(current: Phase) -> Iterator[None]:
-    """Around hwbench's own work."""
+def phase(current: Phase, passing: type[Exception] = PhaseError) -> Iterator[None]:
+    """Around hwbench's own work. `passing` is an error that it may raise on purpose."""
     try:
         yield
-    except (PhaseError, *KERNEL_OUTCOMES):
+    except (passing, PhaseError, *KERNEL_OUTCOMES):
         raise
     except (Exception, SystemExit) as error:
         frames = _formatted(traceback.extract_tb(error.__traceback__)[1:])

@@ -1,8 +1,7 @@
 """The options that apply to a whole run."""
 
 import math
-import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from hwbench.core.errors import UsageError, unknown
@@ -65,9 +64,6 @@ class Settings:
             )
         if self.target and not self.simulated:
             raise UsageError("--target names a chip to simulate: add --mode sim")
-
-    def capturing(self, folder: str | os.PathLike[str] | None) -> "Settings":
-        return replace(self, capture=None if folder is None else Path(folder).expanduser())
 
     @property
     def simulated(self) -> bool:

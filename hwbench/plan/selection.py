@@ -8,7 +8,7 @@ from hwbench.core.case import Case
 from hwbench.core.errors import UsageError, unknown
 from hwbench.core.suites import SUITES, suite_cases
 from hwbench.plan.cases import parse_case
-from hwbench.plan.suite_file import Request, read_suite
+from hwbench.plan.suite_file import PlannedCase, read_suite
 from hwbench.plugins.registry import registry
 
 Names = str | Sequence[str]
@@ -24,15 +24,18 @@ class Selection:
         suites: Names = (),
         kernels: Names = (),
         gguf: Names = (),
+        paired: bool = False,
     ) -> None:
         self.named_ops = [registry().op(name).name for name in _listed(ops)]
         self.cases = [parse_case(text) for text in _listed(cases)]
         self.suites = _listed(suites)
         self.kernels = _listed(kernels)
+        if paired and len(self.kernels) != 2:
+            raise UsageError("--bitwise compares two different kernels: give --kernel twice")
         for case in self.cases:
             if self.named_ops and case.op not in self.named_ops:
                 raise UsageError(f"{case.id} is not a case of --op {' or '.join(self.named_ops)}")
-        self._from_files: list[Request] = []
+        self._from_files: list[PlannedCase] = []
         for suite in self.suites:
             if suite.lower().endswith((".yaml", ".yml")):
                 self._from_files += read_suite(Path(suite).expanduser())
@@ -61,18 +64,18 @@ class Selection:
         # One file of a split model may well hold nothing to check.
         found = [cases_in(file, ops) for file in self.gguf]
         self.notes += [note for _, notes in found for note in notes]
-        if not (requests := [Request(case) for cases, _ in found for case in cases]):
+        if not (requests := [PlannedCase(case) for cases, _ in found for case in cases]):
             raise UsageError("; ".join(self.notes))
         self._from_files += requests
 
-    def requests(self, op: str, default_suites: Sequence[str]) -> Iterator[Request]:
-        named = [Request(case) for case in self.cases if case.op == op]
+    def requests(self, op: str, default_suites: Sequence[str]) -> Iterator[PlannedCase]:
+        named = [PlannedCase(case, named=True) for case in self.cases if case.op == op]
         yield from named
         from_files = [request for request in self._from_files if request.case.op == op]
         yield from from_files
         for suite in self.suites or (() if named or from_files else default_suites):
             for case in suite_cases(registry().op(op), suite):
-                yield Request(case, may_time=suite != "edge")
+                yield PlannedCase(case, may_time=suite != "edge")
 
     def cases_of(self, op: str, default_suites: Sequence[str]) -> list[Case]:
         return list(dict.fromkeys(request.case for request in self.requests(op, default_suites)))

@@ -9,7 +9,7 @@ from hwbench.core.case import Case
 from hwbench.core.errors import UsageError, unknown
 from hwbench.core.settings import Settings, Tolerance
 from hwbench.plan.selection import Selection
-from hwbench.plan.suite_file import Request
+from hwbench.plan.suite_file import PlannedCase
 from hwbench.plugins.registry import registry
 
 # Which of the candidate ops a user's kernel is for; the flag says that the user chose them.
@@ -23,6 +23,9 @@ class Step:
     timed: bool
     baseline: str | None = None
     tolerance: Tolerance | None = None
+    named: bool = False
+    """Whether the user named this very case."""
+    named_kernels: frozenset[str] = frozenset()
 
 
 def plan(
@@ -40,7 +43,7 @@ def plan(
         valid = [*dict.fromkeys(found.name for found in relevant), "FILE.py:FUNCTION"]
         raise unknown(f"{backend.name} kernel", kernel, valid)
 
-    def kernels_of(request: Request) -> list[str]:
+    def kernels_of(request: PlannedCase) -> list[str]:
         op = request.case.op
         if selection.kernels:
             where = (tuple(selection.ops), bool(selection.chosen_ops))
@@ -68,7 +71,9 @@ def plan(
                 if op in selection.chosen_ops:
                     which = "both kernels" if settings.bitwise else "a kernel"
                     raise UsageError(f"{op} is selected, but does not have {which} in this run")
-                continue
+                # A suite's case that the backend has no kernel for stays, to be reported.
+                if selection.kernels or not request.named:
+                    continue
             tolerance = settings.tolerance or request.tolerance
             step = steps.setdefault(
                 (request.case, tolerance),
@@ -76,7 +81,10 @@ def plan(
             )
             step.kernels = list(dict.fromkeys(step.kernels + kernels))
             step.timed |= request.may_time and settings.timed
-    if not steps:
+            step.named |= request.named
+            if selection.kernels or request.kernels:
+                step.named_kernels |= set(kernels)
+    if not any(step.kernels for step in steps.values()):
         raise UsageError("nothing was checked: the selection holds no case with a kernel")
     if settings.test == "performance" and not any(step.timed for step in steps.values()):
         raise UsageError("edge cases are not timed: name one with --case, or use --test precision")

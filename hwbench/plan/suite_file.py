@@ -27,7 +27,7 @@ _MOST_KERNELS = 100
 
 
 @dataclass(frozen=True)
-class Request:
+class PlannedCase:
     """A case to run, with what its suite file said about it."""
 
     case: Case
@@ -35,9 +35,11 @@ class Request:
     kernels: tuple[tuple[str, str], ...] = ()
     """Each name, with the file and line that gave it."""
     tolerance: Tolerance | None = None
+    named: bool = False
+    """Whether the user named this very case, which must then be checked."""
 
 
-def read_suite(path: Path) -> list[Request]:
+def read_suite(path: Path) -> list[PlannedCase]:
     # A name that the system refuses is reported when the file is read.
     with suppress(OSError):
         if not path.is_file():
@@ -53,7 +55,7 @@ class _Reader(YamlReader):
         self._sweeps_seen: dict[Node, list[tuple[Node, str]]] = {}
         self._values_left = 10 * MOST_CASES
 
-    def requests(self, root: Node) -> list[Request]:
+    def requests(self, root: Node) -> list[PlannedCase]:
         top = self._fields(root)
         if "version" in top and self._text(top["version"][1]) != str(VERSION):
             raise self._error(top["version"][1], f"this hwbench reads suites of version {VERSION}")
@@ -72,7 +74,7 @@ class _Reader(YamlReader):
         shared = {name: top[name] for name in _SHARED_KEYS if name in top}
         return [request for entry in listed.value for request in self._entry(entry, shared)]
 
-    def _entry(self, entry: Node, shared: Fields) -> Iterator[Request]:
+    def _entry(self, entry: Node, shared: Fields) -> Iterator[PlannedCase]:
         if isinstance(entry, ScalarNode):
             fields, text = shared, self._text(entry)
             with self._at(entry):
@@ -85,7 +87,7 @@ class _Reader(YamlReader):
             with self._at(fields["calls"][1]):
                 read_size("calls", calls)
         kernels, tolerance = self._kernels(fields), self._tolerance(fields)
-        return (Request(case, True, kernels, tolerance) for case in cases)
+        return (PlannedCase(case, True, kernels, tolerance, named=True) for case in cases)
 
     def _cases(self, entry: Node, fields: Fields) -> list[Case]:
         if "op" not in fields:

@@ -3,11 +3,12 @@
 from contextvars import ContextVar
 
 from hwbench.core.backend import Backend
-from hwbench.core.device import Device
+from hwbench.core.device import Device, TorchDevice
 from hwbench.core.errors import Unavailable, UsageError, describe, unknown
 from hwbench.core.settings import Settings
 from hwbench.plugins.registry import registry
 
+_MOST_DEVICES = 64
 DEFAULT_PLACE: ContextVar[Settings | None] = ContextVar("place", default=None)
 """The backend and mode that pytest has chosen for the running test."""
 
@@ -20,11 +21,15 @@ def place(name: str | None, mode: str | None, target: str | None, device: int | 
     return Settings(name, mode or "device", target, device)
 
 
-def open_device(settings: Settings) -> tuple[Backend, Device]:
+def open_device(
+    settings: Settings, name: str | None = None, index: int | None = None
+) -> tuple[Backend, Device]:
+    """The backend's `name` and the device's `index` settle what the settings leave open."""
     registry().import_torch()
-    backend = named_backend(settings)
+    backend = named_backend(settings) or (registry().backend(name) if name else None)
+    index = settings.device if index is None else index
     if backend is None:
-        return _present_device(settings.device)
+        return _present_device(index)
     if settings.simulated:
         targets = {target.lower(): target for target in backend.targets}
         target = settings.target or backend.targets[0]
@@ -32,7 +37,7 @@ def open_device(settings: Settings) -> tuple[Backend, Device]:
             raise unknown(f"{backend.name} target", target, backend.targets)
         return backend, backend.simulate(targets[target.lower()])
     try:
-        return backend, try_open(backend, settings.device)
+        return backend, try_open(backend, index)
     except Unavailable as error:
         hint = ". To check kernels without one, use --mode sim" if backend.targets else ""
         raise Unavailable(f"no {backend.name} device: {error}{hint}") from None
@@ -53,6 +58,19 @@ def try_open(backend: Backend, index: int | None) -> Device:
         raise
     except Exception as error:
         raise Unavailable(describe(error)) from error
+
+
+def count_devices(backend: Backend, first: Device) -> int:
+    if isinstance(first, TorchDevice):
+        return first.module.device_count()
+    for index in range(1, _MOST_DEVICES):
+        try:
+            # A backend that ignores the index has one device.
+            if try_open(backend, index).index != index:
+                return index
+        except Unavailable:
+            return index
+    return _MOST_DEVICES
 
 
 def _present_device(index: int | None) -> tuple[Backend, Device]:

@@ -106,6 +106,13 @@ class Registry:
             except Exception as error:
                 self.problems[f"torch extension {entry.name}"] = describe(error)
 
+    def code_paths(self) -> list[Path]:
+        """The folder of the host and of each plugin's package, or the file of a lone module."""
+        names = {getattr(plugin, "__name__", "") for plugin in self.manager.get_plugins()}
+        modules = [sys.modules.get(name.partition(".")[0]) for name in ("hwbench", *names)]
+        files = [Path(file) for module in modules if (file := getattr(module, "__file__", None))]
+        return sorted({file.parent if file.stem == "__init__" else file for file in files})
+
     def notify(self, result: object) -> None:
         for _ in self._collect("hwbench_result", result=result):
             pass

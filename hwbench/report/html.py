@@ -43,7 +43,12 @@ def render(overview: Overview) -> str:
         finalize=lambda value: visible(value) if type(value) is str else value,
     )
     engine.filters.update(
-        tally=text.tally, mood=_mood, best=_best_speedup, picture=_picture, axes=_map_axes
+        tally=text.tally,
+        coverage=text.coverage,
+        mood=_mood,
+        best=_best_speedup,
+        picture=_picture,
+        axes=_map_axes,
     )
     engine.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return engine.from_string(template).render(

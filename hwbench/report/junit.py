@@ -4,7 +4,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from hwbench.core.text import visible
 from hwbench.report.overview import Overview, grouped
-from hwbench.report.text import compiler_remarks, remarks, visible_lines
+from hwbench.report.text import compiler_remarks, coverage, remarks, visible_lines
 from hwbench.results.records import Result
 
 _TAGS = {
@@ -28,9 +28,19 @@ def render(overview: Overview) -> str:
             _child(properties, "property", name=key, value=value)
         for result in results:
             _add_test(suite, result)
-    # A CI server would show either of these as green.
+        _child(suite, "system-out").text = visible_lines(coverage(results))
+    # A CI server would show any of these as green.
     faults = [f"{name} is unfinished" for name in overview.unfinished]
     faults += ["nothing was checked"] * overview.checked_nothing
+    return _document(root, [*faults, *overview.shortfalls()])
+
+
+def render_stop(cause: str) -> str:
+    """For a run that stopped before any case."""
+    return _document(Element("testsuites", name="hwbench"), [f"the run stopped: {cause}"])
+
+
+def _document(root: Element, faults: list[str]) -> str:
     if faults:
         suite = _child(root, "testsuite", name="hwbench")
         for fault in faults:

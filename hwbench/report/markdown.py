@@ -21,6 +21,7 @@ def render(overview: Overview) -> str:
         f"**{SIMULATED}**" * bool(overview.simulated),
         _fitted(cautions, _SHORT),
         _fitted(_matrix(overview), _SHORT),
+        _fitted((f"- {_code(count)}" for count in text.coverage(overview.results)), _SHORT),
         "### Failures" * bool(overview.failures),
         _fitted(map(_failure, overview.failures), _FAILURES),
         "### Results",

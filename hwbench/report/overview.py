@@ -66,12 +66,23 @@ class Overview:
             return "Nothing was checked"
         if self.unfinished:
             return "Unfinished"
+        if self.shortfalls():
+            return "Not all was checked"
         passes = {result.mode for result in self.results if result.status == "passed"}
         return "Passed in simulation" if passes == {"sim"} else "Passed"
+
+    def shortfalls(self) -> list[str]:
+        """What was asked for and not shown, through no wrong answer of a kernel's."""
+        return [
+            said
+            for report in self.runs.values()
+            for said in (*(words for words, _ in text.errors(report.errors)), *report.gaps)
+        ]
 
     def cautions(self) -> list[str]:
         """What a reader must know before trusting the verdict."""
         said = [f"{name} is unfinished: some of its cases did not run" for name in self.unfinished]
+        said += self.shortfalls()
         said += [f"the error bound was {r.bound}" for r in self.results if r.bound != "derived"]
         said += text.unchecked(self.results)
         for report in self.runs.values():

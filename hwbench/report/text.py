@@ -4,9 +4,8 @@ from collections import Counter
 from collections.abc import Iterable
 
 from hwbench.core.text import visible
-from hwbench.results.records import Build, Result, Timing
+from hwbench.results.records import NOT_COMPILER_CHECKED, Build, CaseError, Result, Timing
 
-_UNCHECKED = "not compiler-checked: "
 BUILD_FIGURES = ("registers", "shared_bytes", "spills")
 
 
@@ -42,6 +41,35 @@ def tally(results: Iterable[Result]) -> str:
     return ", ".join(f"{count} {status}" for status, count in counts.most_common())
 
 
+def coverage(results: Iterable[Result]) -> list[str]:
+    """For each kernel, how many of its cases got a verdict."""
+    cases: Counter[str] = Counter()
+    judged: Counter[str] = Counter()
+    for result in results:
+        cases[result.kernel] += 1
+        judged[result.kernel] += result.is_checked
+    return [
+        f"{kernel}: {judged[kernel]} of {count} case{'s' * (count > 1)} checked"
+        for kernel, count in cases.items()
+    ]
+
+
+def errors(found: Iterable[CaseError]) -> list[tuple[str, CaseError]]:
+    """Each error once, with the first case that met it."""
+    alike: dict[tuple[str, str], list[CaseError]] = {}
+    for error in found:
+        alike.setdefault((error.phase, error.traceback or error.message), []).append(error)
+    return [
+        (f"error in the {first.phase} phase of {first.case}{more(cases)}: {first.message}", first)
+        for first, *others in alike.values()
+        for cases in [len({error.case for error in others} - {first.case})]
+    ]
+
+
+def more(count: int) -> str:
+    return f" and {count} more" * bool(count)
+
+
 def remarks(result: Result) -> list[str]:
     """What there is to say about a result, apart from a failure."""
     said = []
@@ -50,13 +78,13 @@ def remarks(result: Result) -> list[str]:
     if result.status == "passed" and result.deterministic is False:
         said.append("not deterministic: the same input gave different bits, all within the bound")
     warnings = result.timing.warnings if result.timing else []
-    notes = [note for note in result.notes if not note.startswith(_UNCHECKED)]
+    notes = [note for note in result.notes if note not in _unchecked_notes(result)]
     return [*said, *notes, *(f"! {warning}" for warning in warnings)]
 
 
 def unchecked(results: Iterable[Result]) -> list[str]:
     """Why the chip's compiler did not see some results' kernels: each cause once."""
-    causes = Counter(n for result in results for n in result.notes if n.startswith(_UNCHECKED))
+    causes = Counter(note for result in results for note in _unchecked_notes(result))
     return [f"{_results(count)} {cause}" for cause, count in causes.items()]
 
 
@@ -74,12 +102,16 @@ def build_figure(result: Result, name: str) -> int | None:
 
 def compiler_remarks(result: Result) -> list[str]:
     """Whether this one result was compiler-checked, and what the compiler reported."""
-    causes = [note for note in result.notes if note.startswith(_UNCHECKED)]
+    causes = _unchecked_notes(result)
     if causes or not result.builds:
         return causes
     figures = ((build_figure(result, name), name.replace("_", " ")) for name in BUILD_FIGURES)
     listed = ", ".join(f"{value} {name}" for value, name in figures if value is not None)
     return [f"compiler-checked: {listed}" if listed else "compiler-checked"]
+
+
+def _unchecked_notes(result: Result) -> list[str]:
+    return [NOT_COMPILER_CHECKED + cause for cause in result.unchecked]
 
 
 def _compilers(builds: Iterable[Build]) -> list[str]:

@@ -2,7 +2,11 @@
 
 import json
 import math
+import os
+import re
+from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +14,11 @@ from pydantic import ValidationError
 
 from hwbench.core.errors import UsageError
 from hwbench.core.files import replace_file, writing
-from hwbench.results.records import SCHEMA_VERSION, Report, Result
+from hwbench.results.records import NOT_COMPILER_CHECKED, SCHEMA_VERSION, Report, Result
 
 MOST_BYTES = 512 << 20
+# A cut leaves the parser inside the last string, number or word, or just after it.
+_CUT = re.compile(r'"(?:[^"\\]|\\.)*+\\?|[^,:{}\[\]]*')
 
 
 def journal_path(result_file: Path) -> Path:
@@ -32,7 +38,13 @@ def read_reports(paths: Sequence[Path]) -> dict[str, Report]:
     return {path.stem if by_name_alone else str(path): read_report(path) for path in distinct}
 
 
-def read_report(path: Path) -> Report:
+def read_report(path: Path, beside_a_journal: bool = False) -> Report:
+    # The file, if there is one, is an older run's, and its passes may no longer hold.
+    if not beside_a_journal and os.path.lexists(journal := journal_path(path)):
+        raise UsageError(
+            f"the run that writes {path} was killed, or is still going: "
+            f"finish it with --resume, or delete {journal}"
+        )
     document = _parsed(path)
     if not isinstance(document, dict) or not {"schema", "results"} & document.keys():
         raise UsageError(f"{path} is not a result file: `hwbench run --json FILE` writes one")
@@ -56,19 +68,21 @@ def read_report(path: Path) -> Report:
     environment.devices = environment.devices or {environment.label: environment.first_device()}
     for at, result in enumerate(report.results):
         result.device = result.device or environment.label
+        migrate(result)
         if fault := _contradiction(result, report):
             raise UsageError(f"{path} is not a valid result file: results.{at}: {fault}")
     return report
 
 
+def migrate(result: Result) -> None:
+    """Release 0.1.0 kept these causes in the notes alone."""
+    if "unchecked" not in result.model_fields_set:
+        causes = (note.partition(NOT_COMPILER_CHECKED) for note in result.notes)
+        result.unchecked = [cause for before, words, cause in causes if words and not before]
+
+
 def _parsed(path: Path) -> Any:
     try:
-        # The file, if there is one, is an older run's, and its passes may no longer hold.
-        if (journal := journal_path(path)).exists():
-            raise UsageError(
-                f"the run that writes {path} was killed, or is still going: "
-                f"finish it with --resume, or delete {journal}"
-            )
         if path.stat().st_size > MOST_BYTES:
             raise UsageError(f"{path}: a result file may be at most {MOST_BYTES >> 20} MiB")
         with path.open("rb") as file:
@@ -76,19 +90,24 @@ def _parsed(path: Path) -> Any:
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     try:
-        return json.loads(data)
+        return json.loads(data, object_pairs_hook=partial(_without_repeats, path))
+    except UsageError:
+        raise
     except json.JSONDecodeError as error:
-        text, rest = error.doc.strip(), error.doc[error.pos :].strip()
-        if not text:
+        if not error.doc.strip():
             raise UsageError(f"{path} is empty") from None
-        # A cut leaves the parser inside the last string, number or word, or just after it.
-        if text.startswith("{") and (
-            error.msg.startswith("Unterminated") or not set(rest) & set(",:{}[]")
-        ):
+        if error.doc.lstrip().startswith("{") and _CUT.fullmatch(error.doc, error.pos):
             raise UsageError(f"{path} is truncated: it ends before its JSON does") from None
         raise UsageError(f"{path}:{error.lineno}: not JSON: {error.msg}") from None
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not JSON, or is truncated: {error}") from None
+
+
+def _without_repeats(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(fields := dict(pairs)) < len(pairs):
+        ((name, _),) = Counter(name for name, _ in pairs).most_common(1)
+        raise UsageError(f"{path} is not a valid result file: an object has {name!r} twice")
+    return fields
 
 
 def _contradiction(result: Result, report: Report) -> str | None:

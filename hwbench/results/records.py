@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
 
 from hwbench.core.case import Case
-from hwbench.core.settings import Settings
+from hwbench.core.phases import Phase, PhaseError
+from hwbench.core.settings import Tolerance
 
 Status = Literal["passed", "failed", "unsupported", "skipped", "crashed", "timeout"]
 BAD_STATUSES = ("failed", "crashed", "timeout")
 SCHEMA_VERSION = 1
+NOT_COMPILER_CHECKED = "not compiler-checked: "
+"""Each of a result's `unchecked` causes is also among its notes, after these words."""
 AnyFloat = Annotated[
     float,
     WithJsonSchema({"anyOf": [{"type": "number"}, {"enum": ["NaN", "Infinity", "-Infinity"]}]}),
@@ -120,7 +124,13 @@ class Result(Record):
     diagnosis: Diagnosis | None = None
     traffic: Traffic | None = None
     builds: list[Build] = []
+    unchecked: list[str] = []
     timing: Timing | None = None
+
+    @property
+    def is_checked(self) -> bool:
+        """Whether the kernel got a verdict, good or bad."""
+        return self.status not in ("unsupported", "skipped")
 
     @property
     def is_baseline(self) -> bool:
@@ -144,18 +154,39 @@ class Result(Record):
 
 
 def blank_result(
-    case: Case, kernel: str, settings: Settings, status: Status, reason: str = ""
+    case: Case, kernel: str, backend: str, mode: str, tolerance: Tolerance | None
 ) -> Result:
+    """It says `passed` until something is found."""
     return Result(
         case=case.id,
         op=case.op,
         kernel=kernel,
-        backend=str(settings.backend),
-        mode=settings.mode,
-        status=status,
-        reason=reason,
-        bound=str(settings.tolerance or "derived"),
+        backend=backend,
+        mode=mode,
+        status="passed",
+        bound=str(tolerance or "derived"),
     )
+
+
+class CaseError(Record):
+    """Why a kernel has no result on a case: a fault in hwbench, a reference or an input maker."""
+
+    case: str
+    kernel: str
+    device: str = ""
+    phase: Phase
+    message: str
+    traceback: str | None = None
+
+    @classmethod
+    def of(cls, case: Case, kernel: str, error: PhaseError) -> CaseError:
+        return cls(
+            case=case.id,
+            kernel=kernel,
+            phase=error.phase,
+            message=str(error),
+            traceback=error.frames,
+        )
 
 
 class DeviceInfo(Record):
@@ -185,10 +216,17 @@ class Environment(DeviceInfo):
     command: str = ""
     started: str
     sources: dict[str, str] = {}
+    packages: dict[str, str] = {}
     fingerprint: str = ""
+    reused: int = 0
     problems: dict[str, str] = {}
     notes: list[str] = []
     devices: dict[str, DeviceInfo] = {}
+
+    def add_loaded(self, sources: Mapping[str, str], packages: Mapping[str, str]) -> None:
+        """The first digest of a file stays: if it has changed since, the run is stale."""
+        self.sources = dict(sorted({**sources, **self.sources}.items()))
+        self.packages = dict(sorted({**packages, **self.packages}.items()))
 
     def first_device(self) -> DeviceInfo:
         return DeviceInfo(**{name: getattr(self, name) for name in DeviceInfo.model_fields})
@@ -199,13 +237,25 @@ class Report(Record):
     environment: Environment
     interrupted: bool = False
     results: list[Result] = []
+    errors: list[CaseError] = []
+    gaps: list[str] = []
 
     @property
     def exit_status(self) -> int:
         statuses = {result.status for result in self.results}
         if statuses.intersection(BAD_STATUSES):
             return 1
-        return 0 if "passed" in statuses else 2
+        return (
+            0 if "passed" in statuses and not (self.errors or self.gaps or self.interrupted) else 2
+        )
+
+    def shortfall(self) -> str:
+        """Why a run in which no kernel failed is still no success."""
+        if self.errors:
+            return self.errors[0].message
+        if not any(result.is_checked for result in self.results):
+            return "nothing was checked: every result is unsupported or skipped"
+        return self.gaps[0] if self.gaps else "the run is unfinished"
 
     def device_of(self, result: Result) -> DeviceInfo:
         return self.environment.devices.get(result.device, self.environment)

@@ -1,36 +1,38 @@
-"""What a run asks of the places where it happens."""
+"""What the scheduler asks of the places where a run happens: this machine, or a Ray cluster."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from hwbench.plan.steps import Step
-from hwbench.results.records import Environment, Result
+from hwbench.results.records import Environment
+from hwbench.worker.process import PATIENCE_S
+from hwbench.worker.requests import Answer, Request
 
 
-class LaneLost(Exception):
-    """The lane's machine or process went away, which says nothing about the kernel."""
+class NodeLost(Exception):
+    """The worker's machine went away, which says nothing about the kernel."""
 
 
-def killed_from_outside(result: Result) -> bool:
-    """These signals are how a machine or a job scheduler ends its processes."""
-    return result.reason.startswith(
-        ("the worker process was killed by SIGKILL", "the worker process was killed by SIGTERM")
-    )
+class Worker(Protocol):
+    """One process on one device. It takes one request at a time."""
 
-
-class Lane(Protocol):
-    """One worker on one device. It takes one step at a time."""
+    backend: str | None
+    index: int | None
+    """The device's number, if the user chose it."""
+    loaded: dict[str, str]
+    """The digest of each file and package that the user's kernels have loaded."""
+    preemptible: bool
+    """Whether its machine may kill it for reasons of its own."""
 
     def open(self) -> Environment:
-        """Wait for the device, again after `LaneLost`. Raises `UsageError` if it cannot be had."""
+        """Wait for the device, again after `NodeLost`. Raises `UsageError` if it cannot be had."""
 
-    def ops_implemented(
-        self, kernel: str, candidates: Sequence[str], chosen: bool
-    ) -> list[str]: ...
+    def ask(self, request: Request[Answer], timeout: float = PATIENCE_S) -> Answer:
+        """Raises `WorkerLost` if the process dies or does not answer."""
 
-    def results(self, step: Step) -> Iterator[Result]:
-        """A failure's diagnosis may still grow until the next result is asked for."""
+    def restart(self) -> None:
+        """Give the next request a new process."""
 
     def abandon(self) -> None:
         """Make what another thread is waiting for raise `Abandoned`."""
@@ -39,20 +41,20 @@ class Lane(Protocol):
 
 
 @dataclass
-class Team:
-    """Lanes that share one pass over the plan. The first is open, and `environment` is its."""
+class Pool:
+    """Workers that share one pass over the plan. The first is open, and `environment` is its."""
 
     environment: Environment
-    lanes: Sequence[Lane]
+    workers: Sequence[Worker]
     steps: list[Step] = field(default_factory=list)
 
 
-class Fleet(Protocol):
+class Executor(Protocol):
     notes: list[str]
 
     def start(self) -> None:
         """Begin whatever is slow, without waiting for it."""
 
-    def teams(self) -> list[Team]: ...
+    def pools(self) -> list[Pool]: ...
 
     def close(self) -> None: ...

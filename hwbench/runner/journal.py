@@ -1,16 +1,16 @@
 """Keeps each result on disk as it comes, so that a killed run can carry on.
 
-The first line is a whole report. Each later line adds a device or a result, or replaces a result.
+The first line is a whole report. Each later line adds a device, files or a result, or replaces one.
 """
 
 from contextlib import suppress
 from pathlib import Path
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from hwbench.core.errors import UsageError
 from hwbench.core.files import replace_file, writing
-from hwbench.results.file import journal_path, read_report
+from hwbench.results.file import journal_path, migrate, read_report
 from hwbench.results.records import DeviceInfo, Record, Report, Result
 
 
@@ -18,6 +18,8 @@ class _Entry(Record):
     device: DeviceInfo | None = None
     slot: str = ""
     result: Result | None = None
+    sources: dict[str, str] = Field(default_factory=dict)
+    packages: dict[str, str] = Field(default_factory=dict)
 
 
 class Journal:
@@ -33,9 +35,15 @@ class Journal:
     def add_result(self, slot: str, result: Result) -> None:
         self._append(_Entry(slot=slot, result=result))
 
-    def remove(self) -> None:
+    def add_loaded(self, sources: dict[str, str], packages: dict[str, str]) -> None:
+        self._append(_Entry(sources=sources, packages=packages))
+
+    def close(self) -> None:
         with suppress(OSError):
             self._file.close()
+
+    def remove(self) -> None:
+        self.close()
         self._path.unlink(missing_ok=True)
 
     def _append(self, entry: _Entry) -> None:
@@ -57,6 +65,10 @@ def earlier_report(result_file: Path) -> Report | None:
         raise UsageError(f"{path} is damaged: run without --resume to start again") from None
     report.environment.devices.update({e.device.label: e.device for e in entries if e.device})
     report.results += {entry.slot: entry.result for entry in entries if entry.result}.values()
+    for entry in entries:
+        report.environment.add_loaded(entry.sources, entry.packages)
+    for result in report.results:
+        migrate(result)
     return report
 
 

@@ -76,6 +76,11 @@ def _conflict(placement: Placement, settings: Settings) -> str | None:
             return "on a cluster, --jobs counts simulators: Ray gives each device one worker"
     if settings.simulated and (several or placement.replicate):
         return "a simulator has no devices to choose among: --jobs N runs it in parallel"
+    if on_ray and settings.capture:
+        return (
+            "--capture writes on the machine that runs the case, so it does not go with --ray: "
+            "add it to the failure's rerun command there"
+        )
     if on_ray and placement.devices:
         return "Ray chooses the devices: narrow them with --accelerator-type, not --device"
     if placement.accelerator_types and not on_ray:

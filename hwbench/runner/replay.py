@@ -20,11 +20,11 @@ from hwbench.plugins.registry import registry
 from hwbench.report.terminal.output import line
 from hwbench.report.terminal.replay import show
 from hwbench.results.records import Environment, Status, blank_result
-from hwbench.runner.steps import Runner
-from hwbench.worker.process import WorkerLost
+from hwbench.runner.evaluation import replace_if_unhealthy
+from hwbench.worker.process import PATIENCE_S, WorkerLost, WorkerProcess
+from hwbench.worker.requests import LoadReplay, RunReplay
 
 _SOURCES = "FILE.py:FUNCTION, FILE.cu:ENTRY or FILE.hip:ENTRY"
-_PREPARE_S = 300.0
 
 
 def replay_folder(root: Path, kernels: Sequence[str], settings: Settings) -> int:
@@ -34,7 +34,8 @@ def replay_folder(root: Path, kernels: Sequence[str], settings: Settings) -> int
     replays = [(folder, name) for folder in folders for name in dict.fromkeys(kernels) or [None]]
     verdicts: Counter[str] = Counter()
     statuses = set()
-    with closing(_Replayer(settings)) as replayer:
+    with closing(WorkerProcess(settings)) as worker:
+        replayer = _Replayer(worker)
         for folder, kernel in replays:
             try:
                 manifest = read_manifest(folder)
@@ -77,10 +78,13 @@ def _require_runnable(manifest: Manifest, kernel: str | None) -> None:
         raise UsageError(f"{manifest.path} names no op, so say what to run: --kernel {_SOURCES}")
 
 
-class _Replayer(Runner):
+class _Replayer:
+    def __init__(self, worker: WorkerProcess) -> None:
+        self.worker, self.settings = worker, worker.settings
+
     @cached_property
     def _opened(self) -> Environment:
-        return self.environment()
+        return self.worker.open()
 
     @property
     def place(self) -> str:
@@ -121,18 +125,21 @@ class _Replayer(Runner):
     def _replayed(self, manifest: Manifest, kernel: str) -> Outcome:
         timeout = self.settings.timeout
         try:
-            self.worker.call("prepare_replay", manifest, kernel, timeout=max(timeout, _PREPARE_S))
+            self.worker.ask(LoadReplay(manifest, kernel), max(timeout, PATIENCE_S))
         except Unavailable as missing:
             return self._without_buffers(kernel, "skipped", missing)
         except WorkerLost as lost:
             raise UsageError(f"{kernel} and {manifest.path} did not load: {lost}") from None
         try:
-            outcome: Outcome = self.worker.call("replay", kernel, timeout=timeout)
+            outcome = self.worker.ask(RunReplay(kernel), timeout)
         except WorkerLost as lost:
             return self._without_buffers(kernel, lost.status, lost)
         if outcome.exit_status:
-            self._replace_if_unhealthy()
+            replace_if_unhealthy(self.worker)
         return outcome
 
     def _without_buffers(self, kernel: str, status: Status, cause: Exception) -> Outcome:
-        return Outcome(blank_result(Case("", "", {}), kernel, self.settings, status, str(cause)))
+        where = self._opened.backend, self.settings.mode
+        result = blank_result(Case("", "", {}), kernel, *where, self.settings.tolerance)
+        result.status, result.reason = status, str(cause)
+        return Outcome(result)

@@ -1,8 +1,8 @@
 """The best that a device was seen to do, measured once and kept on disk."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import accumulate
 
@@ -12,6 +12,7 @@ from platformdirs import user_cache_path
 from pydantic import Field, ValidationError
 
 from hwbench.core.files import replace_file
+from hwbench.core.global_state import GlobalState
 from hwbench.core.op import Input
 from hwbench.results.records import Record
 from hwbench.timing.sampler import Sampler
@@ -90,7 +91,8 @@ class Ceilings:
             # Random values, because zeros draw less power and run faster than real data.
             spec = Input((side, side), "float32" if dtype == "tf32" else dtype)
             matrix = generate(spec, "ceiling", device.reference_device).to(device.torch_device)
-            with _matmul_precision("high" if dtype == "tf32" else "highest"):
+            with GlobalState(device.torch_device).in_place():
+                torch.set_float32_matmul_precision("high" if dtype == "tf32" else "highest")
                 products = [partial(torch.mm, matrix, other) for other in (matrix, matrix.T)]
                 time = self._fastest(products)
             best = max(best, 2 * side**3 / time)
@@ -119,13 +121,3 @@ def _rising(times: dict[int, float]) -> dict[int, float]:
 def _along(curve: dict[int, float], size: int) -> float:
     largest = max(curve)
     return float(np.interp(size, list(curve), list(curve.values()))) * max(1.0, size / largest)
-
-
-@contextmanager
-def _matmul_precision(precision: str) -> Iterator[None]:
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision(precision)
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(before)

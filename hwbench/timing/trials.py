@@ -8,7 +8,7 @@ from itertools import cycle
 from hwbench.core.device import Device
 from hwbench.core.errors import KernelFault
 from hwbench.core.external import ExternalDevice
-from hwbench.results.records import Timing
+from hwbench.results.records import Roof, Timing
 from hwbench.timing.ceilings import Ceilings
 from hwbench.timing.sampler import Sampler
 from hwbench.timing.timers import Subject
@@ -57,13 +57,13 @@ def _subject(trial: Trial, draws: Iterator[int]) -> Subject:
 class TrialTimer:
     def __init__(self, device: Device, cache: str) -> None:
         self.device, self.cache = device, cache
-        self._sampler = Sampler(device)
+        self.sampler = Sampler(device)
         # They are measured with torch.
         self._has_ceilings = not isinstance(device, ExternalDevice)
 
     @cached_property
     def _ceilings(self) -> Ceilings:
-        return Ceilings(self._sampler)
+        return Ceilings(self.sampler)
 
     def measure_ceilings(self, problem: Problem) -> None:
         if self._has_ceilings:
@@ -72,7 +72,7 @@ class TrialTimer:
 
     def time(self, trials: Sequence[Trial]) -> list[Timing | None]:
         self.measure_ceilings(trials[0].problem)
-        timings = checked_timings(self._sampler, trials, self.cache)
+        timings = checked_timings(self.sampler, trials, self.cache)
         return [
             timing and self._rated(trial, timing)
             for trial, timing in zip(trials, timings, strict=True)
@@ -106,6 +106,10 @@ class TrialTimer:
         timing.floor_us = max(memory_us, matrix_us)
         timing.percent_of_floor = 100 * timing.floor_us / time_us
         timing.limited_by = "matrix" if matrix_us > memory_us else "memory"
+        timing.roof = Roof(gb_per_s=self._ceilings.bytes_per_us() / 1e3)
+        if problem.op.matrix_dtype:
+            dtype = timing.roof.matrix_dtype = problem.op.matrix_dtype(problem.case)
+            timing.roof.tflop_per_s = self._ceilings.flop_per_us(dtype) / 1e6
         possible_us = max(through_memory / self._ceilings.bytes_per_us(), matrix_us)
         if time_us < _IMPOSSIBLE * possible_us:
             timing.warnings.append(

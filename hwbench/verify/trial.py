@@ -38,7 +38,7 @@ class Trial:
         scope: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
         """`scope` puts the kernel's own global state in place, for as long as it runs."""
-        self._scope = scope
+        self.scope = scope
         self.problem, self.function, self.tolerance = problem, function, tolerance
         self.device = problem.device
         self.error_ratio = 0.0
@@ -100,7 +100,7 @@ class Trial:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Around each `call` and the wait for its work: what goes wrong there is the kernel's."""
-        with self._scope(), kernel_code():
+        with self.scope(), kernel_code():
             yield
 
     def call(self) -> Any:

@@ -96,6 +96,7 @@ def _summary(comparison: Comparison) -> str:
     times = ", ".join(f"{verdicts[name]} {name}" for name in _STYLES)
     counts = {
         "newly failing": len(comparison.new_failures),
+        "no longer checked": len(comparison.lost_passes),
         "still failing": comparison.old_failures,
         "changed status": len(comparison.changed),
         "vanished": len(comparison.matching.vanished),

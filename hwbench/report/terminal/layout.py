@@ -17,7 +17,8 @@ Row = tuple[Sequence[str], str]
 
 def case_table(headers: Sequence[str], rows: Sequence[Row], devices: Sequence[str] | None) -> None:
     """With `devices`, one for each row, a case is named together with its device."""
-    cells = [[visible(row[0]), _shortened(visible(row[1])), *row[2:]] for row, _ in rows]
+    names = _shortened({row[1] for row, _ in rows})
+    cells = [[visible(row[0]), names[row[1]], *row[2:]] for row, _ in rows]
     for row, device in zip(cells, devices or (), strict=False):
         row[0] += f" on {visible(device)}"
     headers = list(headers)
@@ -64,5 +65,15 @@ def wrapped(text: str, style: str = "", indent: str = "") -> None:
         line(part, style)
 
 
-def _shortened(kernel: str) -> str:
-    return "…" + kernel[1 - _KERNEL_WIDTH :] if len(kernel) > _KERNEL_WIDTH else kernel
+def _shortened(kernels: set[str]) -> dict[str, str]:
+    """Long names keep their ends, and as many more folders as it takes to tell them apart."""
+    names = {kernel: visible(kernel) for kernel in kernels}
+
+    def shortened(name: str) -> str:
+        last = len(name) + 1 - _KERNEL_WIDTH
+        for start in [last, *(at + 1 for at in range(last - 2, 0, -1) if name[at] == "/")]:
+            if start > 1 and sum(other.endswith(name[start:]) for other in names.values()) == 1:
+                return "…" + name[start:]
+        return name
+
+    return {kernel: shortened(name) for kernel, name in names.items()}

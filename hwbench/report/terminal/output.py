@@ -1,14 +1,14 @@
 """Printing in which a user's text stays text."""
 
-import re
 from collections.abc import Iterable
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from hwbench.core.text import visible
+
 WIDTH = 100
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def console(stderr: bool = False) -> Console:
@@ -19,7 +19,7 @@ def console(stderr: bool = False) -> Console:
 
 def plain(text: str, style: str = "") -> Text:
     """Text whose control characters are shown, not obeyed."""
-    return Text(_CONTROL.sub(lambda found: ascii(found[0])[1:-1], text), style)
+    return Text(visible(text), style)
 
 
 def line(text: str | Text, style: str = "", stderr: bool = False) -> None:

@@ -12,6 +12,7 @@ from hwbench.results.records import BAD_STATUSES, Report, Result
 
 _STYLES = {"passed": "green", "unsupported": "yellow", "skipped": "yellow"}
 _EXPLAINED_PER_KERNEL = 3
+_MOST_GAPS = 10
 
 
 def show(report: Report) -> None:
@@ -30,15 +31,25 @@ def show(report: Report) -> None:
     for note in environment.notes:
         wrapped(note, "yellow")
     if not results:
+        _errors(report)
         return
     several = len(devices) > 1
     _table(results, several)
     _legend(results)
     _remarks(results)
     _failures(results, several)
+    _errors(report)
     if several:
         _devices(report)
     line("")
+    if environment.reused:
+        line(f"{environment.reused} of these results were reused from the earlier run.")
+    for gap in report.gaps[:_MOST_GAPS]:
+        wrapped(gap, "yellow")
+    if len(report.gaps) > _MOST_GAPS:
+        line(f"{len(report.gaps) - _MOST_GAPS} more like those are in --json.", "yellow")
+    for covered in text.coverage(results):
+        line(covered)
     for summary in text.checked(results):
         wrapped(f"{summary}.")
     for summary in text.unchecked(results):
@@ -133,8 +144,15 @@ def _remarks(results: Sequence[Result]) -> None:
         for remark in text.remarks(result):
             cases[result.kernel, remark].append(result.case)
     for (kernel, remark), ids in cases.items():
-        others = f" and {len(ids) - 1} more" if len(ids) > 1 else ""
-        wrapped(f"{kernel} on {ids[0]}{others}: {remark}")
+        wrapped(f"{kernel} on {ids[0]}{text.more(len(ids) - 1)}: {remark}")
+
+
+def _errors(report: Report) -> None:
+    for words, first in text.errors(report.errors):
+        line("")
+        wrapped(words, "bold yellow")
+        for frame in (first.traceback or "").splitlines():
+            line(frame)
 
 
 def _failures(results: Sequence[Result], several: bool) -> None:

@@ -26,7 +26,7 @@ class Demand:
         return " and ".join(name for name in self.resources)
 
 
-def pools(
+def demands_by_pool(
     nodes: Sequence[Resources], placement: Placement, accelerator: bool | None, simulated: bool
 ) -> dict[str, list[Demand]]:
     """The demands by pool of like devices. `accelerator` is None if no backend was named."""

@@ -1,4 +1,4 @@
-"""The devices of an existing Ray cluster. Ray places one actor on each, and watches over it."""
+"""The executor for an existing Ray cluster. Ray places an actor on each device, and watches it."""
 
 import logging
 import os
@@ -7,10 +7,9 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import replace
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -23,15 +22,15 @@ from ray.exceptions import GetTimeoutError, RayError
 from hwbench.core.backend import is_user_kernel
 from hwbench.core.errors import Unavailable, UsageError, describe
 from hwbench.core.settings import Settings
-from hwbench.plan.steps import Step
 from hwbench.plugins.registry import DISABLED_VARIABLE, DISTRIBUTION, registry
-from hwbench.results.records import Environment, Result
-from hwbench.runner.executor import LaneLost, Team
+from hwbench.results.records import Environment
+from hwbench.runner.executor import NodeLost, Pool
 from hwbench.runner.placement import Placement
-from hwbench.runner.ray.demands import Demand, Resources, pools
+from hwbench.runner.ray.bundles import Bundle, bundle
+from hwbench.runner.ray.demands import Demand, Resources, demands_by_pool
 from hwbench.runner.ray.node import Node
-from hwbench.runner.sources import Bundle, bundle
-from hwbench.worker.process import Abandoned
+from hwbench.worker.process import PATIENCE_S, Abandoned, WorkerLost
+from hwbench.worker.requests import Answer, Request
 
 PLACEMENT_WAIT_S = 300.0
 _CONNECT_S = 10.0
@@ -40,11 +39,19 @@ _TIDY_S = 2.0
 _OPEN_TRIES = 3
 
 
-class RayLane:
+class RayWorker:
+    """Passes each request to a worker process on a node."""
+
+    index: int | None = None
+    preemptible = True
+
     def __init__(
         self, settings: Settings, pool: str, demand: Demand, bundle_of: Callable[[str], Bundle]
     ) -> None:
-        self.settings, self._pool, self._demand, self._bundle_of = settings, pool, demand, bundle_of
+        self._settings, self._pool, self._demand = settings, pool, demand
+        self._bundle_of = bundle_of
+        self.backend: str | None = None
+        self.loaded: dict[str, str] = {}
         self._actor: Any = None
         self._environment: Environment | None = None
         self._sent: set[str] = set()
@@ -55,21 +62,22 @@ class RayLane:
         while self._environment is None:
             try:
                 self._environment = self._opened()
-            except LaneLost as lost:
+            except NodeLost as lost:
                 if (tries := tries + 1) == _OPEN_TRIES:
                     raise UsageError(f"a Ray worker did not start: {lost}") from None
         return self._environment
 
-    def ops_implemented(self, kernel: str, candidates: Sequence[str], chosen: bool) -> list[str]:
-        try:
-            self._send([kernel])
-            return self._ask("ops_implemented", kernel, candidates, chosen)
-        except LaneLost as lost:
-            raise UsageError(f"a Ray worker was lost while it imported {kernel}: {lost}") from None
+    def ask(self, request: Request[Answer], timeout: float = PATIENCE_S) -> Answer:
+        for kernel in filter(is_user_kernel, request.loads):
+            if kernel not in self._sent:
+                files = self._bundle_of(kernel)
+                self._await(self._actor.receive.remote(files))
+                self._sent.add(kernel)
+                self.loaded = {**self.loaded, **files.digests()}
+        return self._await(self._actor.ask.remote(request, timeout))
 
-    def results(self, step: Step) -> Iterator[Result]:
-        self._send(step.kernels)
-        yield from self._ask("results", step)
+    def restart(self) -> None:
+        self._await(self._actor.restart.remote())
 
     def abandon(self) -> None:
         self._abandoned = True
@@ -80,7 +88,7 @@ class RayLane:
         if actor is not None:
             if placed:
                 # A killed actor would leave its copies of the user's files on the node.
-                ray.wait([actor.answer.remote("close")], timeout=_TIDY_S)
+                ray.wait([actor.close.remote()], timeout=_TIDY_S)
             ray.kill(actor)
 
     def _opened(self) -> Environment:
@@ -89,12 +97,12 @@ class RayLane:
         actor_class: Any = ray.remote(Node)
         self._actor = actor_class.options(
             num_cpus=resources.pop("CPU", 0), num_gpus=resources.pop("GPU", 0), resources=resources
-        ).remote(self.settings, folders, os.environ.get(DISABLED_VARIABLE, ""))
+        ).remote(self._settings, self.backend, folders, os.environ.get(DISABLED_VARIABLE, ""))
         deadline = time.monotonic() + PLACEMENT_WAIT_S
-        self._ask("placed", while_waiting=lambda: self._require_hope(deadline))
+        self._await(self._actor.placed.remote(), lambda: self._require_hope(deadline))
         self._placed = True
-        environment: Environment = self._ask("environment", self._demand.resource)
-        environment.pool = self._pool
+        environment: Environment = self._await(self._actor.open.remote(self._demand.resource))
+        environment.pool, self.backend = self._pool, environment.backend
         theirs, ours = environment.versions["hwbench"], version(DISTRIBUTION)
         if theirs != ours:
             raise UsageError(f"{environment.host} has hwbench {theirs}, and this is {ours}")
@@ -115,16 +123,7 @@ class RayLane:
         if time.monotonic() > deadline:
             raise UsageError(f"no node had {self._demand} free within {PLACEMENT_WAIT_S:g} s")
 
-    def _send(self, kernels: Sequence[str]) -> None:
-        for kernel in filter(is_user_kernel, kernels):
-            if kernel not in self._sent:
-                self._ask("receive", self._bundle_of(kernel))
-                self._sent.add(kernel)
-
-    def _ask(
-        self, method: str, *arguments: object, while_waiting: Callable[[], None] = lambda: None
-    ) -> Any:
-        promised = self._actor.answer.remote(method, *arguments)
+    def _await(self, promised: Any, while_waiting: Callable[[], None] = lambda: None) -> Any:
         while not self._abandoned:
             try:
                 answer = ray.get(promised, timeout=_POLL_S)
@@ -133,18 +132,18 @@ class RayLane:
                 continue
             except RayError as error:
                 self.close()
-                raise LaneLost(_gist(error)) from None
-            if isinstance(answer, UsageError):
+                raise NodeLost(_gist(error)) from None
+            if isinstance(answer, UsageError | WorkerLost):
                 raise answer
             return answer
         raise Abandoned
 
 
-class Cluster:
+class RayExecutor:
     def __init__(self, settings: Settings, placement: Placement) -> None:
         self.settings, self.placement = settings, placement
         self.notes: list[str] = []
-        self._lanes: list[RayLane] = []
+        self._workers: list[RayWorker] = []
         self._connected_here = False
         # Read once, so that an edit during the run cannot reach some nodes and not others.
         self._bundle_of = cache(bundle)
@@ -154,60 +153,62 @@ class Cluster:
             _connect(str(self.placement.ray))
             self._connected_here = True
 
-    def teams(self) -> list[Team]:
+    def pools(self) -> list[Pool]:
         named = self.settings.backend
         accelerator = registry().backend(named).accelerator if named else None
-        by_pool = pools(_nodes(), self.placement, accelerator, self.settings.simulated)
-        groups = [[self._lane(pool, demand) for demand in by_pool[pool]] for pool in by_pool]
-        teams, refusals = [], []
-        opened = self._open_all([lanes[0] for lanes in groups])
-        for pool, lanes, environment in zip(by_pool, groups, opened, strict=True):
+        by_pool = demands_by_pool(_nodes(), self.placement, accelerator, self.settings.simulated)
+        groups = [[self._worker(pool, demand) for demand in by_pool[pool]] for pool in by_pool]
+        pools, refusals = [], []
+        opened = self._open_all([workers[0] for workers in groups])
+        for pool, workers, environment in zip(by_pool, groups, opened, strict=True):
             if isinstance(environment, Unavailable):
-                lanes[0].close()
+                workers[0].close()
                 refusals.append(f"{pool}: {environment}")
                 continue
-            for lane in lanes:
-                lane.settings = replace(lane.settings, backend=environment.backend)
-            teams.append(Team(environment, lanes))
-        # A named backend suits only part of a mixed fleet. With none named, all of it was meant.
-        if refusals and not (named and teams):
+            for worker in workers:
+                worker.backend = environment.backend
+            pools.append(Pool(environment, workers))
+        # A named backend suits only part of a mixed cluster. With none named, all of it was meant.
+        if refusals and not (named and pools):
             raise Unavailable(f"the Ray cluster cannot run this: {'; '.join(refusals)}")
         self.notes += [f"left out {refusal}" for refusal in refusals]
-        return self._one_for_each_device(teams) if self.placement.replicate else teams
+        return self._one_for_each_device(pools) if self.placement.replicate else pools
 
     def close(self) -> None:
-        for lane in self._lanes:
-            lane.close()
+        for worker in self._workers:
+            worker.close()
         if self._connected_here:
             ray.shutdown()
             self._connected_here = False
 
-    def _lane(self, pool: str, demand: Demand) -> RayLane:
-        self._lanes.append(RayLane(self.settings, pool, demand, self._bundle_of))
-        return self._lanes[-1]
+    def _worker(self, pool: str, demand: Demand) -> RayWorker:
+        self._workers.append(RayWorker(self.settings, pool, demand, self._bundle_of))
+        return self._workers[-1]
 
-    def _one_for_each_device(self, teams: Sequence[Team]) -> list[Team]:
-        lanes = [lane for lane in self._lanes if any(lane in team.lanes for team in teams)]
+    def _one_for_each_device(self, pools: Sequence[Pool]) -> list[Pool]:
+        workers = [
+            worker for worker in self._workers if any(worker in pool.workers for pool in pools)
+        ]
         alone = []
-        for lane, environment in zip(lanes, self._open_all(lanes), strict=True):
+        for worker, environment in zip(workers, self._open_all(workers), strict=True):
             if isinstance(environment, Unavailable):
                 raise environment
-            alone.append(Team(environment, [lane]))
-        return sorted(alone, key=lambda team: team.environment.label)
+            alone.append(Pool(environment, [worker]))
+        return sorted(alone, key=lambda pool: pool.environment.label)
 
-    def _open_all(self, lanes: Sequence[RayLane]) -> list[Environment | Unavailable]:
-        def attempt(lane: RayLane) -> Environment | Unavailable:
+    def _open_all(self, workers: Sequence[RayWorker]) -> list[Environment | Unavailable]:
+        def attempt(worker: RayWorker) -> Environment | Unavailable:
             try:
-                return lane.open()
+                return worker.open()
             except Unavailable as error:
                 return error
 
-        with ThreadPoolExecutor(len(lanes)) as threads:
+        with ThreadPoolExecutor(len(workers)) as threads:
             try:
-                return list(threads.map(attempt, lanes))
+                return list(threads.map(attempt, workers))
             except BaseException:
-                for lane in lanes:
-                    lane.abandon()
+                for worker in workers:
+                    worker.abandon()
                 raise
 
 

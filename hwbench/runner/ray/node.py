@@ -1,6 +1,7 @@
 """What runs on a Ray node: an actor that keeps a worker process, as a local run does.
 
-The kernel runs in that process, so its crash is a result, and never a lost actor.
+The kernel runs in that process, so its crash is a result, and never a lost actor. Our errors are
+returned, since Ray would wrap a raised one in its own.
 """
 
 import os
@@ -13,18 +14,22 @@ from tempfile import TemporaryDirectory
 import ray
 
 from hwbench.core.errors import UsageError
+from hwbench.core.phases import PhaseError
 from hwbench.core.settings import Settings
-from hwbench.plan.steps import Step
 from hwbench.plugins.registry import DISABLED_VARIABLE
-from hwbench.results.records import BAD_STATUSES, Environment, Result
-from hwbench.runner.executor import killed_from_outside
-from hwbench.runner.sources import Bundle
-from hwbench.runner.steps import Runner
+from hwbench.results.records import Environment, Result
+from hwbench.runner.ray.bundles import Bundle
+from hwbench.worker.process import WorkerLost, WorkerProcess
+from hwbench.worker.requests import Answer, Request
 
 
 class Node:
     def __init__(
-        self, settings: Settings, users_folders: Sequence[str], disabled_plugins: str
+        self,
+        settings: Settings,
+        backend: str | None,
+        users_folders: Sequence[str],
+        disabled_plugins: str,
     ) -> None:
         """`users_folders` are the user's current folder and that of their script."""
         os.environ[DISABLED_VARIABLE] = disabled_plugins
@@ -32,25 +37,20 @@ class Node:
         unwanted = set(users_folders) - {str(Path(__file__).parents[3])}
         sys.path[:] = [folder for folder in sys.path if folder not in unwanted]
         self._copies = TemporaryDirectory(prefix="hwbench-")
-        self._runner = Runner(settings)
-        self._runner.worker.folder = self._copy_of(users_folders[0])
-        self._runner.worker.folder.mkdir(parents=True, exist_ok=True)
-
-    def answer(self, method: str, *arguments: object) -> object:
-        """A `UsageError` is returned: Ray would wrap a raised one in its traceback."""
-        try:
-            return getattr(self, method)(*arguments)
-        except UsageError as error:
-            return type(error)(str(error).replace(self._copies.name, ""))
+        self._worker = WorkerProcess(settings, backend)
+        self._worker.folder = self._copy_of(users_folders[0])
+        self._worker.folder.mkdir(parents=True, exist_ok=True)
 
     def placed(self) -> None:
         """Answers as soon as Ray has found the actor a place."""
 
-    def environment(self, resource: str) -> Environment:
-        environment = self._runner.environment()
+    def open(self, resource: str) -> Environment | UsageError:
+        try:
+            environment = self._worker.open()
+        except UsageError as error:
+            return error
         # The worker sees only the device that Ray gave it, as number 0.
-        given = ray.get_runtime_context().get_accelerator_ids().get(resource)
-        if given:
+        if given := ray.get_runtime_context().get_accelerator_ids().get(resource):
             environment.device_index = _index_of(given[0])
         return environment
 
@@ -60,37 +60,32 @@ class Node:
             copy.parent.mkdir(parents=True, exist_ok=True)
             copy.write_bytes(contents)
         if bundle.located.startswith("/"):
-            self._runner.moved[bundle.kernel] = self._copies.name + bundle.located
+            self._worker.moved[bundle.kernel] = self._copies.name + bundle.located
 
-    def ops_implemented(self, kernel: str, candidates: Sequence[str], chosen: bool) -> list[str]:
-        return self._runner.ops_implemented(kernel, candidates, chosen)
+    def ask(self, request: Request[Answer], timeout: float) -> Answer | UsageError | WorkerLost:
+        try:
+            answer = self._worker.ask(request, timeout)
+        except (WorkerLost, PhaseError) as error:
+            return error
+        except UsageError as error:
+            return type(error)(self._as_at_home(str(error)))
+        for result in answer if isinstance(answer, list) else ():
+            if isinstance(result, Result) and result.diagnosis and result.diagnosis.traceback:
+                result.diagnosis.traceback = self._as_at_home(result.diagnosis.traceback)
+        return answer
 
-    def results(self, step: Step) -> list[Result]:
-        results = list(self._runner.results(step))
-        if any(map(killed_from_outside, results)):
-            # If the kernel brought it on, it will do so again.
-            results = list(map(_of_two_tries, results, list(self._runner.results(step))))
-        for result in results:
-            if result.diagnosis and result.diagnosis.traceback:
-                result.diagnosis.traceback = result.diagnosis.traceback.replace(
-                    self._copies.name, ""
-                )
-        return results
+    def restart(self) -> None:
+        self._worker.restart()
 
     def close(self) -> None:
-        self._runner.close()
+        self._worker.close()
         self._copies.cleanup()
 
     def _copy_of(self, absolute_path: str) -> Path:
         return Path(self._copies.name + absolute_path)
 
-
-def _of_two_tries(first: Result, second: Result) -> Result:
-    """A second try must not wipe out a fault that shows only sometimes."""
-    if not killed_from_outside(first):
-        return first if first.status in BAD_STATUSES else second
-    second.notes.append(f"tried twice: at first, {first.reason}")
-    return second
+    def _as_at_home(self, text: str) -> str:
+        return text.replace(self._copies.name, "")
 
 
 def _index_of(device_id: str) -> int:

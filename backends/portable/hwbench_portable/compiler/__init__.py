@@ -20,9 +20,6 @@ from platformdirs import user_cache_path
 from hwbench import KernelFault, Unavailable
 from hwbench_portable.compiler.process import SERVER, Answer, Process
 
-UNCHECKED = "not compiler-checked: "
-"""How a note begins that the reports gather into their summary."""
-
 
 class Rejected(KernelFault):
     """The compiler does not take this launch."""

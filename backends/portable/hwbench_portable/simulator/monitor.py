@@ -14,7 +14,7 @@ from torch import Tensor
 
 from hwbench import KernelFault, Observation, Unavailable
 from hwbench_portable.chips import Chip
-from hwbench_portable.compiler import UNCHECKED, Rejected
+from hwbench_portable.compiler import Rejected
 from hwbench_portable.simulator.provenance import Provenance
 
 _TRITON_NAMES = {torch.float64: "fp64", torch.uint32: "uint32"}
@@ -95,7 +95,8 @@ class Monitor:
 
     def unchecked(self, cause: Unavailable) -> None:
         """A result has builds only if the compiler saw all of its launches."""
-        self.note(f"{UNCHECKED}{cause}")
+        if str(cause) not in self.observation.unchecked:
+            self.observation.unchecked.append(str(cause))
         self._all_checked = False
         self.observation.builds.clear()
 

@@ -1,4 +1,4 @@
-"""Turns what a kernel did wrong into its result's status."""
+"""Writes what a kernel did into its result."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from hwbench.core.errors import Declined, KernelCrash, Unavailable
 from hwbench.core.phases import KERNEL_OUTCOMES, frames_outside_host
 from hwbench.core.text import storable
-from hwbench.results.records import Diagnosis, Result
+from hwbench.results.records import NOT_COMPILER_CHECKED, Build, Diagnosis, Result
 from hwbench.verify.compare import Mismatch
+from hwbench.verify.trial import Trial
 
 
 @contextmanager
@@ -36,3 +37,10 @@ def record_failure(result: Result, outcome: Exception) -> None:
         )
     else:
         result.status, result.diagnosis = "failed", Diagnosis()
+
+
+def note_observed(trial: Trial, result: Result) -> None:
+    if seen := trial.observation:
+        result.notes += [*seen.notes, *(NOT_COMPILER_CHECKED + why for why in seen.unchecked)]
+        result.unchecked = list(seen.unchecked)
+        result.builds = [Build(**build) for build in seen.builds]

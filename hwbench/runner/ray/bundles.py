@@ -1,17 +1,15 @@
-"""The files that a user's kernel is made of, found without running it."""
+"""The files of a user's kernel that travel to a node. They are found without running it."""
 
 import ast
 import hashlib
-import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from hwbench.core.errors import UsageError
+from hwbench.core.sources import native_sources_under
 
 MOST_BYTES = 64 << 20
-# A Python file may hand any of these to a compiler, and they include one another.
-_NATIVE = {".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".hip", ".cl", ".ptx"}
 
 
 @dataclass(frozen=True)
@@ -22,6 +20,9 @@ class Bundle:
     located: str
     """The kernel's name, with its file's absolute path."""
     files: dict[str, bytes]
+
+    def digests(self) -> dict[str, str]:
+        return {path: hashlib.sha256(data).hexdigest() for path, data in self.files.items()}
 
 
 def source_files(kernel: str) -> list[Path]:
@@ -39,16 +40,7 @@ def source_files(kernel: str) -> list[Path]:
         if (path := waiting.pop()) not in found:
             found.add(path)
             waiting += _imported_files(path, root)
-    beside = (path for folder in {path.parent for path in found} for path in folder.iterdir())
-    return sorted(found.union(p for p in beside if p.suffix in _NATIVE and p.is_file()))
-
-
-def digests(kernels: Iterable[str]) -> dict[str, str]:
-    return {
-        os.path.relpath(path): hashlib.sha256(_read(path)).hexdigest()
-        for kernel in kernels
-        for path in source_files(kernel)
-    }
+    return sorted(found.union(*map(native_sources_under, {path.parent for path in found})))
 
 
 def bundle(kernel: str) -> Bundle:

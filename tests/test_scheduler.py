@@ -12,13 +12,13 @@ import hwbench
 from hwbench.core.settings import Settings
 from hwbench.plan.steps import Step
 from hwbench.results.file import journal_path
-from hwbench.runner.executor import LaneLost, Team
+from hwbench.runner.executor import NodeLost, Pool
 from hwbench.runner.journal import Journal, earlier_report
 from hwbench.runner.placement import Placement
-from hwbench.runner.ray.demands import pools
-from hwbench.runner.scheduler import Crew
-from hwbench.runner.sources import source_files
-from hwbench.runner.tally import Ledger
+from hwbench.runner.ray.bundles import source_files
+from hwbench.runner.ray.demands import demands_by_pool
+from hwbench.runner.record import RunRecord
+from hwbench.runner.scheduler import Scheduler
 from made_up import report, result, softmax_cases
 from support import case_of, command, install, path_with, results_in, write
 
@@ -118,8 +118,9 @@ def test_resume_after_a_kill_loses_and_repeats_nothing(tmp_path):
     kernels = ["--kernel", "k.py:first", "--kernel", "k.py:second", *softmax_cases(1, 2, 3)]
     run = ["run", "--backend", "cpu", "--test", "precision", *kernels, "--json", "out.json"]
     assert command(*run, "--resume", cwd=tmp_path, DIE="1").returncode == -9
-    assert len(earlier_report(tmp_path / "out.json").results) == 3
-    assert command(*run, "--resume", "--junit", "out.xml", cwd=tmp_path).returncode == 0
+    assert len(earlier_report(tmp_path / "out.json").results) == 4
+    done = command(*run, "--resume", "--junit", "out.xml", cwd=tmp_path)
+    assert (done.returncode, "4 of these results were reused" in done.stdout) == (0, True)
     found = [(one["case"][13], one["kernel"][5:]) for one in results_in(tmp_path / "out.json")]
     assert found == [(rows, kernel) for rows in "123" for kernel in ("first", "second")]
     calls = Counter((tmp_path / "calls").read_text().split())
@@ -147,13 +148,13 @@ def test_a_job_that_is_ended_worker_first_blames_no_kernel(tmp_path):
     assert [found["status"] for found in results_in(tmp_path / "out.json")] == ["passed"]
 
 
-class ScriptedLane:
+class ScriptedWorker:
     """Passes every step, unless `mishap` raises."""
 
     def __init__(self, index=0, mishap=lambda step: None):
         self.environment = report([result(1, device=f"cuda:{index}")]).environment
         self.environment.devices = {}
-        self.mishap = mishap
+        self.mishap, self.loaded, self.backend, self.index = mishap, {}, "cuda", None
 
     def open(self):
         return self.environment
@@ -168,15 +169,15 @@ class ScriptedLane:
     close = abandon
 
 
-def ledger_of(*lanes, rows=(1, 2, 3), replicate=False):
+def record_of(*workers, rows=(1, 2, 3), replicate=False):
     steps = [Step(case_of(f"softmax[rows={count},cols=8]"), ["triton"], False) for count in rows]
-    team = Team(lanes[0].environment, lanes, steps)
-    return Ledger(team.environment.model_copy(deep=True), [team], replicate, paired=False)
+    pool = Pool(workers[0].environment, workers, steps)
+    return RunRecord(pool.environment.model_copy(deep=True), [pool], replicate)
 
 
-def worked(ledger):
-    Crew(ledger, Settings(), lambda *_: None).run()
-    return ledger.report()
+def worked(record):
+    Scheduler(record, Settings(), ScriptedWorker.results, lambda *_: None).run()
+    return record.report()
 
 
 def test_a_dead_device_hands_its_case_to_another():
@@ -186,10 +187,10 @@ def test_a_dead_device_hands_its_case_to_another():
         died.set()
         raise hwbench.UsageError("it fell off the bus")
 
-    done = worked(ledger_of(ScriptedLane(0, lambda step: died.wait()), ScriptedLane(1, dies)))
+    done = worked(record_of(ScriptedWorker(0, lambda step: died.wait()), ScriptedWorker(1, dies)))
     assert [found.device for found in done.results] == ["cuda:0"] * 3
     assert done.environment.notes == ["cuda:1 dropped out: it fell off the bus"]
-    alone = ledger_of(ScriptedLane(0, dies))
+    alone = record_of(ScriptedWorker(0, dies))
     with pytest.raises(hwbench.UsageError, match="fell off the bus"):
         worked(alone)
     assert alone.report().interrupted
@@ -201,31 +202,31 @@ def test_a_case_that_keeps_losing_workers_becomes_a_crash():
     def mishap(step):
         tries[rows := step.case["rows"]] += 1
         if rows == 2 or tries[rows] == 1:
-            raise LaneLost("the node died")
+            raise NodeLost("the node died")
 
-    done = worked(ledger_of(ScriptedLane(0, mishap)))
+    done = worked(record_of(ScriptedWorker(0, mishap)))
     assert [found.status for found in done.results] == ["passed", "crashed", "passed"]
     assert tries == {1: 2, 2: 3, 3: 2}
 
 
 def test_no_device_stands_in_for_another_that_was_to_run_every_case():
     def comes_back_elsewhere(step):
-        if step.case["rows"] == 2 and lane.environment.device_index == 0:
-            lane.environment = ScriptedLane(1).environment
-            raise LaneLost("the node died")
+        if step.case["rows"] == 2 and worker.environment.device_index == 0:
+            worker.environment = ScriptedWorker(1).environment
+            raise NodeLost("the node died")
 
-    lane = ScriptedLane(0, comes_back_elsewhere)
-    ledger = ledger_of(lane, replicate=True)
+    worker = ScriptedWorker(0, comes_back_elsewhere)
+    record = record_of(worker, replicate=True)
     with pytest.raises(hwbench.UsageError, match="cuda:0 was lost, and cuda:1 cannot"):
-        worked(ledger)
-    assert [found.device for found in ledger.report().results] == ["cuda:0"]
+        worked(record)
+    assert [found.device for found in record.report().results] == ["cuda:0"]
 
 
 def test_a_journal_cut_anywhere_keeps_its_whole_lines(tmp_path):
-    ledger, file = ledger_of(ScriptedLane()), tmp_path / "out.json"
-    ledger.journal = Journal(file, ledger.report())
-    results, whole = worked(ledger).results, journal_path(file).read_bytes()
-    ledger.journal.remove()
+    record, file = record_of(ScriptedWorker()), tmp_path / "out.json"
+    record.journal = Journal(file, record.report())
+    results, whole = worked(record).results, journal_path(file).read_bytes()
+    record.journal.remove()
     for length in range(whole.index(b"\n") + 1, len(whole) + 1, 13):
         journal_path(file).write_bytes(whole[:length])
         # The first line is the report's, and the second the device's.
@@ -242,12 +243,12 @@ def test_a_journal_cut_anywhere_keeps_its_whole_lines(tmp_path):
     ],
 )
 def test_resume_refuses_results_that_may_no_longer_hold(changes, rows, message):
-    earlier, lane = worked(ledger_of(ScriptedLane())), ScriptedLane()
-    lane.environment = lane.environment.model_copy(update=changes)
-    ledger = ledger_of(lane, rows=rows)
+    earlier, worker = worked(record_of(ScriptedWorker())), ScriptedWorker()
+    worker.environment = worker.environment.model_copy(update=changes)
+    record = record_of(worker, rows=rows)
     with pytest.raises(hwbench.UsageError, match=message):
-        ledger.take_over(earlier)
-        ledger.add_device(lane.environment.first_device())
+        record.take_over(earlier)
+        record.add_device(worker.environment.first_device())
 
 
 @pytest.mark.parametrize(
@@ -297,7 +298,7 @@ def test_a_mixed_cluster_has_a_pool_for_each_kind_of_device():
     ]
 
     def sizes(nodes=nodes, accelerator=None, simulated=False, **options):
-        found = pools(nodes, replace(Placement(), **options), accelerator, simulated)
+        found = demands_by_pool(nodes, replace(Placement(), **options), accelerator, simulated)
         return {pool: len(demands) for pool, demands in found.items()}
 
     assert sizes() == {"GPU H100": 3, "GPU node:d": 1, "NPU Ascend910B": 8}

@@ -1,0 +1,63 @@
+"""Describes a run, so that it can be repeated, and so that only the same run resumes it."""
+
+import hashlib
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from hwbench.core.command import command_line
+from hwbench.core.errors import UsageError
+from hwbench.core.settings import Settings
+from hwbench.core.sources import digest
+from hwbench.plan.selection import Selection
+from hwbench.plugins.registry import registry
+from hwbench.results.records import Environment
+from hwbench.runner.executor import Pool
+from hwbench.runner.placement import Placement
+
+
+def describe_run(
+    settings: Settings,
+    placement: Placement,
+    selection: Selection,
+    pools: Sequence[Pool],
+    notes: Sequence[str],
+) -> Environment:
+    environment = pools[0].environment.model_copy(deep=True)
+    what = command_line(
+        settings,
+        {"backend": environment.backend} if placement.ray is None else {},
+        op=selection.named_ops,
+        case=[named.id for named in selection.cases],
+        suite=selection.suites,
+        kernel=selection.kernels,
+        gguf=selection.gguf,
+    )
+    environment.command = f"{what} {shlex.join(placement.options())}".rstrip()
+    environment.notes = [*notes, *selection.notes]
+    environment.packages = {str(path): digest(path) or "" for path in registry().code_paths()}
+    # Too large to hash, so a file of weights is known by its size and time.
+    stamps = "".join(f" {stamp}" for stamp in weight_files(pools).values())
+    try:
+        # Without the placement: a run may carry on with other devices.
+        environment.fingerprint = hashlib.sha256(
+            f"{what} {placement.replicate}{stamps}".encode()
+        ).hexdigest()
+    except UnicodeEncodeError:
+        raise UsageError(
+            f"a file's name is not UTF-8, so no result could name it: {what}"
+        ) from None
+    for pool in pools:
+        environment.problems.update(pool.environment.problems)
+    return environment
+
+
+def weight_files(pools: Sequence[Pool]) -> dict[Path, tuple[int, int]]:
+    cases = (step.case.parameters for pool in pools for step in pool.steps)
+    if not (naming := [parameters for parameters in cases if parameters.get("gguf")]):
+        return {}
+    # The gguf package is slow to load.
+    from hwbench.formats.gguf_file import stamp
+    from hwbench.plan.gguf_cases import file_of
+
+    return {path: stamp(path) for path in sorted(set(map(file_of, naming)))}

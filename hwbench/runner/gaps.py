@@ -1,0 +1,35 @@
+"""What the user asked for by name, and the run did not show. A run with a gap is no success."""
+
+from collections.abc import Iterator, Sequence
+
+from hwbench.plan.steps import Step
+from hwbench.results.records import Result
+
+
+def gaps(outcomes: Sequence[tuple[Step, Sequence[Result]]], ops: Sequence[str]) -> list[str]:
+    """Of finished steps, each with its results. `ops` are those that the user named."""
+    results = [result for _, own in outcomes for result in own]
+    found = [gap for step, own in outcomes if step.named for gap in _of_named_case(step, own)]
+    for kernel in sorted({name for step, _ in outcomes for name in step.named_kernels}):
+        found += _unless_checked(
+            f"{kernel} took no case", [r for r in results if r.kernel == kernel]
+        )
+    for op in ops:
+        found += _unless_checked(f"no case of {op} was checked", [r for r in results if r.op == op])
+    return found
+
+
+def _of_named_case(step: Step, results: Sequence[Result]) -> Iterator[str]:
+    if not any(result.is_checked for result in results):
+        why = results[0].reason if results else "this backend has no kernel for it"
+        yield f"no kernel was checked on {step.case.id}: {why}"
+    elif step.case.parameters.get("grad"):
+        for result in results:
+            if result.kernel in step.named_kernels and not result.is_checked:
+                yield f"{result.kernel} was not checked on {result.case}: {result.reason}"
+
+
+def _unless_checked(gap: str, results: Sequence[Result]) -> list[str]:
+    if not results or any(result.is_checked for result in results):
+        return []
+    return [f"{gap}: {results[0].reason}"]
