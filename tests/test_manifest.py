@@ -61,7 +61,7 @@ def refused(folder, cause):
         ("factor: 2", "factor: 010", "write 010 as a number"),
         ("factor: 2", "x: 2", "is a buffer's name"),
         ("factor: 2", "factor: !!python/name:os.getcwd ''", "is not allowed"),
-        ("factor: 2", "factor: &a [*a]", "a single value"),
+        ("factor: 2", "factor: &a [*a]", "an alias contains itself"),
         ("scalars:", "seed: 1\nscalars:", "needs `case:`"),
         ("scalars:", "case: softmax\nscalars:", "does not go with `case:`"),
         (

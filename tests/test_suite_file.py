@@ -49,6 +49,8 @@ def test_files_as_people_type_them(read, typed, encoding):
     ("name", "sweep", "values"),
     [
         ("rows", "{from: 2, to: 4}", [2, 3, 4]),
+        ("rows", "{from: 2.0, to: 3.0}", [2, 3]),
+        ("eps", "{from: 1.000, to: 2.000}", [1, 2]),
         ("rows", "{from: 2, to: 9, step: 3}", [2, 5, 8]),
         ("rows", "[7, {from: 256, to: 1e3, times: 2}]", [7, 256, 512]),
         ("eps", "{from: 0.1, to: 0.3, step: 0.1}", [0.1, 0.2, 0.3]),
@@ -73,6 +75,8 @@ def test_anchors_and_merges(read):
         ("rows", "row", ":3: .*Did you mean rows"),
         ("4096", "4,096", ":3: rows must be a whole number.*'096'"),
         ("4096", "4.096", ":3: rows must be a whole number"),
+        ("[1, 4096]", "{from: 1.000, to: 4.000}", ":3: .* could be (1 or 1000|4 or 4000)"),
+        ("[1, 4096]", "{from: 1}", ":3: a range needs `to:`"),
         ("[1, 4096]", "[]", ":3: this list is empty"),
         ("[1, 4096]", "{from: 5, to: 1}", ":3: this range does not rise"),
         ("[1, 4096]", "{from: 1, to: 5, step: 0}", ":3: this range does not rise"),
@@ -125,3 +129,9 @@ def test_kernels_and_bounds_reach_the_plan(tmp_path):
     assert (only.kernels, only.tolerance) == (["torch"], Tolerance(0, 1))
     with pytest.raises(UsageError, match=r"s\.yaml:4: .*Did you mean triton"):
         steps(text.replace("triton", "trition"))
+
+
+def test_aliases_that_expand_without_end_are_refused(read):
+    levels = "".join(f"- &a{n + 1} [{', '.join([f'*a{n}'] * 10)}]\n" for n in range(12))
+    with pytest.raises(UsageError, match="aliases expand to more than"):
+        read(f"cases:\n- &a0 softmax\n{levels}")

@@ -54,9 +54,23 @@ def read_parameter(op: Op, name: str, text: str) -> Any:
     if isinstance(option, tuple | bool):
         return read_choice(name, text, (True, False) if isinstance(option, bool) else option)
     number = read_number(name, text)
+    if is_whole(op, name):
+        refuse_thousands_point(name, text)
     if isinstance(option, int) and not number.is_integer():
         raise UsageError(f"{name} must be a whole number, not {text!r}")
     return type(option)(number)
+
+
+def is_whole(op: Op, name: str) -> bool:
+    return type(op.defaults[name]) is int
+
+
+def refuse_thousands_point(name: str, text: str) -> None:
+    if re.fullmatch(r"[-+]?[1-9][0-9]{0,2}\.[0-9]{3}", text):
+        raise UsageError(
+            f"{name} is a whole number, and {text} could be {float(text):g} or "
+            f"{text.replace('.', '')}: write it without the point"
+        )
 
 
 def read_size(name: str, text: str) -> int:

@@ -1,29 +1,47 @@
 """Reads a suite from YAML. docs/suites.md describes the format."""
 
-import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
-from itertools import product
+from functools import partial
+from itertools import islice, product
 from pathlib import Path
+from typing import Annotated, Self
 
-from yaml import MappingNode, Node, ScalarNode, SequenceNode
+from pydantic import ConfigDict, Discriminator, Field, Tag, model_validator
 
 from hwbench.core.backend import is_user_kernel
 from hwbench.core.case import Case
-from hwbench.core.errors import UsageError, unknown
-from hwbench.core.parameters import read_number, read_parameter, read_size
+from hwbench.core.errors import unknown
+from hwbench.core.op import Op
+from hwbench.core.parameters import (
+    is_whole,
+    read_number,
+    read_parameter,
+    read_size,
+    refuse_thousands_point,
+)
 from hwbench.core.settings import Tolerance
-from hwbench.formats.yaml_file import TOLERANCE_KEYS, Fields, YamlReader, composed, items_of
+from hwbench.formats.yaml_file import (
+    Placed,
+    PlacedError,
+    Scalar,
+    Text,
+    WithTolerance,
+    YamlMap,
+    YamlModel,
+    at,
+    listing,
+    read_by,
+    read_yaml,
+    require_keys,
+)
 from hwbench.plan.cases import parse_case, resolve_case
 from hwbench.plugins.registry import registry
 
 VERSION = 1
 MOST_CASES = 100_000
-_SHARED_KEYS = ("kernels", *TOLERANCE_KEYS)
-_ENTRY_KEYS = ("op", "calls", *_SHARED_KEYS)
-_MOST_KERNELS = 100
 
 
 @dataclass(frozen=True)
@@ -39,122 +57,161 @@ class PlannedCase:
     """Whether the user named this very case, which must then be checked."""
 
 
+# Decimals, so that steps of 0.1 reach their end.
+_DECIMAL = read_by(lambda text: Decimal(repr(read_number("each part of a range", text))))
+
+
+class _Range(YamlModel):
+    start: Annotated[Decimal, _DECIMAL, Field(alias="from")]
+    to: Annotated[Decimal, _DECIMAL]
+    step: Annotated[Decimal | None, _DECIMAL] = None
+    times: Annotated[Decimal | None, _DECIMAL] = None
+
+    @classmethod
+    def key_kind(cls) -> str:
+        return "range key"
+
+    @model_validator(mode="after")
+    def _rises(self) -> Self:
+        if self.step is not None and self.times is not None:
+            raise ValueError("a range has `from`, `to`, and either `step` or `times`")
+        backwards = self.start > self.to or (self.times is not None and self.times <= 0)
+        if backwards or self._after(self.start) <= self.start:
+            raise ValueError("this range does not rise from `from` to `to`")
+        return self
+
+    def texts(self) -> Iterator[str]:
+        value = self.start
+        while value <= self.to:
+            yield str(int(value) if value == value.to_integral_value() else value)
+            value = self._after(value)
+
+    def _after(self, value: Decimal) -> Decimal:
+        if self.times is not None:
+            return value * self.times
+        return value + (1 if self.step is None else self.step)
+
+
+_Sweep = Annotated[
+    list[
+        Annotated[
+            Annotated[_Range, Tag("a range")] | Annotated[Text, Tag("a value")],
+            Discriminator(lambda given: "a range" if isinstance(given, YamlMap) else "a value"),
+        ]
+    ],
+    listing(range(1, MOST_CASES + 1)),
+]
+
+
+class _Choices(WithTolerance):
+    """What an entry may say, and the top of the file for all entries."""
+
+    kernels: Annotated[list[Text], listing(range(1, 101))] = Field(default_factory=list)
+
+
+class _Entry(_Choices):
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, _Sweep]
+    """The op's parameters."""
+
+    op: Text
+    calls: Annotated[int | None, read_by(partial(read_size, "calls"))] = None
+
+
+class _Suite(_Choices):
+    version: Text | None = None
+    cases: Annotated[
+        list[
+            Annotated[
+                Annotated[_Entry, Tag("this entry")] | Annotated[Text, Tag("an id")],
+                Discriminator(lambda given: "an id" if isinstance(given, Scalar) else "this entry"),
+            ]
+        ],
+        Field(min_length=1),
+    ]
+
+    @classmethod
+    def check_version(cls, given: YamlMap) -> None:
+        if (version := given[Scalar("version")]) != str(VERSION):
+            raise PlacedError(version, f"this hwbench reads suites of version {VERSION}")
+
+
 def read_suite(path: Path) -> list[PlannedCase]:
     # A name that the system refuses is reported when the file is read.
     with suppress(OSError):
         if not path.is_file():
             beside = sorted(map(str, path.parent.glob("*.y*ml")))
             raise unknown("suite file", str(path), beside[:20])
-    with composed(path, "suite file") as root:
-        return _Reader(path).requests(root)
+    suite = read_yaml(path, _Suite, "suite file")
+    # All are counted before any case is made.
+    room, sweeps = MOST_CASES, []
+    for entry in suite.cases:
+        count, values = _expanded(entry, room) if isinstance(entry, _Entry) else (1, {})
+        if (room := room - count) < 0:
+            where = entry.given if isinstance(entry, _Entry) else entry
+            raise PlacedError(where, f"the suite expands to more than {MOST_CASES:,} cases")
+        sweeps.append(values)
+    return [
+        _planned(case, suite, entry if isinstance(entry, _Entry) else suite, path.parent)
+        for entry, values in zip(suite.cases, sweeps, strict=True)
+        for case in _cases(entry, values, path.parent)
+    ]
 
 
-class _Reader(YamlReader):
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
-        self._sweeps_seen: dict[Node, list[tuple[Node, str]]] = {}
-        self._values_left = 10 * MOST_CASES
+def _expanded(entry: _Entry, room: int) -> tuple[int, dict[str, list[tuple[Placed, str]]]]:
+    """How many cases it has, and each parameter's values. It stops once there are too many."""
+    count = 1
+    values: dict[str, list[tuple[Placed, str]]] = {}
+    for name, sweep in entry.__pydantic_extra__.items():
+        every = (
+            pair
+            for item in sweep
+            for pair in (
+                ((item.given, text) for text in item.texts())
+                if isinstance(item, _Range)
+                else [(item, item)]
+            )
+        )
+        values[name] = list(islice(every, room // count + 1))
+        if (count := count * len(values[name])) > room:
+            break
+    return count, values
 
-    def requests(self, root: Node) -> list[PlannedCase]:
-        top = self._fields(root)
-        if "version" in top and self._text(top["version"][1]) != str(VERSION):
-            raise self._error(top["version"][1], f"this hwbench reads suites of version {VERSION}")
-        self._only(top, "key", ["version", "cases", *_SHARED_KEYS])
-        listed = top["cases"][1] if "cases" in top else root
-        if not isinstance(listed, SequenceNode) or not listed.value:
-            raise self._error(listed, "a suite needs `cases:` with a list of at least one entry")
 
-        count = 0
-        for entry in listed.value:
-            fields = {} if isinstance(entry, ScalarNode) else self._fields(entry)
-            swept = (node for name, (_, node) in fields.items() if name not in _ENTRY_KEYS)
-            count += math.prod(len(self._sweep(node)) for node in swept)
-            if count > MOST_CASES:
-                raise self._too_many(entry)
-        shared = {name: top[name] for name in _SHARED_KEYS if name in top}
-        return [request for entry in listed.value for request in self._entry(entry, shared)]
+def _cases(
+    entry: _Entry | Scalar, values: dict[str, list[tuple[Placed, str]]], folder: Path
+) -> list[Case]:
+    if isinstance(entry, Scalar):
+        with at(entry):
+            return [parse_case(entry, folder)]
+    with at(entry.op):
+        op = registry().op(entry.op)
+    known = [*op.sizes, *op.all_options, *_Entry.model_fields]
+    require_keys(entry.given, f"{op.name} parameter", known)
+    for name, sweep in values.items():
+        _check_values(op, name, sweep)
+    rows = product(*([text for _, text in sweep] for sweep in values.values()))
+    with at(entry.given):
+        return [resolve_case(op, dict(zip(values, row, strict=True)), folder) for row in rows]
 
-    def _entry(self, entry: Node, shared: Fields) -> Iterator[PlannedCase]:
-        if isinstance(entry, ScalarNode):
-            fields, text = shared, self._text(entry)
-            with self._at(entry):
-                cases = [parse_case(text, self.path.parent)]
-        else:
-            fields = {**shared, **self._fields(entry)}
-            cases = self._cases(entry, fields)
-        if "calls" in fields:
-            calls = self._text(fields["calls"][1])
-            with self._at(fields["calls"][1]):
-                read_size("calls", calls)
-        kernels, tolerance = self._kernels(fields), self._tolerance(fields)
-        return (PlannedCase(case, True, kernels, tolerance, named=True) for case in cases)
 
-    def _cases(self, entry: Node, fields: Fields) -> list[Case]:
-        if "op" not in fields:
-            raise self._error(entry, f"this entry needs `op:`, one of {', '.join(registry().ops)}")
-        name = self._text(fields["op"][1])
-        with self._at(fields["op"][1]):
-            op = registry().op(name)
-        self._only(fields, f"{op.name} parameter", [*op.sizes, *op.all_options, *_ENTRY_KEYS])
-        sweeps = {n: self._sweep(node) for n, (_, node) in fields.items() if n not in _ENTRY_KEYS}
-        for name, sweep in sweeps.items():
-            for node, text in sweep:
-                with self._at(node):
-                    read_parameter(op, name, text)
-        texts = ([text for _, text in sweep] for sweep in sweeps.values())
-        with self._at(entry):
-            rows = (dict(zip(sweeps, row, strict=True)) for row in product(*texts))
-            return [resolve_case(op, given, self.path.parent) for given in rows]
+def _check_values(op: Op, name: str, sweep: list[tuple[Placed, str]]) -> None:
+    for source, text in sweep:
+        with at(source):
+            read_parameter(op, name, text)
+            if isinstance(source, YamlMap) and is_whole(op, name):
+                for key in source.keys() - {"times"}:
+                    refuse_thousands_point(name, source[key])
 
-    def _kernels(self, fields: Fields) -> tuple[tuple[str, str], ...]:
-        if "kernels" not in fields:
-            return ()
-        node = fields["kernels"][1]
-        items = items_of(node)
-        if not 0 < len(items) <= _MOST_KERNELS:
-            raise self._error(node, f"list from 1 to {_MOST_KERNELS} kernels")
-        return tuple((self._beside_file(self._text(item)), self._place(item)) for item in items)
 
-    def _beside_file(self, kernel: str) -> str:
-        if is_user_kernel(kernel) and ".py:" in kernel:
-            return str(self.path.parent / Path(kernel).expanduser())
-        return kernel
+def _planned(case: Case, suite: _Suite, own: _Choices, folder: Path) -> PlannedCase:
+    kernels = tuple((_located(name, folder), name.place) for name in own.kernels or suite.kernels)
+    rtol = suite.rtol if own.rtol is None else own.rtol
+    atol = suite.atol if own.atol is None else own.atol
+    return PlannedCase(case, True, kernels, Tolerance.given(rtol, atol), named=True)
 
-    def _sweep(self, node: Node) -> list[tuple[Node, str]]:
-        """A value, a range, or a list of those."""
-        if node not in self._sweeps_seen:
-            items = items_of(node)
-            values: list[tuple[Node, str]] = []
-            for item in items:
-                texts = self._range(item) if isinstance(item, MappingNode) else [self._text(item)]
-                for text in texts:
-                    values.append((item, text))
-                    self._values_left -= 1
-                    if len(values) > MOST_CASES or self._values_left < 0:
-                        raise self._too_many(item)
-            if not values:
-                raise self._error(node, "this list is empty")
-            self._sweeps_seen[node] = values
-        return self._sweeps_seen[node]
 
-    def _range(self, node: Node) -> Iterator[str]:
-        fields = self._fields(node)
-        self._only(fields, "range key", ["from", "to", "step", "times"])
-        numbers = {}
-        for name, (_, value) in fields.items():
-            text = self._text(value)
-            with self._at(value):
-                # Decimals, so that steps of 0.1 reach their end.
-                numbers[name] = Decimal(repr(read_number(name, text)))
-        if not {"from", "to"} <= numbers.keys() or {"step", "times"} <= numbers.keys():
-            raise self._error(node, "a range has `from`, `to`, and either `step` or `times`")
-        at, end = numbers["from"], numbers["to"]
-        step, times = numbers.get("step", 0 if "times" in numbers else 1), numbers.get("times", 1)
-        if at > end or at * times + step <= at or times <= 0:
-            raise self._error(node, "this range does not rise from `from` to `to`")
-        while at <= end:
-            yield str(int(at) if at == at.to_integral_value() else at)
-            at = at * times + step
-
-    def _too_many(self, node: Node) -> UsageError:
-        return self._error(node, f"the suite expands to more than {MOST_CASES:,} cases")
+def _located(kernel: str, folder: Path) -> str:
+    if is_user_kernel(kernel) and ".py:" in kernel:
+        return str(folder / Path(kernel).expanduser())
+    return str(kernel)
