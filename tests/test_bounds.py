@@ -1,5 +1,7 @@
 """The derived bound: what it must reject, and what it must let through."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,9 +9,11 @@ import torch
 import hwbench
 from hwbench.core.settings import Settings, Tolerance
 from hwbench.plugins.registry import registry
+from hwbench.report.text import remarks
 from hwbench.runner.selftest import selftest
+from hwbench.verify.bounds.derivation import Operand, derive
+from hwbench.verify.bounds.memory import Memory
 from hwbench.verify.bounds.rounding import Estimate
-from hwbench.verify.bounds.tracked import Tracked
 from hwbench.worker.bench import Bench
 from support import bench, evaluate, rms_norm, softmax
 
@@ -179,7 +183,8 @@ def test_an_overridden_bound_is_used_and_declared():
 )
 def test_bounds_follow_from_ordinary_torch_code(formula):
     x = torch.randn(16, 96, generator=torch.Generator().manual_seed(0)).bfloat16()
-    derived = formula(Tracked(Estimate(x.double()), torch.bfloat16)).estimate
+    inputs, dtypes = {"x": Operand(x)}, {"y": torch.bfloat16}
+    derived = derive(lambda given: {"y": formula(given["x"])}, inputs, dtypes).estimates["y"]
     noise, drift = derived.errors()
     bound = drift + 4 * noise.sqrt()
     torch.testing.assert_close(derived.value, formula(x.double()))
@@ -226,13 +231,70 @@ def test_a_new_op_accepts_float32_and_rejects_an_error(monkeypatch, formula, dty
 
 
 def test_a_reference_that_fails_is_not_blamed_on_the_kernel(monkeypatch):
-    op = elementwise_op(monkeypatch, lambda x: x.float())
+    op = elementwise_op(monkeypatch, lambda x: x.sum(dim="rows", keep=1))
     with pytest.raises(hwbench.UsageError, match="own's reference failed, not the kernel: Type"):
         evaluate("own", lambda x: x.clone(), Bench(Settings("cpu")))
     with pytest.raises(hwbench.UsageError, match="own's reference failed"):
         selftest(op, Settings("cpu"), seeds=[0])
 
 
-def test_an_operation_with_no_rule_is_refused():
-    with pytest.raises(TypeError, match=r"no error bound can be derived through aten\.linalg_inv"):
-        torch.linalg.inv(Tracked(Estimate(torch.eye(2).double()), torch.float16))
+def test_a_result_names_the_operations_that_have_no_rule(monkeypatch):
+    def smoothed(x):
+        return torch.fft.irfft(torch.fft.rfft(x.float()) * torch.arange(33), 64).to(x.dtype)
+
+    elementwise_op(monkeypatch, smoothed)
+    on = Bench(Settings("cpu"))
+    result = evaluate("own[dtype=float32]", smoothed, on)
+    assert (result.status, result.perturbed) == ("passed", ["_fft_c2r", "_fft_r2c", "mul"])
+    assert "bounded by perturbation: _fft_c2r, _fft_r2c, mul" in remarks(result)
+    assert evaluate("own[dtype=float32]", lambda x: smoothed(x) * 1.0001, on).status == "failed"
+    assert evaluate("softmax[cols=64]", softmax).perturbed == []
+
+
+def test_work_in_place_on_a_view_reaches_its_base(monkeypatch):
+    def reference(x):
+        y = x * 2
+        flat = y.view(-1)
+        flat += 1
+        return y
+
+    elementwise_op(monkeypatch, reference)
+    on = Bench(Settings("cpu"))
+    assert evaluate("own", lambda x: x * 2 + 1, on).status == "passed"
+    assert evaluate("own", lambda x: x * 2, on).status == "failed"
+
+
+def test_a_tracked_value_that_is_not_the_functions_gives_no_verdict(monkeypatch):
+    elementwise_op(monkeypatch, lambda x: x * 2)
+    monkeypatch.setattr(Memory, "read", lambda _, view: Estimate(view + 1))
+    with pytest.raises(hwbench.UsageError, match=r"hwbench failed.* in a plain float64 run"):
+        evaluate("own", lambda x: x * 2, Bench(Settings("cpu")))
+
+
+def test_a_random_reference_is_refused(monkeypatch):
+    elementwise_op(monkeypatch, torch.nn.functional.dropout)
+    with pytest.raises(hwbench.UsageError, match=r"own's reference failed.*it is random"):
+        evaluate("own", lambda x: x.clone(), Bench(Settings("cpu")))
+
+
+@pytest.mark.parametrize("returns", [lambda y, total: y, lambda y, total: (y, total)])
+def test_an_input_that_the_reference_changes_is_an_output(monkeypatch, returns):
+    def reference(x, total):
+        total.add_(x)
+        return returns(total.square(), total)
+
+    def kernel(x, total, forgets=False):
+        return (total + x if forgets else total.add_(x)).square()
+
+    spec = hwbench.Input((8, 64), "float16")
+    op = replace(
+        elementwise_op(monkeypatch, None),
+        arguments=lambda case: {"x": spec, "total": spec},
+        outputs=lambda case: dict.fromkeys(["y", "total"], hwbench.Output(spec.shape, spec.dtype)),
+        reference=reference,
+    )
+    monkeypatch.setitem(registry().ops, "own", op)
+    on = Bench(Settings("cpu"))
+    assert evaluate("own", kernel, on).status == "passed"
+    wrong = evaluate("own", lambda x, total: kernel(x, total, forgets=True), on)
+    assert wrong.diagnosis.worst.output == "total"

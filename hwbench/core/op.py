@@ -43,7 +43,7 @@ class Input(Output):
     values: str | Callable[[Tensor, Tensor], Tensor] = "normal"
     """A choice of the `values` parameter, or a function of normal draws and their flat indices."""
     slack: float = 0.0
-    """The relative error with which a kernel may read it, as when a case allows TF32."""
+    """The relative error with which a kernel may read it."""
     elements_read: int | None = None
     """How many of its elements a kernel has to read, if not all. It sets the floor."""
     made_by: Callable[[Callable[[Input], Tensor]], Tensor] | None = field(
@@ -57,16 +57,15 @@ def gradient_of(name: str) -> str:
     return f"grad_{name}"
 
 
-def in_float32(value: Tensor) -> Tensor:
+def in_float32(value: Tensor, *, cancels: bool = False) -> Tensor:
     """For a reference: kernels must not round this to the storage dtype any further.
 
-    Nor may they round what is computed from such values alone. The value itself is unchanged.
+    Nor may they round what is computed from such values alone. The value itself is unchanged. One
+    that `cancels` out of the result, as softmax's shift does, adds no error to the bound.
     """
     marked = value.clone()
-    if hasattr(marked, "stored_as"):
-        import torch
-
-        marked.stored_as = torch.float32
+    if hasattr(marked, "keep_in_float32"):
+        marked.keep_in_float32(cancels)
     return marked
 
 
@@ -79,7 +78,8 @@ class Op:
     sizes: Mapping[str, int]
     """The parameters that set shapes, with their defaults."""
     options: Mapping[str, Option] = field(default_factory=dict)
-    """Other parameters. The host adds `dtype`, `values` and `layout` unless they are given."""
+    """Other parameters. The host adds `dtype`, `values` and `layout` unless they are given.
+    Where one named `tf32` is true, products and convolutions may read float32 as TF32."""
     extra_values: Sequence[str] = ()
     """Further choices of `values`, which `arguments` must turn into functions."""
     arguments: Callable[[Case], Mapping[str, Any]]
@@ -87,7 +87,7 @@ class Op:
     outputs: Callable[[Case], Mapping[str, Any]]
     """An `Output` for each, or a list of them."""
     reference: Callable[..., Any]
-    """The definition, in torch operations that change nothing in place. It is given float64."""
+    """The definition, in torch. It sees the case's dtypes, and is computed in float64."""
     answer: Callable[..., Mapping[str, tuple[Tensor, Tensor | float]]] | None = None
     """For an op whose bound cannot be derived from its reference. It takes the kernel's arguments,
     and gives each output's right values and their largest errors. An error of 0 means bit for bit.

@@ -77,6 +77,8 @@ def remarks(result: Result) -> list[str]:
         said.append(f"{result.status}: {result.reason}")
     if result.status == "passed" and result.deterministic is False:
         said.append("not deterministic: the same input gave different bits, all within the bound")
+    if result.perturbed and result.bound == "derived":
+        said.append(f"bounded by perturbation: {', '.join(result.perturbed)}")
     warnings = result.timing.warnings if result.timing else []
     notes = [note for note in result.notes if note not in _unchecked_notes(result)]
     return [*said, *notes, *(f"! {warning}" for warning in warnings)]

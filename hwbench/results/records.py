@@ -119,6 +119,7 @@ class Result(Record):
     reason: str = ""
     error_ratio: AnyFloat | None = None
     bound: str = "derived"
+    perturbed: list[str] = []
     deterministic: bool | None = None
     notes: list[str] = []
     diagnosis: Diagnosis | None = None

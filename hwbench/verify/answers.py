@@ -1,23 +1,29 @@
 """Evaluates an op's reference a chunk at a time: what each output should be, and within what."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager
-from dataclasses import replace
+from contextlib import AbstractContextManager, suppress
 from functools import cached_property, partial
 from operator import itemgetter
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from hwbench.core.dtypes import torch_dtype
-from hwbench.core.lists import substituted
-from hwbench.core.op import gradient_of
-from hwbench.core.phases import Phase, op_code
+from hwbench.core.lists import flattened, substituted
+from hwbench.core.op import Op, gradient_of
+from hwbench.core.phases import Phase, op_code, phase
 from hwbench.core.signature import fills_outputs
 from hwbench.verify.bounds import rounding
+from hwbench.verify.bounds.derivation import (
+    Operand,
+    derive,
+    in_plain_float64,
+    incoming_gradient,
+    require_same_values,
+)
 from hwbench.verify.bounds.rounding import Estimate
-from hwbench.verify.bounds.tracked import Tracked
 from hwbench.verify.chunks import Chunks
 from hwbench.verify.tensors import CaseTensors, named_results, specified
 
@@ -26,6 +32,8 @@ Piece = tuple[str, int, Estimate]
 
 # Three float64 parts for each of the tensors that a reference holds at once.
 _WORKSPACE_BYTES_PER_ELEMENT = 24 * 12
+# The cases whose tracked values have been held against a plain float64 run, on their first chunk.
+_CHECKED: WeakKeyDictionary[Op, set[str]] = WeakKeyDictionary()
 
 
 class Answers:
@@ -34,6 +42,8 @@ class Answers:
         self.specs, self.op, self.home = specs, specs.op, home
         self.are_many = self.op.answer is not None and fills_outputs(self.op.answer, self.op)
         """Whether several answers are right, so that the op picks the nearest to a kernel's."""
+        self.perturbed: set[str] = set()
+        """The reference's operations so far that have no rule, and were bounded by perturbation."""
 
     def workspace_bytes(self) -> int:
         chunks = self.chunks
@@ -89,15 +99,16 @@ class Answers:
             )
             with self._reference_code():
                 keywords = self.op.shared_by_chunks(**given)
-        whole = {n: self._track(n, values[n]) for n in values if not chunks.is_cut(n)}
+        whole = {n: self._operand(n, values[n]) for n in values if not chunks.is_cut(n)}
         sums: dict[tuple[str, str], tuple[int, Estimate]] = {}
         for index in chunks:
-            cut = {n: self._track(n, values[n][index[n]]) for n in values if n not in whole}
+            cut = {n: self._operand(n, values[n][index[n]]) for n in values if n not in whole}
             if self.op.answer:
                 found = {name: tensor[index[name]] for name, tensor in got.items()}
-                estimates = self._stated({**whole, **cut}, keywords, found)
+                tensors = {name: operand.values for name, operand in {**whole, **cut}.items()}
+                estimates = self._stated(tensors, keywords, found)
             else:
-                estimates = self._evaluate({**whole, **cut}, keywords)
+                estimates = self._derived({**whole, **cut}, keywords)
             for name, estimate in estimates.items():
                 key, parts = (name, str(index[name])), 1
                 if key in sums:
@@ -110,39 +121,62 @@ class Answers:
                     estimate = rounding.stored(estimate, torch_dtype(self.specs.judged[name].dtype))
                 yield name, index[name], estimate
 
-    def _track(self, name: str, values: Tensor) -> Tensor:
-        values = values.to(self.home)
-        if self.op.answer or not values.is_floating_point():
-            return values
-        estimate = Estimate(values.double())
-        if slack := self.specs.inputs[name].slack:
-            error = estimate.value.abs() * slack
-            estimate = replace(estimate, noise=error.square(), drift=error)
-        tracked = Tracked(estimate, torch_dtype(self.specs.case["dtype"]))
-        return tracked.requires_grad_(name in self.specs.differentiated)
+    def _operand(self, name: str, values: Tensor) -> Operand:
+        differentiated = name in self.specs.differentiated
+        return Operand(values.to(self.home), self.specs.inputs[name].slack, differentiated)
 
-    def _evaluate(
-        self, tensors: Mapping[str, Tensor], keywords: Mapping[str, Any]
+    def _derived(
+        self, inputs: Mapping[str, Operand], keywords: Mapping[str, Any]
     ) -> dict[str, Estimate]:
-        arguments = substituted(self.specs.arguments, tensors)
-        with torch.enable_grad(), self._reference_code():
-            returned = self.op.reference(**arguments, **keywords)
-            results = tuple(named_results(self.specs.listed_outputs, returned).values())
-            if self.specs.differentiated:
-                results += torch.autograd.grad(
-                    results,
-                    [tensors[name] for name in self.specs.differentiated],
-                    [tensors[gradient_of(name)] for name in self.specs.outputs],
-                )
-        estimates = {}
-        for (name, spec), result in zip(self.specs.judged.items(), results, strict=True):
-            estimate = result.estimate if isinstance(result, Tracked) else Estimate(result.double())
-            dtype = torch_dtype(spec.dtype)
-            rounded = isinstance(result, Tracked) and spec.dtype == self.specs.case["dtype"]
-            if dtype.is_floating_point and not rounded:
-                estimate = rounding.stored(estimate, dtype)
-            estimates[name] = estimate.map(partial(specified, spec))
-        return estimates
+        judged, function = self.specs.judged, partial(self._results, keywords)
+        checked = _CHECKED.setdefault(self.op, set())
+        dtypes = {name: torch_dtype(spec.dtype) for name, spec in judged.items()}
+        with self._reference_code():
+            derived = derive(function, inputs, dtypes, bool(self.specs.case.parameters.get("tf32")))
+            plain = None if self.specs.case.id in checked else in_plain_float64(function, inputs)
+        if plain is not None:
+            with phase(Phase.JUDGE):
+                require_same_values(derived, plain)
+            checked.add(self.specs.case.id)
+        self.perturbed |= derived.perturbed
+        return {n: e.map(partial(specified, judged[n])) for n, e in derived.estimates.items()}
+
+    def _results(
+        self, keywords: Mapping[str, Any], tensors: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        """The reference's outputs, and their gradients if the case has them."""
+        specs = self.specs
+        returned = self.op.reference(**substituted(specs.arguments, tensors), **keywords)
+        results = self._outputs(returned, tensors)
+        for name, result in results.items():
+            if not isinstance(result, Tensor):
+                raise TypeError(f"{name} is {type(result).__name__}, not a tensor")
+        if specs.differentiated:
+            flowing = {name: result for name, result in results.items() if result.requires_grad}
+            gradients = torch.autograd.grad(
+                list(flowing.values()),
+                [tensors[name] for name in specs.differentiated],
+                [incoming_gradient(tensors[gradient_of(n)], out) for n, out in flowing.items()],
+                materialize_grads=True,
+            )
+            results.update(zip(map(gradient_of, specs.differentiated), gradients, strict=True))
+        return results
+
+    def _outputs(self, returned: Any, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+        """An output that is named like an input may be returned, or be that input, changed."""
+        listed = self.specs.listed_outputs
+        in_place = {name: tensors[name] for name in self.specs.outputs if name in tensors}
+        changed = {name: tensor for name, tensor in in_place.items() if tensor._version}
+        others = {n: spec for n, spec in listed.items() if flattened({n: spec}).keys() - in_place}
+        if in_place and not others and (changed or returned is None):
+            return in_place
+        if in_place:
+            with suppress(ValueError):
+                return {**named_results(others, returned), **in_place}
+        try:
+            return {**named_results(listed, returned), **changed}
+        except ValueError as what:
+            raise ValueError(f"it returned {what}, expected {', '.join(listed)}") from None
 
     def _stated(
         self, tensors: Mapping[str, Tensor], keywords: Mapping[str, Any], got: Mapping[str, Tensor]

@@ -189,6 +189,7 @@ class Bench:
             trial.verify()
         finally:
             result.deterministic = trial.deterministic
+            result.perturbed = sorted(trial.problem.answers.perturbed)
             self.last_draws[result.kernel] = trial.draw
             note_observed(trial, result)
         result.error_ratio = trial.error_ratio

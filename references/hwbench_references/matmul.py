@@ -11,8 +11,6 @@ from hwbench import Case, Input, Op, Output
 from hwbench_references._arithmetic import cut_mantissa
 from hwbench_references._models import MODELS, STEPS
 
-_TF32_ERROR = 2.0**-10
-
 
 def reference(a: Tensor, b: Tensor) -> Tensor:
     return a @ b
@@ -26,13 +24,13 @@ def arguments(case: Case) -> dict[str, Any]:
     def one_infinity(normal: Tensor, index: Tensor) -> Tensor:
         return normal.masked_fill(index == 0, torch.inf)
 
-    values, slack = case["values"], _TF32_ERROR if _allows_tf32(case) else 0.0
+    values = case["values"]
     # Scaling both operands would only push every float16 result out of range.
     b_values = values if values in ("offset", "constant", "tied") else "normal"
     a_values = one_infinity if values == "inf" else values
     return {
-        "a": Input((case["m"], case["k"]), case["dtype"], a_values, slack),
-        "b": Input((case["k"], case["n"]), case["dtype"], b_values, slack),
+        "a": Input((case["m"], case["k"]), case["dtype"], a_values),
+        "b": Input((case["k"], case["n"]), case["dtype"], b_values),
     }
 
 

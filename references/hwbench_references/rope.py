@@ -14,7 +14,7 @@ _AXES = ("batch", "seq", "heads", "head_dim")
 
 def reference(x: Tensor, theta: float) -> Tensor:
     one = x.new_ones(())
-    positions, exponents = _grid(x, x.dtype)
+    positions, exponents = _grid(x, torch.float64)
     # An angle in half precision is useless after a few hundred positions. Its cosine is not.
     angles = positions * (Op.in_float32(one) * math.log(theta) * exponents).exp()
     return _turned(x, angles.cos() * one, angles.sin() * one)

@@ -50,8 +50,8 @@ def _norm(x: Tensor) -> Tensor:
 
 def _weighted(scores: Tensor, values: Tensor) -> Tensor:
     """softmax(scores) @ values."""
-    # Whatever is subtracted cancels. A whole number carries no error into the bound.
-    powers = (Op.in_float32(scores) - scores.amax(-1, keepdim=True).long()).exp()
+    shift = Op.in_float32(scores.amax(-1, keepdim=True), cancels=True)
+    powers = (Op.in_float32(scores) - shift).exp()
     # The product with 1 stands for rounding the powers, which tensor cores need.
     return powers * values.new_ones(()) @ values / powers.sum(-1, keepdim=True)
 

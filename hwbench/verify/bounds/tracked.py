@@ -1,200 +1,322 @@
-"""A tensor that carries its rounding error through ordinary torch code, autograd included.
+"""Carries the rounding error of every tensor through ordinary torch code, autograd included.
 
-This is how an op's plain reference yields a bound without its author writing one.
+An operation is bounded by its rule. One that has none is taken apart into operations that do, and
+one that cannot be taken apart is bounded by perturbation.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import cache, partial
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
-from torch.utils._pytree import tree_leaves, tree_map
 
-from hwbench.verify.bounds import rounding
-from hwbench.verify.bounds.rounding import Estimate
-
-aten = torch.ops.aten
-
-
-def _packets(names: str) -> set[Any]:
-    return {getattr(aten, name) for name in names.split()}
-
-
-_RESHAPES = _packets("view _unsafe_view reshape")
-_MOVES = _packets(
-    "alias detach clone contiguous expand t transpose permute squeeze unsqueeze slice select split "
-    "split_with_sizes unbind cat stack flip roll repeat index index_select gather embedding "
-    "tril triu slice_backward select_backward amax amin constant_pad_nd diagonal unfold"
-)
-# Each element of the result is a sum of elements of the arguments.
-_ACCUMULATIONS = _packets("scatter_add index_add index_put cumsum")
-_RANKINGS = _packets("sort topk")
-_EXACT = _packets("neg abs where masked_fill maximum minimum clamp relu")
-_CREATORS = _packets("ones_like zeros_like full_like empty_like new_zeros new_ones new_full")
-# Kernels build these from one another, which leaves an absolute error where the result is near 0.
-_SATURATING = _packets("sigmoid tanh erf")
-# torch calls these pointwise, but kernels build them from several steps.
-_COMPOSITE = _packets(
-    "gelu gelu_backward silu silu_backward mish mish_backward softplus softplus_backward "
-    "elu elu_backward"
+from hwbench.verify.bounds import pointwise, pooling, precision, products, shifts  # noqa: F401
+from hwbench.verify.bounds.formulas import FORMULAS
+from hwbench.verify.bounds.integers import doubt_after, doubt_of
+from hwbench.verify.bounds.memory import Memory, memory_of
+from hwbench.verify.bounds.operators import RULES, Call, Rule, aten, by_name, each, leaves, packets
+from hwbench.verify.bounds.perturbed import perturbed
+from hwbench.verify.bounds.rounding import FLOAT32_STEP, Estimate, converted, stored
+from hwbench.verify.bounds.selections import MOVES
+from hwbench.verify.bounds.widened import (
+    Float64Mode,
+    Widened,
+    in_float64,
+    is_inexact,
+    named_dtype,
+    result_dtype,
+    unwrapped,
+    widened_options,
+    widest,
 )
 
+_Args = Sequence[Any]
+_Kwargs = dict[str, Any]
 
-class Tracked(Tensor):
-    estimate: Estimate
-    stored_as: torch.dtype
+_MOVES = packets(MOVES)
+_CHOICES = packets("where masked_fill")
+_ARITHMETIC = packets("add sub mul div")
+_CASTS = {aten._to_copy, torch.ops.prims.convert_element_type}
+# These take only a shape and a dtype from the tensor that they are given.
+_CREATORS = packets(
+    "ones_like zeros_like full_like empty_like new_zeros new_ones new_full new_empty "
+    "new_empty_strided zero"
+)
+# torch calls these pointwise, but kernels build them from several steps, or they have a jump.
+_COMPOSITE = packets(
+    "gelu gelu_backward silu silu_backward mish mish_backward softplus softplus_backward elu celu "
+    "elu_backward hardsigmoid leaky_relu threshold threshold_backward softshrink hardshrink "
+    "addcmul addcdiv lerp nan_to_num logit_backward"
+)
 
-    @staticmethod
-    def __new__(cls: type[Tracked], estimate: Estimate, stored_as: torch.dtype) -> Tracked:
-        value = estimate.value
-        tracked = Tensor._make_wrapper_subclass(
-            cls, value.shape, dtype=value.dtype, device=value.device
-        )
-        tracked.estimate, tracked.stored_as = estimate, stored_as
-        return tracked
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+class Tracked(Widened):
+    @property
+    def memory(self) -> Memory:
+        memory = memory_of(self.wide)
+        assert memory
+        return memory
+
+    def keep_in_float32(self, cancels: bool) -> None:
+        """What `Op.in_float32` calls, on a copy."""
+        memory = Memory(torch.float32, computed=self.memory.computed)
+        memory.attach(Estimate(self.wide) if cancels else estimate_of(self))
+
+    def seen_as(self, dtype: torch.dtype) -> Self:
+        held = self.memory
+        held.stored_as = precision.narrowest([held.stored_as, precision.computed_in(dtype)])
+        return super().seen_as(dtype)
+
+
+def estimate_of(tensor: Tensor) -> Estimate:
+    values = unwrapped(tensor)
+    memory = memory_of(values)
+    return memory.read(values) if memory else Estimate(values)
+
+
+class Tracker(Float64Mode):
+    tensor_type = Tracked
+
+    def __init__(self, tf32: bool = False) -> None:
+        """With `tf32`, a product may read its float32 operands as TF32."""
+        super().__init__()
+        self.tf32 = tf32
+        self.perturbed: set[str] = set()
+        """The operations that had no rule."""
+        self._being_taken_apart: list[Any] = []
 
     @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    def given(cls, values: Tensor, slack: float = 0.0) -> Widened:
+        tensor = super().given(values)
+        precision.of_input(values.dtype).attach(precision.with_slack(Estimate(tensor.wide), slack))
+        return tensor
+
+    def viewed(self, func: Any, args: _Args, kwargs: _Kwargs) -> Any:
+        if func is aten.lift_fresh.default and isinstance(args[0], Tracked):
+            return self._literal(args[0])
+        return super().viewed(func, args, kwargs)
+
+    def computed(self, func: Any, args: _Args, kwargs: _Kwargs) -> Any:
+        packet, tensors = func.overloadpacket, leaves(Tensor, (args, kwargs))
+        floats = [tensor for tensor in tensors if type(tensor) is Tracked]
+        doubtful = any(memory_of(tensor) for tensor in tensors if type(tensor) is not Tracked)
+        if func._schema.is_mutable and (floats or doubtful):
+            return self._in_place(func, args, kwargs)
+        if packet in _CASTS:
+            return self._cast(func, args, kwargs)
+        exact = not doubtful and all(tensor.memory.stored_as == torch.float64 for tensor in floats)
+        if exact or packet in _CREATORS:
+            return self._created(func, args, kwargs)
+        if not floats:
+            return self._of_doubtful_integers(func, args, kwargs)
+        return self._bounded(func, args, kwargs, floats)
+
+    def _bounded(self, func: Any, args: _Args, kwargs: _Kwargs, floats: list[Tracked]) -> Any:
+        packet, held = func.overloadpacket, [tensor.memory for tensor in floats]
+        dtype = result_dtype(func, args, kwargs, floats) or torch.float32
+        if dtype.itemsize == 1 and packet not in _MOVES:
+            dtype = torch.float32
+        is_set = dtype == torch.float32 or named_dtype(args, kwargs) == dtype != torch.float64
+        memory = precision.of_result(held, dtype if is_set else None, packet in _MOVES)
+
+        estimates: Any = NotImplemented
+        if not dtype.is_complex and not any(tensor.dtype.is_complex for tensor in floats):
+            rule, steps = _methods(func)
+            if steps and (packet in FORMULAS or func not in self._being_taken_apart):
+                result = self._taken_apart(func, args, kwargs, dtype, steps)
+                if result is not NotImplemented:
+                    return result
+            if rule:
+                estimates = rule(call := self._call(func, args, kwargs, memory))
+                if packet in shifts.CARRYING and isinstance(estimates, Estimate):
+                    estimates = shifts.with_shift(call, estimates)
+        if estimates is NotImplemented:
+            estimates = perturbed(self._call(func, args, kwargs, memory))
+            if leaves(Estimate, estimates):
+                self.perturbed.add(packet.__name__)
+        # A rule may hand on an argument's errors, which a later write to it must not reach.
+        shared = any(argument.written for argument in held)
+        return each(Estimate, lambda e: self._made(e, dtype, memory.blank(), shared), estimates)
+
+    def _call(self, func: Any, args: _Args, kwargs: _Kwargs, memory: Memory) -> Call:
+        packet = func.overloadpacket
+
+        def argument(tensor: Tensor) -> Any:
+            if type(tensor) is not Tracked:
+                is_number = torch.Tag.pointwise in func.tags and packet not in _CHOICES
+                doubt = doubt_of(tensor) if is_number else None
+                return tensor if doubt is None else Estimate(tensor.double(), None, doubt)
+            held = tensor.memory
+            if held.stored_as == torch.float64 and packet in _ARITHMETIC:
+                return tensor.wide
+            if packet in products.PRODUCTS:
+                return precision.operand(held.read(tensor.wide), held, memory.origins, self.tf32)
+            return held.read(tensor.wide)
+
+        args, kwargs = widened_options(func, args, kwargs)
+        args, kwargs = each(Tensor, argument, args), each(Tensor, argument, kwargs)
+        return Call(func, args, kwargs, memory.stored_as, memory.origins, doubt_of)
+
+    def _made(
+        self, estimate: Estimate, dtype: torch.dtype, memory: Memory, copy: bool = False
+    ) -> Tensor:
+        if copy:
+            estimate = estimate.map(Tensor.clone)
+        value, drift = estimate.value, estimate.drift
+        if is_inexact(value.dtype) or (drift is not None and drift.any()):
+            memory.attach(estimate)
+        return self.wrapped(value, dtype)
+
+    def _literal(self, literal: Tracked) -> Tensor:
+        """torch has already rounded what `torch.tensor` was given. A kernel need not."""
+        estimate, dtype = Estimate(literal.wide.clone()), literal.dtype
+        if dtype.is_floating_point and dtype != torch.float64:
+            fractional = estimate.value != estimate.value.round()
+            rounded = stored(estimate, dtype)
+            noise, drift = (e if e is None else e * fractional for e in rounded.parts()[:2])
+            estimate = Estimate(estimate.value, noise, drift) if fractional.any() else estimate
+        return self._made(estimate, dtype, Memory(precision.computed_in(dtype), computed=True))
+
+    def _created(self, func: Any, args: _Args, kwargs: _Kwargs) -> Any:
+        """A tensor that owes nothing to the values of the inputs. In float64 it is exact."""
+        result, dtype = in_float64(func, args, kwargs)
+        stored_as = precision.computed_in(dtype)
+        if args and isinstance(args[0], Tracked) and args[0].dtype == dtype:
+            stored_as = args[0].memory.stored_as
+
+        def made(value: Tensor) -> Tensor:
+            if not is_inexact(value.dtype):
+                return value
+            estimate = Estimate(value.to(widest(value.dtype)))
+            estimate = estimate if value.is_complex() else converted(estimate, stored_as)
+            if func.overloadpacket in (aten.linspace, aten.arange) and estimate.drift is not None:
+                # Each element is a start plus a multiple of a step.
+                estimate.drift.add_(FLOAT32_STEP * value.abs().max())
+            return self._made(estimate, dtype, Memory(stored_as, computed=True))
+
+        return each(Tensor, made, result)
+
+    def _cast(self, func: Any, args: _Args, kwargs: _Kwargs) -> Any:
+        source, target = args[0], named_dtype(args, kwargs) or args[0].dtype
+        value, held = in_float64(func, args, kwargs)[0], _held(source)
+        before = estimate_of(source).map(lambda part: part.to(value.device))
+        estimate = precision.cast(before, value, held, target)
+        memory = precision.of_cast(held, source.dtype, target)
+        return self._made(estimate, target, memory, held.written)
+
+    def _of_doubtful_integers(self, func: Any, args: _Args, kwargs: _Kwargs) -> Any:
+        result, dtype = in_float64(func, args, kwargs)
+        if not isinstance(result, Tensor):
+            return self._created(func, args, kwargs)
+        if result.is_floating_point():
+            with self:
+                return func(*each(Tensor, lambda tensor: tensor.to(dtype), args), **kwargs)
+        estimate = Estimate(result, None, doubt_after(func, args, kwargs, result))
+        return self._made(estimate, dtype, Memory(torch.float32))
+
+    def _in_place(self, func: Any, args: _Args, kwargs: _Kwargs) -> Any:
+        """The result of the operation's plain form, written over its target."""
+        outs = [parameter.name for parameter in func._schema.arguments if parameter.is_out]
+        name = func.overloadpacket.__name__
+        plain_name = name.replace("__i", "__") if name.startswith("__i") else name.removesuffix("_")
+        if func.namespace != "aten" or not (outs or plain_name != name):
+            if func not in decomposition_table:
+                raise TypeError(f"no error bound can be derived through {func}: it works in place")
+            with self:
+                return decomposition_table[func](*args, **kwargs)
+        targets = [kwargs[out] for out in outs] or [args[0]]
+        options = {key: option for key, option in kwargs.items() if key not in outs}
+        with self:
+            results = args[1] if name == "copy_" else getattr(aten, plain_name)(*args, **options)
+        for target, result in zip(leaves(Tensor, targets), leaves(Tensor, results), strict=True):
+            _write(target, result)
+        if not func._schema.returns:
+            return None
+        return targets[0] if len(targets) == 1 else tuple(targets)
+
+    def _taken_apart(
+        self, func: Any, args: _Args, kwargs: _Kwargs, dtype: torch.dtype, steps: Callable[..., Any]
     ) -> Any:
-        kwargs = kwargs or {}
-        dtypes: list[torch.dtype] = []
-        _each(Tracked, lambda t: dtypes.append(t.stored_as), args)
-        dtype = min(dtypes, key=lambda stored_as: stored_as.itemsize)
-        result = _apply(func, _each(Tracked, lambda t: t.estimate, args), kwargs, dtype)
-        if result is None:
-            return _taken_apart(func, args, kwargs)
-        return _each(
-            Estimate, lambda e: cls(e, dtype) if e.value.is_floating_point() else e.value, result
-        )
+        # Seeing float64, torch's definitions cast nothing, and so every step may be rounded.
+        inner = each(Tracked, lambda t: Tracked(t.wide, widest(t.dtype)), (args, kwargs))
+        inner_args, inner_kwargs = widened_options(func, *inner)
+        self._being_taken_apart.append(func)
+        try:
+            with self:
+                results = steps(*inner_args, **inner_kwargs)
+        finally:
+            self._being_taken_apart.pop()
+        given = [tensor.memory for tensor in leaves(Tracked, (args, kwargs))]
+
+        def finished(result: Any) -> Tensor:
+            if result.dtype.is_floating_point and dtype.itemsize < result.memory.stored_as.itemsize:
+                if named_dtype(args, kwargs) or result.memory.stored_as == torch.float64:
+                    with self:
+                        return result.to(dtype)
+            elif any(result.memory is memory for memory in given):
+                with self:
+                    result = result.clone()
+            return self.wrapped(result.wide, dtype)
+
+        results = each(Tracked, finished, results)
+        # Batch norm would update its running statistics a second time.
+        if func.namespace == "aten" and "batch_norm" not in func.__name__:
+            _take_special_values(func, args, kwargs, results)
+        return results
 
 
-def _each(kind: type, change: Callable[[Any], Any], nested: Any) -> Any:
-    """As torch's `tree_map_only`, which takes longer than a tiny operation does."""
-    if isinstance(nested, list | tuple):
-        changed = [_each(kind, change, part) for part in nested]
-        return changed if isinstance(nested, list) else tuple(changed)
-    return change(nested) if isinstance(nested, kind) else nested
+def _held(tensor: Tensor) -> Memory:
+    """Integers that are in no doubt are as exact as a float64 constant."""
+    return memory_of(unwrapped(tensor)) or Memory(torch.float64, computed=True)
 
 
-def _taken_apart(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """The operation as torch defines it in simpler ones."""
-    if func is torch.ops.prims.var.default:
-        terms, axes, correction = (*args, kwargs.get("correction", 1))[:3]
-        count = math.prod(terms.shape[axis] for axis in axes)
-        return (terms - terms.mean(axes, keepdim=True)).square().sum(axes) / (count - correction)
-    if func in (aten.max.default, aten.min.default):
-        return args[0].amax() if func is aten.max.default else args[0].amin()
-    if func in (aten.max.dim, aten.min.dim):
-        best = aten.amax if func is aten.max.dim else aten.amin
-        return best(args[0], [args[1]], *args[2:]), func(args[0].estimate.value, *args[1:])[1]
-    if func.overloadpacket in _RANKINGS:
-        order = func(args[0].estimate.value, *args[1:], **kwargs)[1]
-        axis = args[2:3] if func.overloadpacket is aten.topk else args[1:2]
-        return args[0].gather(kwargs.get("dim", (*axis, -1)[0]), order), order
-    if func is aten.masked_fill_.Scalar and not torch.is_grad_enabled():
-        # torch's own backward formulas do this to temporaries, which nothing else views.
-        args[0].estimate = args[0].masked_fill(*args[1:]).estimate
-        return args[0]
-    if func.namespace == "prims" and hasattr(aten, func.overloadpacket.__name__):
-        return getattr(aten, func.overloadpacket.__name__)(*args)
-    result = NotImplemented
-    if func.namespace == "aten" and not func._schema.is_mutable:
-        result = decomposition_table.get(func, func.decompose)(*args, **kwargs)
-    if result is NotImplemented:
-        raise TypeError(f"no error bound can be derived through {func}")
-    return result
+def _write(target: Tensor, result: Tensor) -> None:
+    place, written = unwrapped(target), _held(result)
+    estimate = estimate_of(result).map(lambda part: part.to(place.device))
+    estimate = precision.cast(estimate, estimate.value.to(place.dtype), written, target.dtype)
+    if not (memory := memory_of(place)):
+        if estimate.drift is None:
+            place.copy_(estimate.value)
+            return
+        (memory := Memory(torch.float32)).attach(Estimate(place))
+    memory.write(place, estimate)
+    if memory.stored_as == torch.float64:
+        memory.stored_as = written.stored_as
+    memory.origins |= written.origins
+    memory.computed |= written.computed
 
 
-def _apply(func: Any, args: Sequence[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
-    """The operation on estimates, or None if it has to be taken apart first."""
+def _take_special_values(func: Any, args: _Args, kwargs: _Kwargs, results: Any) -> None:
+    """A definition may make NaN of an infinity where torch's kernel does not. The kernel rules."""
+    for first in leaves(Tracked, results)[:1]:
+        if first.wide.sum().isfinite():
+            return
+        natives = leaves(Tensor, in_float64(func, args, kwargs)[0])
+        native = next(tensor for tensor in natives if tensor.is_floating_point())
+        first.wide.copy_(first.wide.where(first.wide.isfinite(), native))
+
+
+@cache
+def _methods(func: Any) -> tuple[Rule | None, Callable[..., Any] | None]:
+    """The operation's rule, and its definition in simpler ones, which is tried first."""
     packet = func.overloadpacket
-    if func._schema.is_mutable or packet in _COMPOSITE:
-        return None
-    if packet in _RESHAPES:
-        return args[0].map(lambda part: part.reshape(args[1]))
-    if packet is torch.ops.prims.broadcast_in_dim:
-        return args[0].map(lambda part: func(part, *args[1:]))
-    if packet in _MOVES or func is aten.scatter.src:
-        return _moved(func, args, kwargs)
-    if packet in _CREATORS or packet in (aten.argmax, aten.argmin):
-        return Estimate(func(args[0].value, *args[1:], **kwargs))
-    if packet in _ACCUMULATIONS:
-        return _accumulated(func, args, kwargs, dtype)
-    if packet is aten._to_copy and (target := kwargs.get("dtype", torch.float64)).is_floating_point:
-        if target != torch.float64:
-            raise TypeError(f"it converts to {target}, and has to stay in the float64 that it gets")
-        return args[0]
-    if packet in (aten.sum, aten.mean):
-        return rounding.stored(_reduced(packet is aten.mean, *args), dtype)
-    if packet in (aten.mm, aten.bmm):
-        a, b = (part if isinstance(part, Estimate) else Estimate(part) for part in args)
-        return rounding.stored(rounding.multiplied(a, b, dtype), dtype)
-    if packet is aten.embedding_dense_backward and args[3:] == (-1, False):
-        return rounding.stored(rounding.added_by_index(*args[:3]), dtype)
-    if torch.Tag.pointwise in func.tags:
-        result = rounding.pointwise(lambda *values: func(*values, **kwargs), args)
-        if packet in _EXACT or not result.value.is_floating_point():
-            return result
-        if packet in _SATURATING:
-            slack = rounding.saturation_error(args[0].value)
-            result = Estimate(result.value, result.noise, result.errors()[1] + slack)
-        return rounding.stored(result, dtype)
-    return None
+    if packet in FORMULAS:
+        return RULES.get(packet), partial(_by_formula, func)
+    if packet in RULES:
+        return RULES[packet], None
+    if func.namespace == "prims" and hasattr(aten, packet.__name__):
+        return None, getattr(aten, packet.__name__)
+    if torch.Tag.pointwise in func.tags and packet not in _COMPOSITE:
+        return pointwise.smooth, None
+    return None, decomposition_table.get(func)
 
 
-def _moved(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """An operation that only picks elements does the same to their errors."""
-    values = func(*_each(Estimate, lambda e: e.value, args), **kwargs)
-    estimates = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Estimate)]
-    if all(e.noise is None and e.drift is None for e in estimates):
-        return tree_map(Estimate, values)
-    # The element that wins a minimum may be the one with the largest error.
-    move = aten.amax.default if func.overloadpacket is aten.amin else func
-
-    def errors(which: int) -> Any:
-        def of(leaf: Any) -> Any:
-            if isinstance(leaf, Tensor) and leaf.is_floating_point():
-                return torch.zeros_like(leaf)
-            return leaf.errors()[which] if isinstance(leaf, Estimate) else leaf
-
-        padding = func.overloadpacket is aten.constant_pad_nd
-        return move(*tree_map(of, args[:2] if padding else args), **kwargs)
-
-    return tree_map(Estimate, values, errors(0), errors(1))
-
-
-def _accumulated(func: Any, args: Sequence[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
-    if kwargs.get("alpha", 1) != 1:
-        raise TypeError(f"no error bound can be derived through the alpha of {func}")
-    args = [Estimate(a) if isinstance(a, Tensor) and a.is_floating_point() else a for a in args]
-
-    def total(change: Callable[[Tensor], Tensor]) -> Tensor:
-        return func(*_each(Estimate, lambda e: change(e.value), args), **kwargs)
-
-    moved, most = _moved(func, args, kwargs), int(total(lambda v: (v != 0).double()).max())
-    if most <= 1:
-        return moved
-    terms = [part for part in args if isinstance(part, Estimate)][-1].value.flatten()[:most]
-    return rounding.stored(rounding.accumulated(moved, total(torch.square), terms), dtype)
-
-
-def _reduced(
-    mean: bool, terms: Estimate, axes: Sequence[int] | None = None, keep: bool = False
-) -> Estimate:
-    shape = terms.value.shape
-    summed = sorted(axis % len(shape) for axis in axes or range(len(shape)))
-    kept = [axis for axis in range(len(shape)) if axis not in summed]
-    count = math.prod(shape[axis] for axis in summed)
-    total = rounding.summed(terms.map(lambda part: part.permute(kept + summed).reshape(-1, count)))
-    if mean:
-        noise, drift = total.errors()
-        total = Estimate(total.value / count, noise / count**2, drift / count)
-    sizes = [size if axis in kept else 1 for axis, size in enumerate(shape) if keep or axis in kept]
-    return total.map(lambda part: part.reshape(sizes))
+def _by_formula(func: Any, *args: Any, **kwargs: Any) -> Any:
+    result = FORMULAS[func.overloadpacket](by_name(func, args, kwargs))
+    if result is NotImplemented and func.overloadpacket not in RULES:
+        return decomposition_table[func](*args, **kwargs)
+    return result

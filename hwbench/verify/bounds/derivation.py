@@ -1,0 +1,125 @@
+"""The entry point: a function and its inputs in, a value and a bound for each output out."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+from hwbench.verify.bounds.formulas import attention
+from hwbench.verify.bounds.memory import memory_of
+from hwbench.verify.bounds.rounding import Estimate, converted
+from hwbench.verify.bounds.tracked import Tracker, estimate_of
+from hwbench.verify.bounds.widened import Float64Mode, Widened, is_inexact, unwrapped
+
+Function = Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
+
+# How much of the bound may lie between two float64 runs. Some of torch's float64 kernels have
+# float32 constants, which count for more against a float32 bound.
+_SHARE_OF_HALF_BOUND, _SHARE_OF_FLOAT32_BOUND = 1e-3, 0.25
+
+
+class TrackingFault(Exception):
+    """The tracked value is not the function's value. That is a fault in hwbench."""
+
+
+@dataclass
+class Operand:
+    """An input. Its float64 copy serves one call after another, until a call changes it."""
+
+    values: Tensor
+    slack: float = 0.0
+    """The relative error with which a kernel may read it."""
+    differentiated: bool = False
+    _kept: Tensor | None = field(default=None, init=False)
+
+    def copy_for(self, mode: type[Float64Mode]) -> Tensor:
+        if not is_inexact(self.values.dtype):
+            return self.values.clone()
+        return mode.given(self.values, self.slack).requires_grad_(self.differentiated)
+
+    def tracked(self) -> Tensor:
+        if self._kept is None or self._kept._version:
+            self._kept = self.copy_for(Tracker)
+        return self._kept
+
+
+@dataclass(frozen=True)
+class Derivation:
+    estimates: dict[str, Estimate]
+    perturbed: frozenset[str]
+    """The operations that have no rule, and were bounded by perturbation."""
+
+
+def derive(
+    function: Function,
+    inputs: Mapping[str, Operand],
+    dtypes: Mapping[str, torch.dtype],
+    tf32: bool = False,
+) -> Derivation:
+    """What `function` gives for each name in `dtypes`, and how far off a kernel's may be."""
+    tracker = Tracker(tf32)
+    tensors = {name: operand.tracked() for name, operand in inputs.items()}
+    with _FusedAttention():
+        results = _run(function, tensors, tracker)
+    estimates = {name: _as_output(results[name], dtype) for name, dtype in dtypes.items()}
+    return Derivation(estimates, frozenset(tracker.perturbed))
+
+
+def in_plain_float64(function: Function, inputs: Mapping[str, Operand]) -> dict[str, Tensor]:
+    """By torch's own kernels, with no rule, formula or error bound."""
+    tensors = {name: operand.copy_for(Float64Mode) for name, operand in inputs.items()}
+    return unwrapped(_run(function, tensors, Float64Mode()))
+
+
+def require_same_values(derived: Derivation, plain: Mapping[str, Tensor]) -> None:
+    for name, estimate in derived.estimates.items():
+        value, other = estimate.value, plain[name].double()
+        if value.shape != other.shape:
+            raise TrackingFault(f"{name} has shape {list(value.shape)}, not {list(other.shape)}")
+        share = _SHARE_OF_FLOAT32_BOUND if estimate.noise is None else _SHARE_OF_HALF_BOUND
+        if not plain[name].is_floating_point():
+            # An integer that is in doubt may fall either way in float64 too.
+            share = 1.0
+        allowed = estimate.reach() * share + other.abs() * 1e-12
+        agree = ((value - other).abs() <= allowed) | (value == other)
+        agree |= value.isnan() & other.isnan()
+        if not agree.all():
+            at = tuple((~agree).nonzero()[0].tolist())
+            raise TrackingFault(
+                f"{name}{list(at)} is {value[at].item():.12g} with its error tracked, "
+                f"and {other[at].item():.12g} in a plain float64 run"
+            )
+
+
+def incoming_gradient(gradient: Tensor, output: Tensor) -> Tensor:
+    """Under the output's dtype, so that autograd adds no cast that no kernel makes."""
+    assert isinstance(gradient, Widened)
+    return gradient if gradient.dtype == output.dtype else gradient.seen_as(output.dtype)
+
+
+def _run(function: Function, tensors: Mapping[str, Tensor], mode: Float64Mode) -> dict[str, Tensor]:
+    # Fused attention kernels are chosen by the dtype that a tensor shows, and few take float64.
+    with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), mode:
+        results = function(tensors)
+    return {name: mode.adopted(result) for name, result in results.items()}
+
+
+def _as_output(result: Tensor, dtype: torch.dtype) -> Estimate:
+    estimate, memory = estimate_of(result), memory_of(unwrapped(result))
+    estimate = Estimate(estimate.value.double(), estimate.noise, estimate.drift)
+    by_a_cast = result.dtype == dtype and dtype.itemsize == 1
+    rounded = memory is not None and (memory.stored_as == dtype or by_a_cast)
+    return converted(estimate, dtype) if dtype.is_floating_point and not rounded else estimate
+
+
+class _FusedAttention(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if func is torch._C._nn.scaled_dot_product_attention:
+            func = attention
+        return func(*args, **(kwargs or {}))
