@@ -80,7 +80,7 @@ class Float64Mode(TorchDispatchMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         args, kwargs = each(Tensor, self.adopted, args), each(Tensor, self.adopted, kwargs or {})
-        if is_composite(func):
+        if _is_composite(func):
             with self:
                 return func.decompose(*args, **kwargs)
         if func.overloadpacket in SCALED_PRODUCTS:
@@ -90,7 +90,7 @@ class Float64Mode(TorchDispatchMode):
             return self._reinterpreted(*args)
         if func is aten._conj.default:
             return self.computed(aten.conj_physical.default, args, kwargs)
-        if is_view(func):
+        if _is_view(func):
             return self.viewed(func, args, kwargs)
         if _draws(func, args, kwargs):
             raise ValueError(f"it is random ({func}), so no kernel can be held to its answer")
@@ -193,7 +193,7 @@ def result_dtype(
 
 
 @cache
-def is_composite(func: Any) -> bool:
+def _is_composite(func: Any) -> bool:
     """Whether torch defines it in other operators. Autograd, where it is on, has done that."""
     key = torch._C.DispatchKey.CompositeImplicitAutograd
     return (
@@ -204,7 +204,7 @@ def is_composite(func: Any) -> bool:
 
 
 @cache
-def is_view(func: Any) -> bool:
+def _is_view(func: Any) -> bool:
     in_place = torch.Tag.inplace_view in func.tags
     return func.is_view or in_place or func.overloadpacket in _UNMARKED_VIEWS
 
