@@ -85,7 +85,7 @@ class FusedAdamW:
 
 
 @dataclass(frozen=True)
-class Target:
+class Pairing:
     case: str
     peer: Callable[..., object]
     ratio: float | None
@@ -98,17 +98,17 @@ LOGITS = "vocab=151936,dtype=float32"
 TOP_P = f"{LOGITS},temperature=1,top_k=0,top_p=0.9"
 TOP_K = f"{LOGITS},temperature=1,top_k=50,top_p=1"
 TARGETS = [
-    Target("adamw[rows=4096,cols=4096,tensors=8,uneven=false]", FusedAdamW, 1.35),
-    Target(f"sample[rows=1,{TOP_P}]", by_sorting, 5.0),
-    Target(f"sample[rows=64,{TOP_P}]", by_sorting, 10.0),
-    Target(f"sample[rows=1,{TOP_K}]", by_topk, 4.0),
-    Target(f"sample[rows=64,{TOP_K}]", by_topk, 4.0),
-    Target(f"argmax[rows=1,{LOGITS}]", by_argmax, None),
-    Target(f"argmax[rows=64,{LOGITS}]", by_argmax, 1.5),
+    Pairing("adamw[rows=4096,cols=4096,tensors=8,uneven=false]", FusedAdamW, 1.35),
+    Pairing(f"sample[rows=1,{TOP_P}]", by_sorting, 5.0),
+    Pairing(f"sample[rows=64,{TOP_P}]", by_sorting, 10.0),
+    Pairing(f"sample[rows=1,{TOP_K}]", by_topk, 4.0),
+    Pairing(f"sample[rows=64,{TOP_K}]", by_topk, 4.0),
+    Pairing(f"argmax[rows=1,{LOGITS}]", by_argmax, None),
+    Pairing(f"argmax[rows=64,{LOGITS}]", by_argmax, 1.5),
 ]
 
 
-def measure(bench: Bench, target: Target) -> tuple[dict[str, float], float]:
+def measure(bench: Bench, target: Pairing) -> tuple[dict[str, float], float]:
     """The time of each of our kernels, and the peer's."""
     case = parse_case(target.case)
     problem = Problem(registry().op(case.op), case, 0, bench.device)
@@ -125,7 +125,7 @@ def measure(bench: Bench, target: Target) -> tuple[dict[str, float], float]:
     return dict(zip(ours, times, strict=True)), theirs
 
 
-def row(target: Target, ours: dict[str, float], theirs: float) -> str:
+def row(target: Pairing, ours: dict[str, float], theirs: float) -> str:
     """The ratio is for the first of our kernels, which is the one that `backend.ops` takes."""
     ratio, verdict = theirs / next(iter(ours.values())), ""
     if target.ratio:

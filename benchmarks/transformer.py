@@ -33,7 +33,7 @@ FUSED = ("liger", "torch-compile")
 
 
 @dataclass(frozen=True)
-class Target:
+class Contest:
     case: str
     passes: str
     peers: Sequence[str]
@@ -43,17 +43,17 @@ class Target:
 
 
 TARGETS = [
-    Target("rms_norm[rows=8192,cols=4096", "both", FUSED, 1.0),
-    Target("rope[batch=4,seq=4096,heads=32,head_dim=128", "both", FUSED, 1.0),
-    Target("swiglu[rows=8192,cols=12288", "both", FUSED, 1.0),
-    Target("cross_entropy[rows=4096,vocab=151936,ignored=false", "both", FUSED, 1.0),
-    Target(ATTENTION, "forward", ("flash",), 1.4, also=("cudnn",)),
-    Target(ATTENTION, "backward", ("flash",), 1.0, also=("cudnn",)),
-    Target("matmul[m=4096,n=4096,k=4096", "forward", ("torch",), 0.85, also=()),
+    Contest("rms_norm[rows=8192,cols=4096", "both", FUSED, 1.0),
+    Contest("rope[batch=4,seq=4096,heads=32,head_dim=128", "both", FUSED, 1.0),
+    Contest("swiglu[rows=8192,cols=12288", "both", FUSED, 1.0),
+    Contest("cross_entropy[rows=4096,vocab=151936,ignored=false", "both", FUSED, 1.0),
+    Contest(ATTENTION, "forward", ("flash",), 1.4, also=("cudnn",)),
+    Contest(ATTENTION, "backward", ("flash",), 1.0, also=("cudnn",)),
+    Contest("matmul[m=4096,n=4096,k=4096", "forward", ("torch",), 0.85, also=()),
 ]
 
 
-class Side:
+class Contender:
     """One implementation, with its own copies of the operands. `pieces` cuts each along axis 0."""
 
     def __init__(
@@ -97,7 +97,7 @@ def flash(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
     return o.transpose(1, 2)
 
 
-def rope_from_tables(problem: Problem, name: str, passes: str) -> Side:
+def rope_from_tables(problem: Problem, name: str, passes: str) -> Contender:
     _, seq, _, width = problem.inputs["x"].shape
     frequencies = problem.case["theta"] ** (torch.arange(width // 2, device="cuda") * -2 / width)
     angles = torch.outer(torch.arange(seq, device="cuda"), frequencies).repeat(1, 2)[None]
@@ -113,11 +113,11 @@ def rope_from_tables(problem: Problem, name: str, passes: str) -> Side:
 
     if name == "liger":
         # It turns two tensors at once, so it gets half of the batch as each.
-        return Side(problem, by_liger, passes, pieces=2)
-    return Side(problem, torch.compile(by_torch, fullgraph=True, dynamic=False), passes)
+        return Contender(problem, by_liger, passes, pieces=2)
+    return Contender(problem, torch.compile(by_torch, fullgraph=True, dynamic=False), passes)
 
 
-def side(bench: Bench, problem: Problem, name: str, passes: str) -> Side:
+def side(bench: Bench, problem: Problem, name: str, passes: str) -> Contender:
     op = problem.op.name
     if op == "rope" and name in FUSED:
         return rope_from_tables(problem, name, passes)
@@ -127,16 +127,16 @@ def side(bench: Bench, problem: Problem, name: str, passes: str) -> Side:
         ("liger", "swiglu"): liger.liger_swiglu,
         ("liger", "cross_entropy"): partial(liger.liger_cross_entropy, in_place=True),
     }
-    return Side(problem, others.get((name, op)) or bench.function(op, name), passes)
+    return Contender(problem, others.get((name, op)) or bench.function(op, name), passes)
 
 
-def problem_of(bench: Bench, target: Target) -> Problem:
+def problem_of(bench: Bench, target: Contest) -> Problem:
     text = f"{target.case},dtype=bfloat16,grad={target.passes != 'forward'}]"
     case = parse_case(text)
     return Problem(registry().op(case.op), case, 0, bench.device)
 
 
-def measure(bench: Bench, target: Target) -> dict[str, float]:
+def measure(bench: Bench, target: Contest) -> dict[str, float]:
     problem = problem_of(bench, target)
     Trial(problem, bench.function(problem.op.name, "triton")).verify()
     names = ("triton", *target.peers, *target.also)

@@ -149,7 +149,7 @@ WITH_REAL_HIPRTC = """if True:
     from hwbench import UsageError
     from hwbench_portable.parameters import parameter_checks
     from hwbench_rocm import runtime
-    from hwbench_rocm.programs import Program
+    from hwbench_rocm.programs import HipProgram
     from toolchains import hip_programs
 
     # This release of hipRTC does not know gfx950.
@@ -159,14 +159,14 @@ WITH_REAL_HIPRTC = """if True:
             print(target, name.decode(), code[1:4].decode(), target.encode() in code)
 
     def checked(*types):
-        fill = Program(Path(sys.argv[2]), "fill<int>")
+        fill = HipProgram(Path(sys.argv[2]), "fill<int>")
         return runtime.compile_program(fill, "gfx942", parameter_checks(fill.entry, types))
 
     print(checked("pointer")[1].decode())
     for attempt in (
         lambda: checked("int64"),
         lambda: checked(),
-        lambda: runtime.compile_program(Program(Path(sys.argv[2]), "absent"), "gfx942"),
+        lambda: runtime.compile_program(HipProgram(Path(sys.argv[2]), "absent"), "gfx942"),
         lambda: runtime.Function(code, name),
     ):
         try:

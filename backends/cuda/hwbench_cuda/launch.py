@@ -107,7 +107,7 @@ def cupy_stream(stream: torch.cuda.Stream) -> Any:
 
 
 @dataclass(frozen=True)
-class Build:
+class RowBuild:
     """One compilation of a row kernel. The fields reach the source as macros."""
 
     op: str
@@ -132,7 +132,7 @@ def threads_for(cols: int, elements_a_thread: int) -> int:
 
 
 def launch(
-    device: Device, build: Build, rows: int, *arguments: Tensor | int | float | None
+    device: Device, build: RowBuild, rows: int, *arguments: Tensor | int | float | None
 ) -> None:
     if rows * build.cluster >= 2**31:
         raise NotImplementedError("needs fewer than 2^31 rows")

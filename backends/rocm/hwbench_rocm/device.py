@@ -7,7 +7,7 @@ import torch
 from hwbench_portable.accelerator import TritonDevice
 from hwbench_portable.parameters import parameter_checks, types_of
 from hwbench_rocm import runtime
-from hwbench_rocm.programs import Argument, HipDevice, Program, Sides
+from hwbench_rocm.programs import Argument, HipDevice, HipProgram, Sides
 from hwbench_rocm.targets import Target
 
 
@@ -20,27 +20,32 @@ class RocmDevice(TritonDevice, HipDevice):
         self.limits = self.target.limits(self.properties.multi_processor_count)
         # torch reports only the L2. Behind it lies a cache of up to 256 MB.
         self.cache_bytes = max(self.cache_bytes, 256 << 20)
-        self._functions: dict[Program, runtime.Function] = {}
-        self._checked: set[tuple[Program, tuple[str, ...]]] = set()
+        self._functions: dict[HipProgram, runtime.Function] = {}
+        self._checked: set[tuple[HipProgram, tuple[str, ...]]] = set()
 
     def require_compiler(self) -> None:
         runtime.library("hiprtc")
 
-    def build(self, program: Program) -> runtime.Function:
+    def build(self, program: HipProgram) -> runtime.Function:
         if program not in self._functions:
             compiled = runtime.compile_program(program, self.target.name)
             with self.module.device(self.index):
                 self._functions[program] = runtime.Function(*compiled)
         return self._functions[program]
 
-    def require_parameters(self, program: Program, arguments: Sequence[Argument]) -> None:
+    def require_parameters(self, program: HipProgram, arguments: Sequence[Argument]) -> None:
         if (program, types := types_of(arguments)) not in self._checked:
             checks = parameter_checks(program.entry, types)
             runtime.compile_program(program, self.target.name, checks)
             self._checked.add((program, types))
 
     def start(
-        self, program: Program, grid: Sides, block: Sides, arguments: Sequence[Argument], lds: int
+        self,
+        program: HipProgram,
+        grid: Sides,
+        block: Sides,
+        arguments: Sequence[Argument],
+        lds: int,
     ) -> None:
         stream = self.module.current_stream(self.index).cuda_stream
         with self.module.device(self.index):

@@ -19,7 +19,7 @@ ELEMENT_TYPES = {torch.float16: "Half", torch.bfloat16: "BFloat16", torch.float3
 
 
 @dataclass(frozen=True)
-class Program:
+class HipProgram:
     """One compilation of one `__global__` function."""
 
     path: Path
@@ -30,10 +30,10 @@ class Program:
         return ["-std=c++17", f"-I{self.path.parent}", *self.macros]
 
 
-def own_program(op: str, **macros: object) -> Program:
+def own_program(op: str, **macros: object) -> HipProgram:
     """The function `op` in kernels/`op`.hip."""
     defined = tuple(f"-D{name}={value}" for name, value in macros.items())
-    return Program(Path(__file__).parent / "kernels" / f"{op}.hip", op, defined)
+    return HipProgram(Path(__file__).parent / "kernels" / f"{op}.hip", op, defined)
 
 
 def packed(argument: Argument) -> bytes:
@@ -50,17 +50,22 @@ class HipDevice(Device, ABC):
         """Raises `Unavailable` with what to install."""
 
     @abstractmethod
-    def build(self, program: Program) -> object:
+    def build(self, program: HipProgram) -> object:
         """Cached. Raises `UsageError`, quoting the compiler, if it does not compile."""
 
     @abstractmethod
     def start(
-        self, program: Program, grid: Sides, block: Sides, arguments: Sequence[Argument], lds: int
+        self,
+        program: HipProgram,
+        grid: Sides,
+        block: Sides,
+        arguments: Sequence[Argument],
+        lds: int,
     ) -> None: ...
 
     def launch(
         self,
-        program: Program,
+        program: HipProgram,
         grid: Sequence[int],
         block: Sequence[int],
         arguments: Sequence[Argument],
@@ -80,7 +85,7 @@ class HipDevice(Device, ABC):
         if path.suffix.lower() != ".hip":
             return super().load_source(path, entry)
         self.require_compiler()
-        program = Program(path.resolve(), entry)
+        program = HipProgram(path.resolve(), entry)
         self.build(program)
 
         def launch(
@@ -94,7 +99,7 @@ class HipDevice(Device, ABC):
 
         return launch
 
-    def require_parameters(self, program: Program, arguments: Sequence[Argument]) -> None:
+    def require_parameters(self, program: HipProgram, arguments: Sequence[Argument]) -> None:
         """For a user's entry point, where `start` takes its arguments on trust."""
 
 

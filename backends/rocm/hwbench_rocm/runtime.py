@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from hwbench import Unavailable, UsageError
-from hwbench_rocm.programs import Argument, Program, Sides, packed
+from hwbench_rocm.programs import Argument, HipProgram, Sides, packed
 
 # hipRTC has these built in, and finds no file for them unless ROCm's headers are installed.
 _BUILT_IN_HEADERS = (b"hip/hip_runtime.h", b"hip/hip_fp16.h")
@@ -27,7 +27,9 @@ def library(name: str) -> ctypes.CDLL:
     return ctypes.CDLL(str(found[0]))
 
 
-def compile_program(program: Program, architecture: str, checks: str = "") -> tuple[bytes, bytes]:
+def compile_program(
+    program: HipProgram, architecture: str, checks: str = ""
+) -> tuple[bytes, bytes]:
     """The code object, and the entry point's name in it. `checks` follows the source."""
     rtc, handle, entry = library("hiprtc"), c_void_p(), program.entry.encode()
     headers = _strings([b"\n"] * len(_BUILT_IN_HEADERS)), _strings(_BUILT_IN_HEADERS)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hwbench_cuda.device import CudaDevice
-from hwbench_cuda.launch import LARGEST_CLUSTER, Build
+from hwbench_cuda.launch import LARGEST_CLUSTER, RowBuild
 from hwbench_portable.operands import vector_width
 
 _SHORT_ROW = 4096
@@ -16,7 +16,7 @@ _LOADS_IN_FLIGHT = {1: 8, 4: 5, 8: 4}
 _LARGEST_VOCABULARY = 2**30
 
 
-def build_for(op: str, device: CudaDevice, logits: Tensor) -> Build:
+def build_for(op: str, device: CudaDevice, logits: Tensor) -> RowBuild:
     rows, vocab = logits.shape
     if vocab > _LARGEST_VOCABULARY:
         raise NotImplementedError("needs a vocabulary of at most 2^30")
@@ -33,10 +33,10 @@ def choose_build(
     vector: int,
     multiprocessors_a_row: int,
     has_clusters: bool,
-) -> Build:
+) -> RowBuild:
     packs = _LOADS_IN_FLIGHT[vector]
     if vocab <= _SHORT_ROW:
-        return Build(op, dtype, vector, 256, packs)
+        return RowBuild(op, dtype, vector, 256, packs)
     cluster = 1
     while (
         has_clusters and 2 * cluster <= multiprocessors_a_row and vocab > 2 * _SHORT_ROW * cluster
@@ -45,4 +45,4 @@ def choose_build(
     # A block of 1024 fills an SM. Large clusters of those do not all fit at once, and
     # with many rows it is better that one block loads while another draws.
     threads = 1024 if multiprocessors_a_row and cluster <= 2 else 512
-    return Build(op, dtype, vector, threads, packs, cluster)
+    return RowBuild(op, dtype, vector, threads, packs, cluster)

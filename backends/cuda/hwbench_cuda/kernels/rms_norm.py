@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from hwbench_cuda.device import CudaDevice
-from hwbench_cuda.launch import Build, launch, threads_for
+from hwbench_cuda.launch import RowBuild, launch, threads_for
 from hwbench_portable.operands import (
     decline_gradients,
     dense_rows,
@@ -25,9 +25,9 @@ def rms_norm(device: CudaDevice, x: Tensor, weight: Tensor, eps: float) -> Tenso
 
 
 @lru_cache(maxsize=1024)
-def choose_build(dtype: torch.dtype, cols: int, vector: int) -> Build:
+def choose_build(dtype: torch.dtype, cols: int, vector: int) -> RowBuild:
     for packs in (4, 8):
         threads = threads_for(cols, vector * packs)
         if threads <= 512:
-            return Build("rms_norm", dtype, vector, threads, packs)
-    return Build("rms_norm", dtype, vector, 1024, packs=0)
+            return RowBuild("rms_norm", dtype, vector, threads, packs)
+    return RowBuild("rms_norm", dtype, vector, 1024, packs=0)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from hwbench_cuda.device import CudaDevice
-from hwbench_cuda.launch import LARGEST_CLUSTER, Build, launch, threads_for
+from hwbench_cuda.launch import LARGEST_CLUSTER, RowBuild, launch, threads_for
 from hwbench_portable.operands import sum_lstm_operands, vector_width
 
 
@@ -37,7 +37,7 @@ def sum_lstm(
 @lru_cache(maxsize=1024)
 def choose_build(
     dtype: torch.dtype, dim: int, vector: int, multiprocessors_a_row: int, has_clusters: bool
-) -> Build:
+) -> RowBuild:
     threads, cluster = threads_for(dim, vector), 1
     # Split a row to keep blocks small, and further while the batch leaves SMs idle.
     while has_clusters and cluster < LARGEST_CLUSTER:
@@ -45,5 +45,5 @@ def choose_build(
             break
         threads, cluster = threads // 2, cluster * 2
     if threads > 512:
-        return Build("sum_lstm", dtype, vector, 512, packs=0)
-    return Build("sum_lstm", dtype, vector, threads, 1, cluster)
+        return RowBuild("sum_lstm", dtype, vector, 512, packs=0)
+    return RowBuild("sum_lstm", dtype, vector, threads, 1, cluster)

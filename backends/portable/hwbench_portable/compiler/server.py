@@ -49,7 +49,7 @@ class Tensor:
         self.ptr_range = lambda: 16 if small else 2**32
 
 
-class Launch:
+class RebuiltLaunch:
     def __init__(self, described: dict[str, Any]) -> None:
         self._entries = described["functions"]
         self._functions: dict[int, Any] = {}
@@ -173,7 +173,7 @@ def _answer(build: Callable[..., Any], request: dict[str, Any]) -> dict[str, Any
     try:
         with TemporaryDirectory() as folder:
             os.environ["TRITON_CACHE_DIR"] = folder
-            launch = Launch(request if "functions" in request else _CANARY)
+            launch = RebuiltLaunch(request if "functions" in request else _CANARY)
             return {"accepted": build(launch.warm_up, request["target"])}
     except (OSError, MemoryError) as error:
         return {"undecided": _quote(error)}

@@ -11,9 +11,9 @@ import triton
 
 from hwbench import Unavailable
 from hwbench_portable.compiler import Toolchain, require_checks_on
-from hwbench_rocm.programs import Program
+from hwbench_rocm.programs import HipProgram
 from hwbench_rocm.simulator.assembly import figures
-from hwbench_rocm.simulator.compilers import SHIM, Compiler, Rejected, candidates, kept
+from hwbench_rocm.simulator.compilers import SHIM, CxxCompiler, CxxError, candidates, kept
 from hwbench_rocm.targets import Target
 
 _HIP = ("-xhip", "--offload-device-only", "--no-gpu-bundle-output", "-nogpulib", "-nogpuinc", "-O3")
@@ -28,23 +28,23 @@ def triton_toolchain() -> Toolchain:
 
 
 @cache
-def cross_compiler(target: Target) -> Compiler | None:
+def cross_compiler(target: Target) -> CxxCompiler | None:
     """The first clang that can build and link for this chip."""
     for compiler in candidates():
-        with suppress(Rejected):
+        with suppress(CxxError):
             _assembly(compiler, b"__attribute__((global)) void probe() {}", target)
             return compiler
     return None
 
 
-def require_cross_compiler(target: Target) -> Compiler:
+def require_cross_compiler(target: Target) -> CxxCompiler:
     require_checks_on()
     if compiler := cross_compiler(target):
         return compiler
     raise Unavailable(f"no clang builds HIP for {target.name}: install clang and lld, 20 or later")
 
 
-def compile_for_chip(program: Program, target: Target) -> dict[str, Any]:
+def compile_for_chip(program: HipProgram, target: Target) -> dict[str, Any]:
     """The entry for `Observation.builds`, and `most_threads`."""
     compiler = require_cross_compiler(target)
     chip = f"--offload-arch={target.name}"
@@ -53,10 +53,10 @@ def compile_for_chip(program: Program, target: Target) -> dict[str, Any]:
     text += f"\nauto* hwbench_entry = &{program.entry};\n".encode()
     if found := figures(_assembly(compiler, text, target), program.entry):
         return {"function": program.entry, "compiler": compiler.name, **found}
-    raise Rejected(f"{program.entry} is not a __global__ function")
+    raise CxxError(f"{program.entry} is not a __global__ function")
 
 
-def _assembly(compiler: Compiler, source: bytes, target: Target) -> str:
+def _assembly(compiler: CxxCompiler, source: bytes, target: Target) -> str:
     def build(out: Path) -> None:
         chip = f"--offload-arch={target.name}"
         compiler.run(*_HIP, chip, "-std=c++17", "-w", "-S", "-", "-o", out, source=source)

@@ -18,12 +18,12 @@ SHIM = (f"-I{INCLUDE}", "-include", "hip/hip_runtime.h")
 _NEWEST_CLANG, _OLDEST_CLANG = 30, 15
 
 
-class Rejected(UsageError):
+class CxxError(UsageError):
     """The message is the compiler's own."""
 
 
 @dataclass(frozen=True)
-class Compiler:
+class CxxCompiler:
     path: str
     banner: str
 
@@ -41,18 +41,18 @@ class Compiler:
         if done.returncode:
             lines = done.stderr.decode(errors="replace").splitlines()
             errors = [line for line in lines if re.search("error|undefined|multiple", line)]
-            raise Rejected(f"{self.name} says: {'; '.join((errors or lines)[:3])[:1500]}")
+            raise CxxError(f"{self.name} says: {'; '.join((errors or lines)[:3])[:1500]}")
         return done.stdout
 
 
-def candidates(*others: str) -> Iterator[Compiler]:
+def candidates(*others: str) -> Iterator[CxxCompiler]:
     """Each clang that is installed, newest first, then `others`. HWBENCH_CXX names the only one."""
     numbered = [f"clang-{number}" for number in range(_NEWEST_CLANG, _OLDEST_CLANG - 1, -1)]
     names = [*numbered, "amdclang", "/opt/rocm/llvm/bin/clang", "clang", *others]
     chosen = os.environ.get("HWBENCH_CXX")
     for path in filter(None, map(shutil.which, [chosen] if chosen else names)):
         banner = subprocess.run([path, "--version"], capture_output=True, text=True).stdout
-        yield Compiler(path, banner.partition("\n")[0])
+        yield CxxCompiler(path, banner.partition("\n")[0])
 
 
 def kept(key: Sequence[object], suffix: str, build: Callable[[Path], object]) -> Path:

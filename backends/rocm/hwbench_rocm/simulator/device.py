@@ -13,14 +13,14 @@ from hwbench_portable.chips import Chip
 from hwbench_portable.compiler import Compiler
 from hwbench_portable.simulator.device import SimulatedDevice
 from hwbench_portable.simulator.monitor import Monitor
-from hwbench_rocm.programs import Argument, HipDevice, Program, Sides
+from hwbench_rocm.programs import Argument, HipDevice, HipProgram, Sides
 from hwbench_rocm.simulator import host
 from hwbench_rocm.simulator.code_objects import (
     compile_for_chip,
     require_cross_compiler,
     triton_toolchain,
 )
-from hwbench_rocm.simulator.compilers import Rejected
+from hwbench_rocm.simulator.compilers import CxxError
 from hwbench_rocm.targets import MOST_THREADS, Target
 
 
@@ -40,7 +40,7 @@ class SimulatedRocm(SimulatedDevice, HipDevice):
             Chip(target.name, target.limits(), grid, dot_precisions=precisions, compiler=compiler)
         )
         self.target = target
-        self._built: dict[Program, _Built] = {}
+        self._built: dict[HipProgram, _Built] = {}
 
     def require_compiler(self) -> None:
         host.require_host()
@@ -56,7 +56,7 @@ class SimulatedRocm(SimulatedDevice, HipDevice):
             except Unavailable as cause:
                 yield what, False, str(cause)
 
-    def build(self, program: Program) -> _Built:
+    def build(self, program: HipProgram) -> _Built:
         if program not in self._built:
             figures: dict[str, Any] | Unavailable
             try:
@@ -65,7 +65,7 @@ class SimulatedRocm(SimulatedDevice, HipDevice):
                 except Unavailable as cause:
                     figures = cause
                 self._built[program] = _Built(host.HostKernel(program, self.target), figures)
-            except Rejected as error:
+            except CxxError as error:
                 raise UsageError(
                     f"{program.path.name} does not compile for {self.name} with the simulator's "
                     f"HIP headers: {error}"
@@ -73,7 +73,12 @@ class SimulatedRocm(SimulatedDevice, HipDevice):
         return self._built[program]
 
     def start(
-        self, program: Program, grid: Sides, block: Sides, arguments: Sequence[Argument], lds: int
+        self,
+        program: HipProgram,
+        grid: Sides,
+        block: Sides,
+        arguments: Sequence[Argument],
+        lds: int,
     ) -> None:
         built, monitor = self.build(program), self.monitor or Monitor(self.chip)
         tensors = {f"argument {n}": a for n, a in enumerate(arguments, 1) if isinstance(a, Tensor)}

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from hwbench import Unavailable, UsageError
-from hwbench_rocm.programs import Argument, Program, Sides, packed
-from hwbench_rocm.simulator.compilers import INCLUDE, SHIM, Compiler, Rejected, candidates, kept
+from hwbench_rocm.programs import Argument, HipProgram, Sides, packed
+from hwbench_rocm.simulator.compilers import INCLUDE, SHIM, CxxCompiler, CxxError, candidates, kept
 from hwbench_rocm.targets import Target
 
 FINISHED, LOADED_OUTSIDE, STORED_OUTSIDE, FAILED, UNSUPPORTED = range(5)
@@ -53,7 +53,7 @@ class Extent(ctypes.Structure):
     _fields_ = tuple((name, c_uint64) for name in ("start", "end", "stored"))
 
 
-class Launch(ctypes.Structure):
+class HostLaunch(ctypes.Structure):
     """As in launch.h."""
 
     _fields_ = (
@@ -72,7 +72,7 @@ class Launch(ctypes.Structure):
 class Host:
     """A compiler that can build the simulator."""
 
-    def __init__(self, compiler: Compiler) -> None:
+    def __init__(self, compiler: CxxCompiler) -> None:
         self.compiler, folder = compiler, Path(__file__).parent
         sources = [folder / "lanes.cpp", folder / "memory.cpp"]
         headers = [folder / "launch.h", INCLUDE / "lanes.h"]
@@ -81,7 +81,7 @@ class Host:
             key, ".o", lambda out: compiler.run(*_COMMON, "-r", "-nostdlib", *sources, "-o", out)
         )
 
-    def library(self, program: Program, target: Target) -> Path:
+    def library(self, program: HipProgram, target: Target) -> Path:
         compiler = self.compiler
         chip = (f"-D__{target.name}__", f"-D__{target.family.upper()}__")
         text = compiler.run("-xc++", *program.options(), *_COMMON, *chip, *SHIM, "-E", program.path)
@@ -104,7 +104,7 @@ def host() -> Host | str:
     for compiler in candidates("g++"):
         try:
             return Host(compiler)
-        except Rejected as error:
+        except CxxError as error:
             cause = str(error)
     return cause
 
@@ -118,7 +118,7 @@ def require_host() -> Host:
 
 
 class HostKernel:
-    def __init__(self, program: Program, target: Target) -> None:
+    def __init__(self, program: HipProgram, target: Target) -> None:
         self._entry, self._lanes = program.entry, target.lanes
         self._library = ctypes.CDLL(str(require_host().library(program, target)))
         described = ctypes.create_string_buffer(1 << 16)
@@ -132,9 +132,9 @@ class HostKernel:
         arguments: Sequence[Argument],
         lds: int,
         extents: Sequence[tuple[int, int]],
-    ) -> Launch:
+    ) -> HostLaunch:
         self._require_fitting(arguments)
-        launch = Launch(grid, block, self._lanes, lds)
+        launch = HostLaunch(grid, block, self._lanes, lds)
         launch.arguments = b"".join(packed(argument).ljust(8, b"\0") for argument in arguments)
         launch.tensors = (Extent * len(extents))(*(Extent(*ends) for ends in extents))
         launch.argument_count, launch.tensor_count = len(arguments), len(extents)

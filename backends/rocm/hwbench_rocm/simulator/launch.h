@@ -1,4 +1,4 @@
-// What lanes.cpp and memory.cpp share. host.py mirrors `Extent` and `Launch`.
+// What lanes.cpp and memory.cpp share. host.py mirrors `Extent`, and `Launch` as `HostLaunch`.
 #pragma once
 
 #include <stdint.h>
