@@ -38,8 +38,10 @@ ADAPTER = """
         with (here / "log").open("a") as log:
             print(json.dumps(seen), file=log)
         print("a compiler may print")
+        if options["num_warps"] == 1:
+            raise triton.OutOfResources(2, 1, "registers")
         if options["num_warps"] == 2:
-            raise RuntimeError("out of registers")
+            raise RuntimeError("integer overflow")
         if options["num_warps"] == 8:
             os.abort()
         if options["num_warps"] == 16:
@@ -170,7 +172,7 @@ def test_a_cache_that_cannot_be_written_does_no_harm(acme, tmp_path):
     assert evaluate(CASE, acme.softmax(), acme.bench()).builds
 
 
-@pytest.mark.parametrize(("warps", "quote"), [(2, "out of registers"), (8, "crashed with SIGABRT")])
+@pytest.mark.parametrize(("warps", "quote"), [(2, "integer overflow"), (8, "crashed with SIGABRT")])
 def test_a_rejection_or_a_crash_fails_and_cannot_be_swallowed(acme, warps, quote):
     bad, good, on = acme.softmax(num_warps=warps), acme.softmax(), acme.bench()
 
@@ -185,6 +187,15 @@ def test_a_rejection_or_a_crash_fails_and_cannot_be_swallowed(acme, warps, quote
     assert result.reason.startswith("kernel is rejected for chip by acme 1.0: ")
     assert quote in result.reason
     assert evaluate(CASE, good, on).builds
+
+
+@pytest.mark.parametrize(("warps", "status"), [(1, "passed"), (2, "failed")])
+def test_an_autotuner_goes_by_the_errors_class_and_not_its_words(acme, warps, status):
+    configs = [triton.Config({"BLOCK": 16}, num_warps=count) for count in (warps, 4)]
+    kernel = triton.autotune(configs, [])(acme.kernel())
+    # The second time, the answers come from the cache.
+    for on in (acme.bench(), acme.bench()):
+        assert evaluate(CASE, lambda x, y: kernel[(2,)](x, y, 8), on).status == status
 
 
 def assert_unchecked(result, cause):

@@ -19,6 +19,7 @@ import triton.compiler
 from triton._C.libtriton import ir
 from triton.backends.ascend import compiler as ascend
 from triton.backends.compiler import GPUTarget
+from triton.compiler.errors import MLIRCompilationError
 
 _BISHENGIR = str(Path(ascendnpuir.__file__).with_name("bin") / "bishengir-compile")
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
@@ -45,8 +46,13 @@ def _compile(source: Any, target: Any, options: dict[str, Any]) -> None:
     backend.add_stages(stages, parsed)
     module = source.make_ir(parsed, backend.get_codegen_implementation(), {}, context)
     metadata = {"hash": "check", "target": target, **vars(parsed)}
-    for stage in stages.values():
-        module = stage(module, metadata)
+    for name, stage in stages.items():
+        try:
+            module = stage(module, metadata)
+        except (OSError, MemoryError):
+            raise
+        except Exception as error:
+            raise MLIRCompilationError(name, str(error)) from error
 
 
 def _run(command: list[str], **_: Any) -> subprocess.CompletedProcess[bytes]:

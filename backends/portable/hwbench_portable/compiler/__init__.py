@@ -25,6 +25,10 @@ class Rejected(KernelFault):
     """The compiler does not take this launch."""
 
 
+class Unfit(Rejected):
+    """The vendor's autotuner would pass over such a configuration, and try the next."""
+
+
 @dataclass(frozen=True)
 class Toolchain:
     name: str
@@ -72,8 +76,8 @@ class Compiler:
         match self._answers[key]:
             case {"accepted": figures}:
                 return {"function": function, "compiler": toolchain.name, **figures}
-            case {"rejected": quote}:
-                raise Rejected(
+            case {"rejected": quote} as answer:
+                raise (Unfit if answer.get("unfit") else Rejected)(
                     f"{function} is rejected for {self._target} by {toolchain.name}: {quote}"
                 )
             case answer:

@@ -20,7 +20,8 @@ TIMEOUT_S = 60.0
 _SETTINGS = ("TRITON_", "MLIR_", "LLVM_", "AMDGCN_")
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
 
-# One of {"accepted": figures}, {"rejected": quote} and {"undecided": cause}.
+# One of {"accepted": figures}, {"rejected": quote} and {"undecided": cause}. A rejection
+# also has "unfit" if an autotuner would pass over it.
 Answer = dict[str, Any]
 
 
@@ -35,7 +36,7 @@ class Process:
         """It must accept a kernel that does next to nothing."""
         answer = self.ask(json.dumps({"target": target}))
         if "accepted" not in answer:
-            (cause,) = answer.values()
+            cause = answer.get("rejected") or answer["undecided"]
             self._broken = f"{self._name} is broken: {cause}"
             raise Unavailable(self._broken)
 

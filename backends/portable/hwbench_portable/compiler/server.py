@@ -5,7 +5,8 @@ goes through the toolchain's own JIT, so its signature, constants and alignments
 
 An adapter defines `build(warm_up, target)`. `warm_up(GPUTarget(...))` gives what the JIT compiled,
 and `build` returns the figures of a `Build` as a dict. An OSError or a MemoryError means that the
-toolchain failed. Any other exception rejects the kernel, and is quoted.
+toolchain failed. Any other exception rejects the kernel, and is quoted. An adapter raises what a
+device would, since an autotuner goes by the exception's class.
 """
 
 from __future__ import annotations
@@ -177,8 +178,17 @@ def _answer(build: Callable[..., Any], request: dict[str, Any]) -> dict[str, Any
             return {"accepted": build(launch.warm_up, request["target"])}
     except (OSError, MemoryError) as error:
         return {"undecided": _quote(error)}
+    except _caught_by_autotuner() as error:
+        return {"rejected": _quote(error.__cause__ or error), "unfit": True}
     except Exception as error:
         return {"rejected": _quote(error)}
+
+
+def _caught_by_autotuner() -> tuple[type[Exception], ...]:
+    """As in `Autotuner._bench`. Only triton-ascend has the last."""
+    names = ("OutOfResources", "PTXASError", "CompileTimeAssertionFailure", "MLIRCompilationError")
+    homes = [vars(import_module(f"triton.{part}.errors")) for part in ("runtime", "compiler")]
+    return tuple(home[name] for home in homes for name in names if name in home)
 
 
 def _without_torch(name: str, *_: Any) -> None:

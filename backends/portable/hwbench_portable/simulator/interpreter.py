@@ -26,7 +26,7 @@ from triton.runtime import interpreter
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
-from hwbench_portable.compiler import Rejected
+from hwbench_portable.compiler import Unfit
 from hwbench_portable.compiler.description import describe
 from hwbench_portable.simulator.monitor import Monitor
 from hwbench_portable.simulator.patching import ImportedNames, restored, wrap
@@ -272,12 +272,11 @@ def _redirect_launches(monitor: Monitor, imported: ImportedNames) -> None:
                 config.pre_hook({**tuner.nargs, **kwargs, **config.all_kwargs()})
             try:
                 return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
-            except Rejected as rejection:
-                # A device's autotuner passes over those that do not fit, and over no others.
-                if config is configs[-1] or "overflow" not in str(rejection):
+            except Unfit:
+                if config is configs[-1]:
                     raise
                 monitor.fault = fault
-                monitor.note(f"the configuration {config.kwargs} overflows, and was passed over")
+                monitor.note(f"the compiler refused {config.kwargs}, which was passed over")
 
     for kind in (JITFunction, interpreter.InterpretedFunction):
         kind.run = launch

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from triton.backends.compiler import GPUTarget
+from triton.runtime.errors import OutOfResources
 
 from hwbench_rocm.simulator.assembly import figures
 from hwbench_rocm.targets import MOST_THREADS, Target
@@ -21,7 +22,7 @@ def build(warm_up: Callable[[Any], Any], name: str) -> dict[str, int]:
     found["shared_bytes"] += compiled.metadata.shared
     # Triton finds these two only when it loads the code on a device.
     if (lds := found["shared_bytes"]) > target.lds_bytes:
-        raise ValueError(f"LDS overflow: it needs {lds} bytes, and there are {target.lds_bytes}")
+        raise OutOfResources(lds, target.lds_bytes, "shared memory")
     if (threads := compiled.metadata.num_warps * target.lanes) > MOST_THREADS:
-        raise ValueError(f"block overflow: it has {threads} threads, of at most {MOST_THREADS}")
+        raise OutOfResources(threads, MOST_THREADS, "threads")
     return found
