@@ -4,6 +4,8 @@ import os
 from importlib.metadata import distributions
 from pathlib import Path
 
+from platformdirs import user_data_path
+
 from hwbench import Unavailable
 from hwbench_portable.compiler import Toolchain
 
@@ -17,7 +19,7 @@ MARKER = "hwbench-toolchain"
 def folder() -> Path:
     if named := os.environ.get(VARIABLE):
         return Path(os.path.expanduser(named)).absolute()  # noqa: PTH111
-    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "hwbench/ascend"
+    return user_data_path("hwbench") / "ascend"
 
 
 def find() -> Toolchain:
