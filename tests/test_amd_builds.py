@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import hwbench
+from edge_parts import assert_status, edge_parts
 from hwbench.core.suites import suite_cases
 from hwbench.plugins.registry import registry
 from hwbench_rocm.simulator.code_objects import compile_for_chip
@@ -50,17 +51,25 @@ def test_the_hip_kernels_fit_and_do_not_spill(target):
         assert bool(build["matrix_instructions"]) == (program.entry == "swin_stage")
 
 
+def assert_hip_is_right(cases, target):
+    need_host_compiler()
+    for case in cases:
+        result = evaluate(case.id, "hip", bench("rocm", "sim", target))
+        assert_status(case, result, "unsupported" if case.parameters.get("grad") else "passed")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("target", SIMULATED)
 @pytest.mark.parametrize("op", HIP_OPS)
 def test_the_hip_kernels_are_right(op, target):
-    need_host_compiler()
-    # The edge suite once for each size of wave.
-    suites = ["smoke", "edge"] if target in ("gfx1201", "gfx942") else ["smoke"]
-    for case in (case for suite in suites for case in suite_cases(registry().op(op), suite)):
-        result = evaluate(case.id, "hip", bench("rocm", "sim", target))
-        expected = ["unsupported"] if case.parameters.get("grad") else ["passed"]
-        assert result.status in expected + ["skipped"] * (case["layout"] == "far"), result.reason
+    assert_hip_is_right(suite_cases(registry().op(op), "smoke"), target)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["gfx1201", "gfx942"])
+@pytest.mark.parametrize("cases", edge_parts(HIP_OPS))
+def test_the_hip_kernels_pass_the_edge_suite_with_each_size_of_wave(cases, target):
+    assert_hip_is_right(cases, target)
 
 
 @triton.jit
@@ -79,7 +88,7 @@ def test_a_users_triton_kernel_gets_its_figures_and_must_fit():
 
     small = built(32)
     assert small["matrix_instructions"] and small["registers"] and small["spills"] == 0
-    with pytest.raises(hwbench.KernelFault, match="block overflow: it has 2048 threads"):
+    with pytest.raises(hwbench.KernelFault, match="threads, Required: 2048, Hardware limit: 1024"):
         built(32, num_warps=32)
-    with pytest.raises(hwbench.KernelFault, match=r"LDS overflow: it needs \d+ bytes, .* 65536"):
+    with pytest.raises(hwbench.KernelFault, match=r"shared memory, Required: \d+, .* 65536"):
         built(256, num_warps=16)

@@ -73,3 +73,10 @@ def test_attention_over_many_tiles(causal):
     case = f"attention[batch=2,seq=1500,heads=6,head_dim=128,causal={causal},dtype=bf16,grad=true]"
     result = evaluate(case, "triton", bench("cuda"))
     assert (result.status, result.deterministic) == ("passed", True), result.reason
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_cudnn_takes_a_models_attention(grad):
+    case = f"attention[batch=1,seq=256,heads=4,kv_heads=4,head_dim=128,dtype=bf16,grad={grad}]"
+    result = evaluate(case, "cudnn", bench("cuda"))
+    assert result.status == "passed", result.reason

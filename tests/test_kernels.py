@@ -1,10 +1,12 @@
 """The built-in kernels, on whichever devices are present."""
 
+from itertools import product
+
 import pytest
 import torch
 
 import hwbench
-from hwbench.core.suites import suite_cases
+from edge_parts import assert_status, edge_parts
 from hwbench.plugins.registry import registry
 from hwbench.verify.problem import Problem
 from support import bench, case_of, evaluate
@@ -14,18 +16,18 @@ ACCELERATORS = [
 ]
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
-@pytest.mark.parametrize("op", registry().ops)
+@pytest.mark.parametrize("cases", edge_parts())
 @pytest.mark.parametrize("backend", ["cpu", *ACCELERATORS])
-def test_every_default_kernel_passes_the_edge_suite(backend, op, dtype):
-    kernels = [k for k in registry().kernels(registry().backend(backend)) if k.op == op]
-    for case in (case for case in suite_cases(registry().op(op), "edge") if case["dtype"] == dtype):
-        for kernel in (kernel for kernel in kernels if kernel.by_default):
-            result = evaluate(case.id, kernel.name, bench(backend))
-            no_backward = (kernel.name, case.parameters.get("grad")) == ("cuda", True)
-            allowed = ["unsupported"] if no_backward else ["passed", "skipped"]
-            allowed += ["unsupported"] * (kernel.name == "cudnn")
-            assert result.status in allowed, (case.id, kernel.name, result.reason)
+def test_every_default_kernel_passes_the_edge_suite(backend, cases):
+    kernels = registry().kernels(registry().backend(backend))
+    names = [k.name for k in kernels if k.op == cases[0].op and k.by_default]
+    assert "torch" in names
+    for case, name in product(cases, names):
+        no_backward = name in ("cuda", "hip") and case.parameters.get("grad")
+        expected = ["unsupported" if no_backward else "passed"]
+        # It takes only some shapes. test_cuda_transformer.py has one that it must pass.
+        expected += ["unsupported"] * (name == "cudnn")
+        assert_status(case, evaluate(case.id, name, bench(backend)), *expected)
 
 
 @pytest.mark.sim
@@ -63,9 +65,11 @@ def test_headline_sum_lstm_meets_the_bound_that_ascend_users_apply(where):
     problem = Problem(registry().op("sum_lstm"), case_of("sum_lstm"), 0, on.device)
     arguments = {**problem.arguments, **problem.values(0)}
     expected = hwbench.reference("sum_lstm", **arguments)
-    for kernel in registry().kernels(on.backend):
-        if kernel.op == "sum_lstm" and (kernel.simulated if "sim" in where else kernel.by_default):
-            with on.device.observe():
-                outputs = on.function("sum_lstm", kernel.name)(**arguments)
-            for got, wanted, rtol in zip(outputs, expected, (1e-3, 5e-3), strict=True):
-                assert ((got - wanted).abs() <= 5e-3 + rtol * wanted.abs()).all()
+    kernels = [k for k in registry().kernels(on.backend) if k.op == "sum_lstm"]
+    kernels = [k for k in kernels if (k.simulated if "sim" in where else k.by_default)]
+    assert kernels
+    for kernel in kernels:
+        with on.device.observe():
+            outputs = on.function("sum_lstm", kernel.name)(**arguments)
+        for got, wanted, rtol in zip(outputs, expected, (1e-3, 5e-3), strict=True):
+            assert ((got - wanted).abs() <= 5e-3 + rtol * wanted.abs()).all()

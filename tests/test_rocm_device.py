@@ -8,17 +8,20 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
+from torch.autograd import DeviceType
 
 from hwbench import Unavailable, UsageError
 from hwbench.core.settings import Settings
 from hwbench.plugins.opening import open_device
 from hwbench.plugins.registry import registry
-from hwbench.timing.timers import EventTimer, ProfilerTimer, timers_for
+from hwbench.timing.timers import Subject, timers_for
 from hwbench_rocm import runtime
+from npu_stand_in import Npu
 from support import write
 from toolchains import need
 
@@ -109,8 +112,33 @@ def test_a_chip_without_matrix_instructions_skips_the_hip_kernels(hip):
         hip.kernel.load(hip.device)
 
 
-def test_times_come_from_the_profiler_and_else_from_events(hip):
-    assert [type(timer) for timer in timers_for(hip.device)] == [ProfilerTimer, EventTimer]
+def test_times_come_from_the_profiler_and_else_from_events(hip, monkeypatch):
+    streams, trace = Npu(), []
+    vars(hip.device.module).update(Event=streams.Event, synchronize=streams.synchronize)
+
+    def note(name, start, length, device=DeviceType.CUDA, annotation=False):
+        facts = {"name": name, "start_ns": start, "duration_ns": length, "device_type": device}
+        facts["is_user_annotation"] = annotation
+        trace.append(SimpleNamespace(**{fact: Mock(return_value=v) for fact, v in facts.items()}))
+
+    def launch(name, length):
+        # Beside the kernel, torch's profiler lists the host's call and any range around it.
+        note(name, start := 100_000 * len(trace), length)
+        note("hipLaunchKernel", start + 1, 9_000, DeviceType.CPU)
+        note("a range", start + 1, 50_000, annotation=True)
+        streams.launch(name, length)
+
+    @contextmanager
+    def profile(use_device, **_):
+        assert use_device == "cuda"
+        yield SimpleNamespace(kineto_results=SimpleNamespace(events=lambda: trace))
+
+    monkeypatch.setattr("hwbench.core.device._profile", profile)
+    profiler, events = timers_for(hip.device)
+    profiler._marker = SimpleNamespace(bitwise_not_=lambda: launch("bitwise_not", 1_500))
+    calls = [Subject(lambda: launch("kernel", 2_001), prepare=lambda: launch("flush", 30_000))]
+    assert (profiler.name, profiler.measure(calls)) == ("profiler", [pytest.approx(2.001)])
+    assert (events.name, events.measure(calls)) == ("events", [pytest.approx(2.001)])
 
 
 def python(code, *arguments, **environment):

@@ -1,7 +1,10 @@
+from itertools import product
+
 import pytest
 import torch
 
 import hwbench
+from edge_parts import assert_status, edge_parts
 from hwbench.core.suites import suite_cases
 from hwbench.plugins.registry import registry
 from support import bench, evaluate, softmax
@@ -36,23 +39,25 @@ def users_softmax(bug=0):
     return kernel
 
 
-@pytest.mark.parametrize("part", ["a tenth", pytest.param("the rest", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("op", registry().ops)
-def test_the_portable_kernels_pass_the_edge_cases(op, part):
-    edges = enumerate(suite_cases(registry().op(op), "edge"))
-    cases = [case for at, case in edges if (at % 10 == 0) == (part == "a tenth")]
-    results = [evaluate(case.id, "triton", sim()) for case in cases]
-    assert [(r.case, r.reason) for r in results if r.status not in ("passed", "skipped")] == []
+A_TENTH = edge_parts(chosen=lambda place: place % 10 == 0, label="tenth-")
+THE_REST = edge_parts(chosen=lambda place: place % 10, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize("cases", A_TENTH + THE_REST)
+def test_the_portable_kernels_pass_the_edge_cases(cases):
+    for case in cases:
+        assert_status(case, evaluate(case.id, "triton", sim()), "passed")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "where", [("cuda", "sm_80"), ("cuda", "sm_90"), ("rocm", "gfx1201"), ("rocm", "gfx942")]
-)
-def test_the_portable_kernels_pass_with_other_chips_limits(where):
-    for op in registry().ops.values():
-        for case in suite_cases(op, "smoke")[1:]:
-            assert evaluate(case.id, "triton", sim(*where)).reason == ""
+@pytest.mark.parametrize("op", registry().ops)
+def test_the_portable_kernels_pass_with_other_chips_limits(op):
+    chips = [("cuda", "sm_80"), ("cuda", "sm_90"), ("rocm", "gfx1201"), ("rocm", "gfx942")]
+    cases = suite_cases(registry().op(op), "smoke")[1:]
+    assert cases
+    for case, chip in product(cases, chips):
+        result = evaluate(case.id, "triton", sim(*chip))
+        assert result.status == "passed", (case.id, chip, result.reason)
 
 
 def test_traffic_is_counted_exactly():
