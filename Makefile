@@ -1,27 +1,35 @@
 PYTHON ?= python3
+# Test processes.
+JOBS ?= 2
 BIN := .venv/bin
 INSTALLED := .venv/installed
+PYTEST := $(BIN)/pytest -q -n $(JOBS)
 
-.PHONY: run test test-slow lint selftest docs
+.PHONY: run run-rocm test test-slow test-all selftest lint docs
 
 run: $(INSTALLED)
 	$(BIN)/hwbench run --backend npu --mode sim
 
+run-rocm: $(INSTALLED)
+	$(BIN)/hwbench run --backend rocm --mode sim
+
 test: $(INSTALLED)
-	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not slow'
+	$(PYTEST) -m 'not slow' --dist worksteal
 
 test-slow: $(INSTALLED)
-	$(BIN)/pytest -q -n 2 --dist loadfile -m slow
+	$(PYTEST) -m slow
+
+test-all: lint
+	$(PYTEST) --all-seeds
+
+selftest: $(INSTALLED)
+	$(PYTEST) -m selftest --record-selftest
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-
-selftest: $(INSTALLED)
-	$(BIN)/python -c 'from hwbench.plugins import registry; print(*registry().ops)' \
-		| OMP_NUM_THREADS=1 xargs -P 2 -n 1 $(BIN)/hwbench selftest --seeds 20 --op
 
 docs: $(INSTALLED)
 	$(BIN)/python docs/generate.py

@@ -1,17 +1,43 @@
 import os
+import shutil
 import sys
 from functools import partial
 
 import pytest
+from filelock import FileLock
 
-from environments import ROOT, Environment, copy_of
+from environments import ROOT, Environment, copy_of, declared
 from hwbench_portable.compiler import cache_folder
-from warm_start import warm_python
+from warm_start import shell_script, warm_python
 
 # Two test processes share two cores, and threads that spin would slow both.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # A compilation takes seconds, so only the tests of the compilers ask for them.
 os.environ["HWBENCH_COMPILER_CHECKS"] = "0"
+
+# Their tests are the longest. They start first, so that all processes end on short ones.
+LONGEST_FIRST = (
+    *("test_selftest", "test_ray", "test_install", "test_docs", "test_cuda_transformer"),
+    *("test_cuda_quantised", "test_cuda", "test_simulator", "test_compile", "test_amd_builds"),
+)
+# These share something that is slow to start, so with `--dist loadgroup` one process runs them.
+SHARED_FIXTURES = ("cluster", "browser", "sm_90_build")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--record-selftest", action="store_true", help="note each op that passes twenty seeds"
+    )
+    parser.addoption("--all-seeds", action="store_true", help="twenty seeds for unchanged ops too")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    places = {name: place for place, name in enumerate(LONGEST_FIRST)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
+    for item in items:
+        for name in set(SHARED_FIXTURES).intersection(item.fixturenames):
+            item.add_marker(pytest.mark.xdist_group(name))
 
 
 @pytest.fixture
@@ -36,9 +62,9 @@ def _own_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def _warm_python():
-    with warm_python() as python:
-        yield python
+def _warm_python(_own_cache):
+    with warm_python(sys.executable, os.environ) as python:
+        yield str(python)
 
 
 @pytest.fixture(autouse=True)
@@ -51,17 +77,43 @@ def _warm_start(_warm_python, request):
 
 
 @pytest.fixture(scope="session")
-def _with_wheel(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wheel")
-    base = Environment.create(folder / "env")
-    copy_of(ROOT, folder / "source")
-    base.shell("pip wheel --no-deps ./source && rm -r source", folder)
-    base.shell('pip install pytest transformers "$(ls *.whl)[sim]"', folder)
-    return base
+def shared_folder(tmp_path_factory, worker_id):
+    """One for all the processes of this run."""
+    own = tmp_path_factory.getbasetemp()
+    return own if worker_id == "master" else own.parent
+
+
+@pytest.fixture(scope="session")
+def _with_wheel(shared_folder):
+    folder = shared_folder / "wheel"
+    with FileLock(shared_folder / "wheel.lock"):
+        if not (folder / "ready").exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            base = Environment.create(folder / "env")
+            base.borrow(*declared("sim"), "pytest", "transformers")
+            copy_of(ROOT, folder / "source")
+            base.shell("pip wheel --no-deps ./source && rm -r source", folder)
+            base.shell('pip install "$(ls *.whl)[sim]" && touch ready', folder)
+    return Environment(folder / "env")
 
 
 @pytest.fixture
 def user(_with_wheel, tmp_path_factory, tmp_path):
     """Runs shell commands in a folder that holds the examples, with the built wheel installed."""
     copy_of(ROOT / "examples", tmp_path / "examples")
-    return partial(_with_wheel.layered(tmp_path_factory.mktemp("env")).shell, cwd=tmp_path)
+    layer = _with_wheel.layered(tmp_path_factory.mktemp("layer") / "env")
+    return partial(layer.shell, cwd=tmp_path)
+
+
+@pytest.fixture(scope="session")
+def _warm_command(_with_wheel):
+    with warm_python(_with_wheel.python, _with_wheel.variables()) as python:
+        shell_script(python.with_name("hwbench"), python, _with_wheel.prefix / "bin/hwbench")
+        yield python.parent
+
+
+@pytest.fixture
+def quick_user(_with_wheel, _warm_command, tmp_path):
+    """As `user`, for commands that install nothing. The hwbench command starts as a fork."""
+    copy_of(ROOT / "examples", tmp_path / "examples")
+    return partial(_with_wheel.shell, cwd=tmp_path, first_on_path=_warm_command)

@@ -19,6 +19,8 @@ VARIABLES = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_health_check_initial_delay_ms": "1000",
     "RAY_health_check_period_ms": "1000",
+    # At its default of 15, a worker gets no time on a busy machine.
+    "RAY_worker_niceness": "0",
 }
 
 

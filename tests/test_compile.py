@@ -3,7 +3,8 @@
 import ctypes
 import os
 import re
-from importlib.metadata import PackageNotFoundError, files
+from hashlib import sha256
+from importlib.metadata import PackageNotFoundError, files, version
 from importlib.resources import files as package_files
 from itertools import product
 
@@ -20,6 +21,7 @@ from hwbench_cuda.kernels import (
     sum_lstm,
 )
 from hwbench_cuda.kernels.product_plan import Product, alignment_of, plan
+from hwbench_portable.compiler import cache_folder
 from hwbench_portable.quant_formats import FORMATS
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
@@ -81,9 +83,10 @@ def test_no_cuda_source_is_left_out():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("entry", sorted({build.entry for build in builds(90)}))
 @pytest.mark.parametrize("architecture", [80, 90])
-def test_cuda_kernels_compile_without_spills(nvrtc, architecture):
-    require_no_spills(nvrtc, builds(architecture), architecture)
+def test_cuda_kernels_compile_without_spills(nvrtc, architecture, entry):
+    require_no_spills(nvrtc, [b for b in builds(architecture) if b.entry == entry], architecture)
 
 
 @pytest.mark.slow
@@ -94,18 +97,26 @@ def test_quantised_kernels_compile_without_spills(nvrtc, architecture, format):
 
 
 def require_no_spills(nvrtc, programs, architecture):
+    assert programs
     for build in programs:
-        program, log = ctypes.c_void_p(), ctypes.create_string_buffer(1 << 20)
-        nvrtc.nvrtcCreateProgram(
-            ctypes.byref(program), build.source().encode(), b"k.cu", 0, None, None
-        )
         flags = [*build.options(), "-ftz=true", f"-arch=sm_{architecture}", "--ptxas-options=-v"]
+        log = compiler_log(nvrtc, build.source(), flags)
+        assert " 0 bytes stack frame, 0 bytes spill stores" in log, (build, log)
+
+
+def compiler_log(nvrtc, source, flags):
+    """Kept under a hash of all that went into the build."""
+    key = repr((version("nvidia-cuda-nvrtc"), source, flags)).encode()
+    kept = cache_folder("nvrtc") / f"{sha256(key).hexdigest()}.log"
+    if not kept.exists():
+        program, log = ctypes.c_void_p(), ctypes.create_string_buffer(1 << 20)
+        nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"k.cu", 0, None, None)
         encoded = (ctypes.c_char_p * len(flags))(*(flag.encode() for flag in flags))
         status = nvrtc.nvrtcCompileProgram(program, len(flags), encoded)
         nvrtc.nvrtcGetProgramLog(program, log)
         nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
-        assert status == 0, (build, log.value.decode())
-        assert b" 0 bytes stack frame, 0 bytes spill stores" in log.value, (
-            build,
-            log.value.decode(),
-        )
+        assert status == 0, (flags, log.value.decode())
+        draft = kept.with_suffix(f".{os.getpid()}")
+        draft.write_bytes(log.value)
+        draft.replace(kept)
+    return kept.read_text()

@@ -117,8 +117,9 @@ def test_a_captured_expert_layer_follows_the_counts_on_the_device():
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-@pytest.mark.parametrize("first", range(3))
+@pytest.mark.parametrize("first", range(0, len(FORMATS), 3))
 def test_compute_sanitizer_finds_nothing(tool, first, tmp_path):
+    formats = [(name, f.block_values) for name, f in FORMATS.items()][first : first + 3]
     script = write(
         tmp_path / "calls.py",
         f"""
@@ -136,7 +137,7 @@ def test_compute_sanitizer_finds_nothing(tool, first, tmp_path):
             torch.cuda.synchronize()
 
         call("quantize_q8_1[rows=3,k=96]")
-        for format, values in {[(n, f.block_values) for n, f in FORMATS.items()][first::3]}:
+        for format, values in {formats}:
             call(f"dequantize[format={{format}},rows=3,k={{3 * values}}]")
             for name in ("cuda", "cuda-per-column"):
                 shapes = (32, 2560, 8), (19, 9216 + values, 1), (1, values, 8)

@@ -28,8 +28,9 @@ WITH_COMMANDS = [p for p in sorted(DOCS.glob("*.md")) if RUNNERS.keys() & dict(b
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", WITH_COMMANDS, ids=lambda page: page.name)
-def test_every_command_succeeds(page, user, tmp_path):
-    printed = ""
+def test_every_command_succeeds(page, request, tmp_path):
+    installs = any(kind in RUNNERS and "pip " in block for kind, block in blocks(page))
+    user, printed = request.getfixturevalue("user" if installs else "quick_user"), ""
     for language, block in blocks(page):
         if name := file_named_by(block):
             write(tmp_path / name, block)
@@ -41,9 +42,9 @@ def test_every_command_succeeds(page, user, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_readme_shows_real_output(user):
+def test_the_readme_shows_real_output(quick_user):
     (command,) = (block for _, block in blocks(README) if block.startswith("hwbench run"))
-    assert dict(blocks(README))["console"] in user(command, status=1)
+    assert dict(blocks(README))["console"] in quick_user(command, status=1)
 
 
 def test_generated_pages_are_current():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from environments import ROOT, Environment, copy_of
+from environments import ROOT, Environment, copy_of, declared
 from hwbench.plugins.registry import registry
 from support import results_in
 
@@ -11,20 +11,19 @@ pytestmark = pytest.mark.slow
 MAIN_JOB = "hwbench run --backend npu --mode sim --json out.json"
 
 
-def assert_the_main_job_passed(path):
-    results = results_in(path)
-    assert {(result["kernel"], result["status"]) for result in results} == {("triton", "passed")}
-    assert {result["op"] for result in results} == set(registry().ops)
-
-
 def test_the_wheel_runs_the_main_job(user, tmp_path):
     user(MAIN_JOB)
-    assert_the_main_job_passed(tmp_path / "out.json")
+    results = results_in(tmp_path / "out.json")
+    assert {(result["kernel"], result["status"]) for result in results} == {("triton", "passed")}
+    assert {result["op"] for result in results} == set(registry().ops)
     assert "site-packages" in user("python -c 'import hwbench; print(hwbench.__file__)'")
+    assert "No module named" in user("python -c 'import hypothesis'", status=1)
 
 
 def test_a_git_url_with_no_extras_says_what_to_install(tmp_path):
-    shell = Environment.create(tmp_path / "env").shell
+    environment = Environment.create(tmp_path / "env")
+    environment.borrow(*declared(), without=["triton"])
+    shell = environment.shell
     source = copy_of(ROOT, tmp_path / "source")
     commit = "git -c user.name=test -c user.email=test@example.invalid commit -qm test"
     shell(f"git init -q && git add -A && {commit}", source)
@@ -40,8 +39,9 @@ def test_a_git_url_with_no_extras_says_what_to_install(tmp_path):
     for backend in ("rocm", "npu"):
         assert "install" in shell(f"hwbench run --backend {backend}", elsewhere, status=2)
 
-    shell(f"pip install 'hwbench-kernels[sim] @ {url}' && {MAIN_JOB}", elsewhere)
-    assert_the_main_job_passed(elsewhere / "out.json")
+    environment.borrow(*declared("sim"))
+    shell(f"pip install 'hwbench-kernels[sim] @ {url}' && {MAIN_JOB} --op softmax", elsewhere)
+    assert {result["status"] for result in results_in(elsewhere / "out.json")} == {"passed"}
 
 
 def test_the_opencl_example_is_timed_by_its_events(user, tmp_path):

@@ -1,20 +1,17 @@
-"""The references against the definitions worked by hand, and the selftest."""
+"""The references against the definitions worked by hand, and their inputs."""
 
 import hashlib
 import math
-from dataclasses import replace
 
 import pytest
 import torch
 
 import hwbench
-from hwbench.core.settings import Settings
 from hwbench.plugins.registry import registry
-from hwbench.runner.selftest import selftest
 from hwbench.verify.buffers import bits
 from hwbench.verify.inputs import generate
 from hwbench.verify.problem import Problem
-from support import bench, case_of, softmax
+from support import bench, case_of
 
 
 def test_rms_norm_softmax_and_matmul_by_hand():
@@ -65,41 +62,6 @@ def test_rope_and_cross_entropy_by_hand():
     logits = torch.tensor([[1.0, 3.0], [1.0, 1.0], [7.0, 1.0]], dtype=torch.float64).log()
     loss = hwbench.reference("cross_entropy", logits=logits, targets=torch.tensor([0, -100, 1]))
     assert loss.item() == pytest.approx(math.log(4 * 8) / 2, rel=1e-14)
-
-
-# `make selftest` makes this same check for every op, on this seed and 19 more.
-@pytest.mark.parametrize("name", ["matmul", "clip_grad_norm", "argmax", "dequantize"])
-def test_mutants_die_and_variants_live(name):
-    assert selftest(registry().op(name), Settings("cpu"), seeds=[0]).complaints == []
-
-
-def test_selftest_reports_a_survivor_and_a_false_alarm():
-    op = registry().op("softmax")
-    swapped = replace(op, mutants=op.variants[:1], variants=op.mutants[:1])
-    survivor, alarm, too_few = selftest(swapped, Settings("cpu"), seeds=[0]).complaints
-    assert survivor == "mutant rounded_once survived"
-    assert alarm.startswith("variant maximum_not_subtracted: failed on softmax[")
-    assert "4 mutants and 2 variants" in too_few
-
-
-@pytest.mark.parametrize(("later", "survives"), [("right", True), ("wrong elsewhere", False)])
-def test_a_mutant_has_to_die_on_every_seed_but_on_any_case(later, survives, monkeypatch):
-    cases = [case_of(f"softmax[rows=2,cols={cols}]") for cols in (3, 4)]
-    monkeypatch.setattr("hwbench.runner.selftest.suite_cases", lambda *_: cases)
-    wrong_at = []
-
-    def fickle(x):
-        return softmax(x) * (2 if x.shape[1] in wrong_at else 1)
-
-    def seeds():
-        wrong_at[:] = [4]
-        yield 0
-        wrong_at[:] = [] if later == "right" else [3]
-        yield 1
-
-    op = replace(registry().op("softmax"), mutants=[fickle], variants=[])
-    killed_by = selftest(op, Settings("cpu"), seeds()).killed_by
-    assert killed_by == {"fickle": None if survives else cases[1].id}
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -1,18 +1,25 @@
 """Tests the judge itself: each op's mutants must fail, and its honest variants must pass."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 from hwbench.core.case import Case
+from hwbench.core.device import Device
+from hwbench.core.errors import KernelCrash, KernelFault
 from hwbench.core.op import Op
+from hwbench.core.phases import KERNEL_OUTCOMES, Phase, phase
 from hwbench.core.settings import Settings
 from hwbench.core.suites import suite_cases
-from hwbench.results.records import Result
-from hwbench.worker.bench import Bench
+from hwbench.plugins.opening import open_device
+from hwbench.verify.problem import Problem
+from hwbench.verify.trial import Trial
 
 LEAST_MUTANTS = 4
 LEAST_VARIANTS = 2
+
+Function = Callable[..., Any]
 
 
 @dataclass
@@ -35,42 +42,83 @@ class SelfTest:
 
 def selftest(op: Op, settings: Settings, seeds: Iterable[int]) -> SelfTest:
     outcome = SelfTest(op, false_alarms=dict.fromkeys(variant.__name__ for variant in op.variants))
-    cases = suite_cases(op, "smoke") + suite_cases(op, "edge")
-    for seed in seeds:
-        bench = Bench(replace(settings, seed=seed))
-        functions: list[Callable[..., Any]] = [*op.mutants, *op.variants]
-        bench.functions.update({(op.name, function.__name__): function for function in functions})
-        alive = [mutant.__name__ for mutant in op.mutants]
-        # The case that killed a mutant on the first seed nearly always does so again.
-        likely_killers = {name: case for name, case in outcome.killed_by.items() if case}
-        never_passed = set(outcome.false_alarms)
-        for case in cases:
-            for name in list(alive):
-                if likely_killers.get(name, case.id) == case.id and _kills(bench, case, name):
-                    alive.remove(name)
-                    outcome.killed_by.setdefault(name, case.id)
-            for name in outcome.false_alarms:
-                result = bench.evaluate(case, name, timed=False)
-                _note_variant(outcome, result, seed)
-                if result.status == "passed":
-                    never_passed.discard(name)
-        for name in alive:
-            if name not in likely_killers or not any(_kills(bench, case, name) for case in cases):
-                outcome.killed_by[name] = None
-        for name in never_passed:
-            outcome.false_alarms[name] = outcome.false_alarms[name] or "it passed no case"
+    cases, (_, device) = suite_cases(op, "smoke") + suite_cases(op, "edge"), open_device(settings)
+    with phase(Phase.JUDGE):
+        for turn, seed in enumerate(seeds):
+            _try_seed(outcome, cases, seed, device, is_first=turn == 0)
     return outcome
 
 
-def _kills(bench: Bench, case: Case, mutant: str) -> bool:
-    """A mutant that crashes says nothing about the bound, so only `failed` counts."""
-    return bench.evaluate(case, mutant, timed=False).status == "failed"
+def _try_seed(
+    outcome: SelfTest, cases: Sequence[Case], seed: int, device: Device, is_first: bool
+) -> None:
+    """One problem, with its inputs and its reference, serves every mutant and variant."""
+    op = outcome.op
+    alive, never_passed = list(op.mutants), set(outcome.false_alarms)
+
+    def attack(problem: Problem, mutants: Iterable[Function]) -> None:
+        for mutant in list(mutants):
+            # A mutant that crashes says nothing about the bound.
+            if isinstance(_verified(problem, mutant), KernelFault):
+                alive.remove(mutant)
+                outcome.killed_by.setdefault(mutant.__name__, problem.case.id)
+
+    for problem in _problems(op, cases, seed, device):
+        if is_first:
+            attack(problem, (m for m in alive if _judged(problem, m, draws=[0]) is None))
+        else:
+            # The case that killed a mutant on the first seed nearly always does so again.
+            attack(problem, (m for m in alive if outcome.killed_by[m.__name__] == problem.case.id))
+        for variant in op.variants:
+            if _accepts(outcome, problem, variant, values_only=not (is_first or op.random_input)):
+                never_passed.discard(variant.__name__)
+    # What is left may need another case, or a check that looks at more than values.
+    for problem in takewhile(lambda _: alive, _problems(op, cases, seed, device)):
+        attack(problem, alive)
+    outcome.killed_by.update(dict.fromkeys(mutant.__name__ for mutant in alive))
+    for name in never_passed:
+        outcome.false_alarms[name] = outcome.false_alarms[name] or "it passed no case"
 
 
-def _note_variant(outcome: SelfTest, result: Result, seed: int) -> None:
-    if result.status == "passed":
-        outcome.largest_ratio = max(outcome.largest_ratio, result.error_ratio or 0.0)
-    elif result.status in ("failed", "crashed") and not outcome.false_alarms[result.kernel]:
-        outcome.false_alarms[result.kernel] = (
-            f"{result.status} on {result.case} with seed {seed}: {result.reason}"
-        )
+def _problems(op: Op, cases: Sequence[Case], seed: int, device: Device) -> Iterator[Problem]:
+    free = device.free_bytes()
+    problems = (Problem(op, case, seed, device) for case in cases)
+    return (problem for problem in problems if problem.bytes_needed() <= free)
+
+
+def _accepts(outcome: SelfTest, problem: Problem, variant: Function, values_only: bool) -> bool:
+    """Guard bands, poison and repeated calls show the same on each seed, and one seed has them."""
+    ratio = _judged(problem, variant, draws=[0, 1]) if values_only else None
+    verdict = _verified(problem, variant) if ratio is None else ratio
+    if isinstance(verdict, float):
+        outcome.largest_ratio = max(outcome.largest_ratio, verdict)
+    elif isinstance(verdict, KernelFault | KernelCrash):
+        status = "failed" if isinstance(verdict, KernelFault) else "crashed"
+        alarm = f"{status} on {problem.case.id} with seed {problem.seed}: {verdict}"
+        outcome.false_alarms[variant.__name__] = outcome.false_alarms[variant.__name__] or alarm
+    return isinstance(verdict, float)
+
+
+def _verified(problem: Problem, function: Function) -> float | Exception:
+    """Its largest error over the bound in all of a run's checks, or why it did not pass."""
+    try:
+        trial = Trial(problem, function)
+        trial.verify()
+    except KERNEL_OUTCOMES as outcome:
+        return outcome.with_traceback(None)
+    return trial.error_ratio
+
+
+def _judged(problem: Problem, function: Function, draws: Sequence[int]) -> float | None:
+    """The same from the outputs of one plain call a draw, or None if they did not pass."""
+    try:
+        trial = Trial(problem, function)
+        for draw in draws:
+            trial.load(draw)
+            with trial.running():
+                returned = trial.call()
+                problem.device.synchronize()
+            trial.accept(trial.outputs_of(returned))
+    except KERNEL_OUTCOMES:
+        return None
+    return trial.error_ratio

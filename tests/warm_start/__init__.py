@@ -10,7 +10,6 @@ about what hwbench imports.
 
 import socket
 import subprocess
-import sys
 from contextlib import contextmanager
 from pathlib import Path
 from shlex import join
@@ -19,23 +18,28 @@ from tempfile import TemporaryDirectory
 HERE = Path(__file__).parent
 
 
+def shell_script(path, *command):
+    """One that runs the command, with any further arguments."""
+    path.write_text(f'#!/bin/sh\nexec {join(map(str, command))} "$@"\n')
+    path.chmod(0o755)
+
+
 @contextmanager
-def warm_python():
-    """The path of an executable that behaves as `sys.executable` does."""
+def warm_python(real, variables):
+    """The path of an executable that behaves as the `real` Python does."""
     # A socket's path must be shorter than pytest's folders may be.
     with TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
-        address, python = f"{folder}/socket", Path(folder, "python")
+        address, python = f"{folder}/socket", Path(folder, "warm-python")
         listener.bind(address)
         listener.listen()
-        stand_in = [sys.executable, "-IS", str(HERE / "stand_in.py"), address]
-        python.write_text(f'#!/bin/sh\nexec {join(stand_in)} "$@"\n')
-        python.chmod(0o755)
+        shell_script(python, real, "-IS", HERE / "stand_in.py", address)
         with subprocess.Popen(
-            [sys.executable, "-P", HERE / "server.py", str(listener.fileno()), python],
+            [real, "-P", HERE / "server.py", str(listener.fileno()), python],
             pass_fds=[listener.fileno()],
+            env=variables,
             stdin=subprocess.PIPE,
             start_new_session=True,
         ):
             # So that a stand-in fails, and does not wait, if the server has died.
             listener.close()
-            yield str(python)
+            yield python

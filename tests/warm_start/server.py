@@ -20,7 +20,7 @@ from select import select
 
 LIBRARIES = ("torch", "torch._dynamo", "triton", "pydantic.main", "rich.console", "typer", "yaml")
 # Python, the loader or those libraries read such variables only as they start.
-READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "OMP_", "MKL_", "TORCH", "TRITON", "CUDA")
+READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "OMP_", "TORCH_", "TRITON_INTERPRET")
 VARIABLES = dict(os.environ)
 MOST_FILES = 64
 
@@ -105,13 +105,16 @@ def take_surroundings(folder, variables):
     import_module("numpy.random").seed()
 
 
-def run(option, what):
-    """Its exit code."""
+def run():
+    """Does as `sys.argv` says, and gives the exit code."""
     try:
-        if option == "-m":
-            runpy.run_module(what, run_name="__main__", alter_sys=True)
+        if sys.argv[0] == "-m":
+            runpy.run_module(sys.argv.pop(1), run_name="__main__", alter_sys=True)
+        elif sys.argv[0] == "-c":
+            exec(sys.argv.pop(1), {"__name__": "__main__"})
         else:
-            exec(what, {"__name__": "__main__"})
+            sys.path[0] = str(Path(sys.argv[0]).parent)
+            runpy.run_path(sys.argv[0], run_name="__main__")
     except SystemExit as ending:
         if isinstance(ending.code, int | None):
             return ending.code or 0
@@ -137,7 +140,7 @@ def serve(descriptor, stand_in):
     client = next_client(socket.socket(fileno=int(descriptor)))
     _, received, *_ = socket.recv_fds(client, 1, MOST_FILES)
     with client.makefile() as requests:
-        (option, what, *arguments), folder, variables, numbers = json.loads(requests.readline())
+        arguments, folder, variables, numbers = json.loads(requests.readline())
     if not starts_alike(folder, variables):
         client.sendall(b"0\n")
         os._exit(0)
@@ -149,8 +152,8 @@ def serve(descriptor, stand_in):
     client.close()
     take_files(received, numbers)
     take_surroundings(folder, variables)
-    sys.executable, sys.argv = stand_in, [option, *arguments]
-    end(run(option, what))
+    sys.executable, sys.argv = stand_in, arguments
+    end(run())
 
 
 serve(*sys.argv[1:])

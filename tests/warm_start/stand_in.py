@@ -10,7 +10,9 @@ import sys
 def is_hwbench(option="", what="", *_):
     if option == "-c":
         return "hwbench.worker" in what
-    return option == "-m" and what.partition(".")[0] == "hwbench"
+    if option == "-m":
+        return what.partition(".")[0] == "hwbench"
+    return option.endswith("/bin/hwbench")
 
 
 def open_files():

@@ -1,0 +1,126 @@
+"""Every op's mutants die and its honest variants live, and the self-test that says so is right."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import selftest_record
+from hwbench.core.settings import Settings
+from hwbench.plugins.registry import registry
+from hwbench.runner.selftest import selftest
+from support import case_of, softmax, write
+
+FEW_SEEDS, ALL_SEEDS = 2, 20
+
+
+@pytest.mark.slow
+@pytest.mark.selftest
+@pytest.mark.parametrize("name", registry().ops)
+def test_mutants_die_and_variants_live(name, request, shared_folder):
+    op = registry().op(name)
+    entry = selftest_record.entry_for(op)
+    has_changed = selftest_record.read().get(name) != entry
+    seeds = range(ALL_SEEDS if has_changed or request.config.option.all_seeds else FEW_SEEDS)
+    assert selftest(op, Settings("cpu"), seeds).complaints == []
+    if has_changed and request.config.option.record_selftest:
+        selftest_record.write(name, entry, lock=shared_folder / "record.lock")
+
+
+def test_a_digest_follows_the_code_and_not_its_comments_or_layout(tmp_path):
+    def digest(source):
+        return selftest_record.digest([write(tmp_path / "op.py", source)])
+
+    plain = digest("def f(x):\n    return g(x, 'a') * 2")
+    assert plain == digest('"""Op."""\ndef f(x):\n  "Why."\n  return g(\n x, "a",  # how\n) * (2)')
+    assert plain != digest("def f(x):\n    return g(x, 'a') * 3")
+    assert plain != digest("def f(x):\n    return g(x, 'b') * 2")
+
+
+def test_an_ops_digest_covers_what_it_imports_and_no_other_op():
+    def covered(op):
+        return {file.stem for file in selftest_record.op_files(registry().op(op))}
+
+    assert {"swin_stage", "softmax"} & covered("softmax") == {"softmax"}
+    assert {"sample", "_kept_set", "_frequencies"} <= covered("sample")
+    assert {"compare", "rounding", "suites"} <= {f.stem for f in selftest_record.judge_files()}
+
+
+@pytest.fixture
+def two_cases(monkeypatch):
+    cases = [case_of(f"softmax[rows=2,cols={cols}]") for cols in (3, 4)]
+    monkeypatch.setattr("hwbench.runner.selftest.suite_cases", lambda *_: cases)
+    return cases
+
+
+def tried(mutants=(), variants=(), seeds=(0,)):
+    op = replace(registry().op("softmax"), mutants=mutants, variants=variants)
+    return selftest(op, Settings("cpu"), seeds)
+
+
+def doubled(x):
+    return softmax(x) * 2
+
+
+def changes_its_input(x):
+    y = softmax(x)
+    x.zero_()
+    return y
+
+
+def crashes(x):
+    raise ValueError("no good")
+
+
+def declines(x):
+    raise NotImplementedError
+
+
+def test_it_reports_survivors_and_false_alarms(two_cases):
+    first = two_cases[0].id
+    *found, too_few = tried([softmax, crashes], [doubled, crashes, declines]).complaints
+    assert [complaint.partition(" with seed 0: ")[0] for complaint in found] == [
+        "mutant softmax survived",
+        "mutant crashes survived",
+        f"variant doubled: failed on {first}",
+        f"variant crashes: crashed on {first}",
+        "variant declines: it passed no case",
+    ]
+    assert "4 mutants and 2 variants" in too_few
+
+
+def test_right_values_save_neither_a_mutant_nor_a_variant(two_cases):
+    outcome = tried([changes_its_input], [changes_its_input], seeds=[0, 1])
+    assert outcome.killed_by == {"changes_its_input": two_cases[0].id}
+    assert "changed its input x" in outcome.false_alarms["changes_its_input"]
+
+
+@pytest.mark.parametrize("draw", [0, 1])
+def test_a_variant_is_judged_on_both_draws_of_a_later_seed(two_cases, draw):
+    seen, unlucky = [], []
+
+    def variant(x):
+        if not any(torch.equal(x, earlier) for earlier in seen):
+            seen.append(x.clone())
+        return doubled(x) if any(torch.equal(x, one) for one in unlucky) else softmax(x)
+
+    assert tried(variants=[variant], seeds=[7]).false_alarms == {"variant": None}
+    unlucky.append(seen[draw])
+    assert "with seed 7" in tried(variants=[variant], seeds=[0, 7]).false_alarms["variant"]
+
+
+@pytest.mark.parametrize(("later", "survives"), [("right", True), ("wrong elsewhere", False)])
+def test_a_mutant_has_to_die_on_every_seed_but_on_any_case(two_cases, later, survives):
+    wrong_at = []
+
+    def fickle(x):
+        return doubled(x) if x.shape[1] in wrong_at else softmax(x)
+
+    def seeds():
+        wrong_at[:] = [4]
+        yield 0
+        wrong_at[:] = [] if later == "right" else [3]
+        yield 1
+
+    killed_by = tried([fickle], seeds=seeds()).killed_by
+    assert killed_by == {"fickle": None if survives else two_cases[1].id}
