@@ -14,6 +14,7 @@ from hwbench.api.functions import (
     run,
 )
 from hwbench.api.interface import OpenBackend
+from hwbench.api.stopwatch import time, time_in_turns
 from hwbench.core.backend import Backend, Kernel
 from hwbench.core.case import Case
 from hwbench.core.device import Clocks, Device, Observation, TorchDevice
@@ -24,12 +25,12 @@ from hwbench.plugins.hookspecs import hookimpl
 from hwbench.plugins.registry import API_VERSION, require_api
 
 if TYPE_CHECKING:
-    from hwbench.results.records import Report, Result
+    from hwbench.results.records import Report, Result, Timing
 else:
 
     def __getattr__(name: str) -> Any:
         # These need pydantic, and every pytest run imports this package.
-        if name not in ("Report", "Result"):
+        if name not in ("Report", "Result", "Timing"):
             raise AttributeError(f"module 'hwbench' has no attribute {name!r}")
         from hwbench.results import records
 
@@ -53,6 +54,7 @@ __all__ = [
     "Output",
     "Report",
     "Result",
+    "Timing",
     "TorchDevice",
     "Unavailable",
     "UsageError",
@@ -67,4 +69,6 @@ __all__ = [
     "reference",
     "require_api",
     "run",
+    "time",
+    "time_in_turns",
 ]

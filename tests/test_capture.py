@@ -92,12 +92,12 @@ def test_the_failure_comes_back(tmp_path, parameters, make, draw):
 def test_a_failure_on_a_timed_call_comes_back(tmp_path):
     def tiring():
         calls = iter(range(10**6))
-        return lambda x: softmax(x) * (next(calls) < 4)
+        return lambda x: softmax(x) * (next(calls) < 8)
 
     on = untimed(test="all")
     on.timer._has_ceilings = False
     result, folder = captured(tmp_path, SMALL, tiring(), on, timed=True)
-    assert "draw: 2" in (folder / "capture.yaml").read_text()
+    assert "timed call" in result.reason
     again = replayed(folder, tiring(), on)
     assert (again.result.reason, again.result.timing) == (result.reason, None)
     assert replayed(folder, softmax).differences[0].compared == 3 * 17 * 2

@@ -71,6 +71,46 @@ def test_a_timed_result_is_complete_and_counts_a_side_stream():
     assert timing.core_mhz and timing.floor_us and timing.peak_extra_bytes
 
 
+def test_work_on_the_host_between_two_copies_is_counted():
+    timing = evaluate(
+        "softmax", lambda x: softmax(x.cpu()).cuda(), bench("cuda"), timed=True
+    ).timing
+    assert any("computes on the host" in warning for warning in timing.warnings)
+
+
+def test_a_graph_that_a_kernel_captures_holds_none_of_our_guards():
+    kernel, held = hwbench.open_backend("cuda", kernel="triton").ops.softmax, {}
+
+    def graphed(x):
+        if not held:
+            kernel(x=x)
+            held["graph"] = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(held["graph"]):
+                held["y"] = kernel(x=x)
+        held["graph"].replay()
+        return held["y"]
+
+    result = evaluate("softmax", graphed, bench("cuda"), timed=True)
+    assert result.reason == ""
+    assert len(result.timing.launches) == 1, result.timing
+
+
+def test_lines_that_persist_in_the_cache_are_released_before_a_cold_call(monkeypatch):
+    from hwbench_cuda.device import _driver
+
+    reset, answers = _driver().cuCtxResetPersistingL2Cache, []
+    monkeypatch.setattr(_driver(), "cuCtxResetPersistingL2Cache", lambda: answers.append(reset()))
+    bench("cuda").device.flush_cache()
+    assert answers == [0]
+
+
+def test_any_function_is_timed_with_its_launches():
+    x = torch.randn(64, 4096, device="cuda")
+    timing = hwbench.time(lambda x: x.softmax(-1).sum(), x)
+    assert (timing.timer, len(timing.shares) > 1) == ("profiler", True), timing
+    assert hwbench.time(torch.sum, x.cpu()).timer == "wall clock"
+
+
 def test_the_event_fallback_works(monkeypatch):
     monkeypatch.setattr(bench("cuda").device, "trace", lambda work: [])
     assert evaluate("softmax", "triton", bench("cuda"), timed=True).timing.timer == "events"

@@ -176,11 +176,21 @@ def test_a_kernel_that_works_only_when_it_sees_poison():
     assert "fresh values" in failure(SMALL, lambda x, y: y.isnan().any() and y.copy_(softmax(x)))
 
 
-@pytest.mark.parametrize("lazy", [lambda call: call > 6, lambda call: call == 9])
+@pytest.mark.parametrize(
+    "lazy", [lambda call: call > 6, lambda call: call == 8, lambda call: 8 <= call < 12]
+)
 def test_a_kernel_that_stops_working_while_timed(lazy):
     calls = itertools.count()
     reason = failure(SMALL, lambda x, y: lazy(next(calls)) or y.copy_(softmax(x)), timed=True)
     assert "timed call" in reason
+
+
+@pytest.mark.parametrize("when", [lambda n: n >= 8, lambda n: n == 8, lambda n: n == 9])
+def test_a_kernel_that_goes_wrong_while_timed(when):
+    calls = itertools.count()
+    assert "timed call" in failure(
+        SMALL, lambda x: softmax(x) * (1 + when(next(calls))), timed=True
+    )
 
 
 def test_a_race():

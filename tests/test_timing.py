@@ -4,12 +4,20 @@ import random
 from types import SimpleNamespace
 
 import pytest
+import torch
 
-from hwbench import Clocks, Device
+from hwbench import Clocks, Device, TorchDevice
 from hwbench.timing.ceilings import Ceilings
 from hwbench.timing.sampler import Sampler
 from hwbench.timing.stopping import median_interval
-from hwbench.timing.timers import EventTimer, ProfilerTimer, Subject, TimerUnavailable, WallTimer
+from hwbench.timing.timers import (
+    EventTimer,
+    ProfilerTimer,
+    Reading,
+    Subject,
+    TimerUnavailable,
+    WallTimer,
+)
 from support import bench, evaluate, softmax
 
 
@@ -19,6 +27,7 @@ class FakeDevice(Device):
     name = "fake"
     stays_warm_s = 2.0
     cache_bytes = 1 << 20
+    copy_to_host, copy_from_host = TorchDevice.copy_to_host, TorchDevice.copy_from_host
 
     def __init__(self):
         self.now_us, self.stream_ends, self.events = 0.0, {}, []
@@ -90,6 +99,36 @@ def test_overlap_counts_once_and_host_gaps_not_at_all(device):
     assert device.time(lambda: (device.launch(100), device.launch(100, "side"))).median_us == 105
     gapped = device.time(lambda: (device.launch(3), device.host_work(50), device.launch(4)))
     assert gapped.median_us == 7
+
+
+def test_what_the_host_computes_between_two_copies_counts(device):
+    def kernel(comes_back):
+        device.launch(4, name="Memcpy DtoH (Device -> Pageable)")
+        device.host_work(300)
+        device.launch(6, name="Memcpy HtoD (Pageable -> Device)" if comes_back else "kernel")
+
+    timing = device.time(lambda: kernel(comes_back=True))
+    assert timing.median_us == 311
+    assert "301.0 µs between two copies" in timing.warnings[0]
+    assert device.time(lambda: kernel(comes_back=False)).median_us == 10
+
+
+def test_a_timing_prints_as_a_line_with_each_launchs_share(device):
+    def kernel():
+        device.launch(2, name="void at::native::(anonymous namespace)::fill<4, a::b>(int, char*)")
+        device.launch(9, name="softmax_kernel")
+        device.launch(9, name="softmax_kernel")
+
+    timing = device.time(kernel)
+    assert str(timing) == (
+        "20.00 µs (20.00 to 20.00; profiler, cold cache): softmax_kernel 90%, fill 10%"
+    )
+    assert [(x.start_us, x.duration_us) for x in timing.launches] == [(0, 2), (5, 9), (14, 9)]
+
+
+def test_the_launches_of_eager_code_are_cut_short_and_keep_their_total(device):
+    timing = device.time(lambda: [device.launch(1) for _ in range(1000)])
+    assert timing.shares == pytest.approx({"800 later launches": 0.8, "kernel": 0.2})
 
 
 def test_events_are_a_labelled_fallback_that_still_sees_other_streams(device):
@@ -178,9 +217,8 @@ def test_the_wall_timer_leaves_out_preparing_and_checking(device):
         prepare=lambda: device.host_work(100),
         finish=lambda _: device.host_work(100),
     )
-    assert WallTimer(lambda: None, lambda: device.now_us / 1e6).measure([call]) == [
-        pytest.approx(7)
-    ]
+    (reading,) = WallTimer(lambda: None, lambda: device.now_us / 1e6).measure([call])
+    assert reading.microseconds == pytest.approx(7)
 
 
 def test_ceilings_are_measured_once(device, monkeypatch):
@@ -196,19 +234,77 @@ def test_ceilings_are_measured_once(device, monkeypatch):
     assert Ceilings(device.sampler()).memory_us(3_000_000, 2_000_000) == pytest.approx(6, abs=0.01)
 
 
-@pytest.mark.parametrize(("time_us", "flagged"), [(1.0, True), (10.0, False)])
-def test_a_result_that_beats_physics_is_flagged(monkeypatch, time_us, flagged):
-    def measure(calls):
-        return [time_us for _ in WallTimer(lambda: None).measure(calls)]
+def test_ceilings_from_a_busy_device_are_measured_again_once(device, monkeypatch):
+    slowness = [4]
+    monkeypatch.setattr("torch.Tensor.copy_", lambda *_: device.launch(50))
+    monkeypatch.setattr("torch.neg", lambda *_, out: device.launch(50))
+    device.name, device.free_bytes = "busy", lambda: 1 << 24
+    device.readers = lambda: [lambda vector: device.launch(slowness[0] * vector.nbytes / 1e6)]
+    ceilings = Ceilings(device.sampler())
+    assert ceilings.bytes_per_us() == pytest.approx(25e4, rel=0.1)
+    for now in (2, 1):
+        slowness[0] = now
+        ceilings.measure_again()
+        assert ceilings.bytes_per_us() == pytest.approx(5e5, rel=0.1)
+
+
+@pytest.fixture
+def timed_at(monkeypatch):
+    """On a device that moves 1,000 bytes a microsecond, and whose bfloat16 products are fastest."""
+
+    def timed(time_us, case, kernel):
+        def measure(calls):
+            return [Reading(time_us) for _ in WallTimer(lambda: None).measure(calls)]
+
+        ceilings = SimpleNamespace(
+            memory_us=lambda read, _: read / 1000,
+            bytes_per_us=lambda: 1000,
+            flop_per_us=lambda dtype: 4096 if dtype == "bfloat16" else 1024,
+            measure_again=lambda: None,
+        )
+        timer = bench().timer
+        monkeypatch.setitem(vars(timer), "_ceilings", ceilings)
+        timers = [SimpleNamespace(name="", measure=measure)]
+        monkeypatch.setitem(vars(timer.sampler), "timers", timers)
+        return evaluate(case, kernel, timed=True)
+
+    return timed
+
+
+def test_a_time_that_beats_the_memory_is_no_result(timed_at):
+    # 5000 bytes are read. The 5000 that are written may still be in the cache.
+    timing = timed_at(10.0, "softmax[rows=1,cols=2500]", softmax).timing
+    assert (timing.floor_us, timing.percent_of_floor) == (5, 50)
+    result = timed_at(1.0, "softmax[rows=1,cols=2500]", softmax)
+    assert (result.status, result.timing) == ("passed", None)
+    assert "not timed: the timer read less than the 5 µs" in result.notes[0]
+
+
+def test_a_product_may_beat_its_own_dtypes_rate_but_not_the_devices_best(timed_at):
+    case = "matmul[m=64,n=64,k=64,dtype=float32]"
+    assert timed_at(128.0, case, lambda a, b: a @ b).timing.percent_of_floor == 400
+    result = timed_at(64.0, case, lambda a, b: a @ b)
+    assert result.timing is None
+    assert "the 128 µs that this device needs for the op's matmul FLOPs" in result.notes[0]
+
+
+@pytest.mark.parametrize("cache", ["cold", "warm"])
+def test_no_timed_call_sees_values_that_the_kernel_has_seen(monkeypatch, cache):
+    seen, clock = {"x": set(), "weight": set()}, [0.0]
+
+    def remembering(x, weight, eps):
+        for name, tensor in (("x", x), ("weight", weight)):
+            key = tuple(tensor.flatten()[:8].tolist())
+            clock[0] += 0.0 if key in seen[name] else 1.0
+            seen[name].add(key)
+        return torch.nn.functional.rms_norm(x.float(), [64], weight.float(), eps).to(x.dtype)
 
     timer = bench().timer
-    ceilings = SimpleNamespace(memory_us=lambda read, _: read / 1000, bytes_per_us=lambda: 1000)
-    monkeypatch.setitem(vars(timer), "_ceilings", ceilings)
-    monkeypatch.setitem(vars(timer.sampler), "timers", [SimpleNamespace(name="", measure=measure)])
-    timing = evaluate("softmax[rows=1,cols=2500]", softmax, timed=True).timing
-    # 5000 bytes are read. The 5000 that are written may still be in the cache.
-    assert (timing.floor_us, timing.percent_of_floor) == (5, 500 / time_us)
-    assert any("ceilings" in warning for warning in timing.warnings) == flagged
+    monkeypatch.setattr(timer, "cache", cache)
+    monkeypatch.setattr(timer, "_has_ceilings", False)
+    monkeypatch.setitem(vars(timer.sampler), "timers", [WallTimer(lambda: None, lambda: clock[0])])
+    result = evaluate("rms_norm[rows=2,cols=64]", remembering, timed=True)
+    assert set(result.timing.samples_us) == {2e6}
 
 
 def test_peak_extra_memory_leaves_out_the_output():

@@ -52,6 +52,7 @@ def run(
     markdown: str | os.PathLike[str] | None = None,
     csv: str | os.PathLike[str] | None = None,
     junit: str | os.PathLike[str] | None = None,
+    trace: str | os.PathLike[str] | None = None,
     progress: Callable[[int, int, str], None] = lambda *_: None,
 ) -> Report:
     """Do what `hwbench run` does with the same options. Raises `UsageError` for bad ones.
@@ -78,7 +79,9 @@ def run(
     )
     placement = placed(settings, device, replicate, jobs, ray, accelerator_type)
     named_backend(settings)
-    files = Outputs.given(json=json, html=html, markdown=markdown, csv=csv, junit=junit)
+    files = Outputs.given(
+        json=json, html=html, markdown=markdown, csv=csv, junit=junit, trace=trace
+    )
     select = partial(Selection, op, case, suite, kernel, gguf, paired=bitwise)
     return execute(
         settings, placement, select, RunOutputs(files, resume, settings.capture), progress
@@ -139,9 +142,11 @@ def open_backend(
     mode: str | None = None,
     target: str | None = None,
     device: int | None = None,
+    kernel: str | None = None,
 ) -> OpenBackend:
-    """Open a device in this process. `.ops.NAME(...)` then calls its preferred kernel."""
-    return OpenBackend(place(name, mode, target, device))
+    """Open a device in this process. `.ops.NAME(...)` then calls its preferred kernel, or the one
+    that is named."""
+    return OpenBackend(place(name, mode, target, device), kernel)
 
 
 def conformance(

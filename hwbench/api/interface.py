@@ -24,12 +24,24 @@ class OpenBackend:
     device: str
     """The torch device on which arguments must lie."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, kernel: str | None = None) -> None:
         backend, device = open_device(settings)
         self._settings = replace(settings, backend=backend.name)
         self.name, self.mode, self.device = backend.name, settings.mode, device.torch_device
         kernels = [k for k in registry().kernels(backend) if k.simulated or not settings.simulated]
-        self.ops = Ops(device, kernels[::-1])
+        if kernel is not None and kernel not in (names := sorted({k.name for k in kernels})):
+            raise unknown(f"{backend.name} kernel", kernel, names)
+        chosen = [k for k in kernels if (k.name == kernel if kernel else k.by_default)]
+        self._device, self.ops = device, Ops(device, chosen[::-1])
+
+    def arguments(self, case: str, seed: int = 0) -> dict[str, Any]:
+        """The keywords that a kernel gets in this case, with contiguous tensors on the device."""
+        from hwbench.plan.cases import parse_case
+        from hwbench.verify.problem import Problem
+
+        parsed = parse_case(case)
+        problem = Problem(registry().op(parsed.op), parsed, seed, self._device)
+        return substituted(problem.arguments, problem.values(0))
 
 
 class Ops:
@@ -37,7 +49,7 @@ class Ops:
 
     def __init__(self, device: Device, preferred_first: list[Kernel]) -> None:
         self._device = device
-        self._kernels = [kernel for kernel in preferred_first if kernel.by_default]
+        self._kernels = preferred_first
 
     def __dir__(self) -> list[str]:
         return sorted({kernel.op for kernel in self._kernels})

@@ -18,8 +18,8 @@ from hwbench.core.settings import Tolerance
 from hwbench.core.signature import misfit
 from hwbench.plugins.registry import registry
 from hwbench.results.records import BAD_STATUSES, Result, Timing
-from hwbench.timing.sampler import Sampler
-from hwbench.timing.trials import DRAWS, checked_timings
+from hwbench.timing.checked_calls import CheckedCalls, SavedCalls, checked_timings
+from hwbench.timing.trials import TrialTimer, Untimed
 from hwbench.verify.allocations import GuardedAllocations
 from hwbench.verify.answers import Piece
 from hwbench.verify.bounds.rounding import Estimate
@@ -55,18 +55,20 @@ class Replay(Trial):
         self._latest = outputs = super().outputs_of(returned)
         return outputs
 
-    def run(self, sampler: Sampler | None, cache: str) -> Timing | None:
+    def run(self, timer: TrialTimer | None) -> Timing | Untimed | None:
         self.verify()
-        timing = self._time(sampler, cache) if sampler else None
+        timing = self._time(timer) if timer else None
         # The saved values may be those that only timing reaches.
         if not self._shown:
             self._checked_call(self.problem.manifest.draw)
         return timing
 
-    def _time(self, sampler: Sampler, cache: str) -> Timing | None:
-        manifest = self.problem.manifest
-        draws = list(dict.fromkeys([*DRAWS, manifest.draw])) if manifest.case else [0]
-        return checked_timings(sampler, [self], cache, draws)[0]
+    def _time(self, timer: TrialTimer) -> Timing | Untimed:
+        calls = CheckedCalls(self) if self.problem.manifest.case else SavedCalls(self)
+        (timing,) = checked_timings(timer.sampler, [calls], timer.cache)
+        # A dump does not say how much of each buffer a kernel has to move.
+        stated = self.problem if self.problem.manifest.case else None
+        return timer.disbelieved(stated, timing) or timing
 
     def outcome(self, result: Result) -> Outcome:
         outputs = self._shown
@@ -103,6 +105,7 @@ class CaseReplay(Replay):
     """Makes the calls that `hwbench run` made, and judges them as it did."""
 
     def accept(self, outputs: Mapping[str, Tensor]) -> None:
+        self._latest = outputs
         super().accept(outputs)
         if self.draw == self.problem.manifest.draw:
             self._keep(outputs)

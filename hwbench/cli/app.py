@@ -45,6 +45,7 @@ Html = Annotated[Path | None, Option(metavar="FILE", help="Write a page that nee
 Markdown = Annotated[Path | None, Option(metavar="FILE", help="Write Markdown for a pull request.")]
 Csv = Annotated[Path | None, Option(metavar="FILE", help="Write a row for each result.")]
 Junit = Annotated[Path | None, Option(metavar="FILE", help="Write JUnit XML for a CI server.")]
+Trace = Annotated[Path | None, Option(metavar="FILE", help="Write the timed calls for Perfetto.")]
 
 
 def _disable(names: list[str] | None) -> None:
@@ -126,6 +127,7 @@ def run(
     markdown: Markdown = None,
     csv: Csv = None,
     junit: Junit = None,
+    trace: Trace = None,
     disable_plugin: Disabled = None,
 ) -> None:
     """Check kernels against float64 references, and time those that pass."""
@@ -165,6 +167,7 @@ def run(
                 markdown=markdown,
                 csv=csv,
                 junit=junit,
+                trace=trace,
                 progress=progress,
             )
     except Interrupted as interruption:
@@ -240,6 +243,7 @@ def report(
     markdown: Markdown = None,
     csv: Csv = None,
     junit: Junit = None,
+    trace: Trace = None,
 ) -> None:
     """Turn result files into a report. With no option, print their tables."""
     from hwbench.report.outputs import Outputs
@@ -247,7 +251,7 @@ def report(
     from hwbench.report.terminal.results import show
     from hwbench.results.file import read_reports
 
-    outputs = Outputs.given(html=html, markdown=markdown, csv=csv, junit=junit)
+    outputs = Outputs.given(html=html, markdown=markdown, csv=csv, junit=junit, trace=trace)
     outputs.check(inputs=files)
     runs = read_reports(files)
     if outputs.views:

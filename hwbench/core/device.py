@@ -139,6 +139,8 @@ class TorchDevice(Device):
     """An accelerator with a torch device module, such as `torch.xpu` for the kind "xpu"."""
 
     stays_warm_s = 2.0
+    copy_to_host, copy_from_host = "Memcpy DtoH", "Memcpy HtoD"
+    """What `trace` has in the names of such copies."""
 
     def __init__(self, kind: str, index: int | None) -> None:
         import torch

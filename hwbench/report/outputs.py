@@ -21,6 +21,7 @@ _BEGINNINGS = {
     "markdown": rb"## hwbench: ",
     "csv": rb"case,op,kernel,backend,",
     "junit": rb"<\?xml[^>]*>\s*<testsuites name=.hwbench.",
+    "trace": rb'\{"creator": "hwbench"',
 }
 
 
@@ -43,7 +44,7 @@ class Outputs:
             if clash := taken.get(path.resolve()):
                 raise UsageError(f"--{name} would overwrite {path}, which {clash}")
             # As in `report --html *.json`, where the option has taken a result file's name.
-            if name != "json" and path.suffix.lower() == ".json":
+            if name not in ("json", "trace") and path.suffix.lower() == ".json":
                 raise UsageError(
                     f"--{name} needs a file of its own, and {path} is named like results"
                 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Literal
 
@@ -67,6 +68,20 @@ class Roof(Record):
     matrix_dtype: str | None = None
 
 
+class TimedLaunch(Record):
+    """A kernel or a copy on the device. Its start counts from the call's first."""
+
+    name: str
+    start_us: float
+    duration_us: float
+
+    @property
+    def short_name(self) -> str:
+        """Without a C++ function's return type, namespaces, template arguments and parameters."""
+        name = self.name.replace("(anonymous namespace)::", "").removeprefix("void ")
+        return re.split("[<(]", name)[0].rpartition("::")[2].strip() or self.name
+
+
 class Timing(Record):
     median_us: float
     interval_us: tuple[float, float]
@@ -87,6 +102,26 @@ class Timing(Record):
     peak_extra_bytes: int | None = None
     baseline_us: float | None = None
     speedup: float | None = None
+    launches: list[TimedLaunch] = []
+
+    @property
+    def shares(self) -> dict[str, float]:
+        """For each name among the launches, its part of their time. The largest is first."""
+        times: dict[str, float] = {}
+        for launch in self.launches:
+            times[launch.short_name] = times.get(launch.short_name, 0.0) + launch.duration_us
+        total = sum(times.values()) or 1.0
+        return {name: times[name] / total for name in sorted(times, key=lambda n: -times[n])}
+
+    def __str__(self) -> str:
+        low, high = self.interval_us
+        shares = ", ".join(f"{name} {share:.0%}" for name, share in self.shares.items())
+        return (
+            f"{self.median_us:,.2f} µs ({low:,.2f} to {high:,.2f}; "
+            + f"{self.timer}, {self.cache} cache)"
+            + f": {shares}" * bool(shares)
+            + "".join(f" ! {warning}" for warning in self.warnings)
+        )
 
 
 class Traffic(Record):

@@ -40,6 +40,19 @@ class Ceilings:
             self._measured = _Measured.model_validate_json(self._path.read_bytes())
         except (OSError, ValidationError):
             self._measured = _Measured()
+        self._measured_again = False
+
+    def measure_again(self) -> None:
+        """Once in a process. Each ceiling keeps the better of its two measurements."""
+        if self._measured_again:
+            return
+        old, self._measured, self._measured_again = self._measured, _Measured(), True
+        new = self._curves()
+        for before, now in ((old.read_us, new.read_us), (old.copy_us, new.copy_us)):
+            now.update({size: min(time, before.get(size, time)) for size, time in now.items()})
+        for dtype, rate in old.flop_per_us.items():
+            new.flop_per_us[dtype] = max(rate, self._measure_matrix_rate(dtype))
+        self._save()
 
     def memory_us(self, read: int, written: int) -> float:
         """The least time that this much traffic was seen to take, from a cold cache.

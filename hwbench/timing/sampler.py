@@ -9,8 +9,9 @@ from statistics import median
 
 from hwbench.core.device import Clocks, Device
 from hwbench.results.records import Timing
+from hwbench.timing.launches import launches_of
 from hwbench.timing.stopping import LEAST_SAMPLES, drift, is_tight, median_interval
-from hwbench.timing.timers import Subject, Timer, TimerUnavailable, timers_for
+from hwbench.timing.timers import Reading, Subject, Timer, TimerUnavailable, timers_for
 
 BUDGET_S = 0.5
 SETTLE_S = 0.25
@@ -44,7 +45,7 @@ class Sampler:
         warnings = []
         for timer in self.timers:
             try:
-                samples, clocks = self._sample(timer, calls, budget_s * len(calls), round_s)
+                readings, clocks = self._sample(timer, calls, budget_s * len(calls), round_s)
                 break
             except TimerUnavailable as error:
                 warnings.append(f"the {timer.name} did not work ({error}): this time is coarser")
@@ -53,7 +54,7 @@ class Sampler:
         self._last_busy = self.clock()
         return [
             _summary(own, median(host), timer.name, cache, clocks, warnings)
-            for own, host in zip(samples, host_us, strict=True)
+            for own, host in zip(readings, host_us, strict=True)
         ]
 
     def _with_cache(self, subject: Subject, cache: str) -> Subject:
@@ -98,28 +99,29 @@ class Sampler:
 
     def _sample(
         self, timer: Timer, calls: Sequence[Subject], budget_s: float, round_s: float
-    ) -> tuple[list[list[float]], list[Clocks]]:
+    ) -> tuple[list[list[Reading]], list[Clocks]]:
         deadline = self.clock() + budget_s
-        samples: list[list[float]] = [[] for _ in calls]
+        readings: list[list[Reading]] = [[] for _ in calls]
         clocks = []
         while True:
             affordable = int((deadline - self.clock()) / max(round_s, 1e-6))
-            rounds = max(5, min(max(_FIRST_BATCH, len(samples[0])), affordable))
-            times = _patiently(timer, [*calls] * rounds)
-            for turn, own in enumerate(samples):
-                own += times[turn :: len(calls)]
-            if reading := self.device.clocks():
-                clocks.append(reading)
+            rounds = max(5, min(max(_FIRST_BATCH, len(readings[0])), affordable))
+            batch = _patiently(timer, [*calls] * rounds)
+            for turn, own in enumerate(readings):
+                own += batch[turn :: len(calls)]
+            if now := self.device.clocks():
+                clocks.append(now)
+            samples = [[reading.microseconds for reading in own] for own in readings]
             count = len(samples[0])
             if self.clock() >= deadline:
-                return samples, clocks
+                return readings, clocks
             if any(map(drift, samples)):
-                samples = [own[count // 2 :] for own in samples]
+                readings = [own[count // 2 :] for own in readings]
             elif count >= _MOST_SAMPLES or (count >= LEAST_SAMPLES and all(map(is_tight, samples))):
-                return samples, clocks
+                return readings, clocks
 
 
-def _patiently(timer: Timer, calls: Sequence[Subject]) -> list[float]:
+def _patiently(timer: Timer, calls: Sequence[Subject]) -> list[Reading]:
     """A profiler now and then drops a record, which is no reason to give it up."""
     for _ in range(_TIMER_TRIES - 1):
         try:
@@ -130,13 +132,15 @@ def _patiently(timer: Timer, calls: Sequence[Subject]) -> list[float]:
 
 
 def _summary(
-    samples: list[float],
+    readings: Sequence[Reading],
     host_us: float,
     timer: str,
     cache: str,
     clocks: Sequence[Clocks],
     warnings: Sequence[str],
 ) -> Timing:
+    samples = [reading.microseconds for reading in readings]
+    typical = sorted(readings, key=lambda reading: reading.microseconds)[len(readings) // 2]
     timing = Timing(
         median_us=median(samples),
         interval_us=median_interval(samples),
@@ -145,7 +149,12 @@ def _summary(
         timer=timer,
         cache=cache,
         warnings=list(warnings),
+        launches=launches_of(typical.events),
     )
+    if typical.detour_us:
+        timing.warnings.append(
+            f"it computes on the host: {typical.detour_us:,.1f} µs between two copies are counted"
+        )
     low, high = timing.interval_us
     if change := drift(samples):
         timing.warnings.append(f"not steady: the time moved by {change:+.0%} while it was sampled")

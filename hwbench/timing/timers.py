@@ -15,6 +15,8 @@ from hwbench.core.device import Device, TorchDevice
 from hwbench.core.external import ExternalDevice
 
 _SYNCHRONIZE_US = 50.0
+# The name of a kernel or a copy, and its start and end in nanoseconds.
+Event = tuple[str, int, int]
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,16 @@ class Subject:
     """Entered around `run` and the wait for its work, before the clock starts."""
 
 
+@dataclass(frozen=True)
+class Reading:
+    """What a timer saw of one call."""
+
+    microseconds: float
+    events: Sequence[Event] = ()
+    detour_us: float = 0.0
+    """The part in which the device waited for data that the host was working on."""
+
+
 class TimerUnavailable(Exception):
     """This timer does not work here, so the next one is tried."""
 
@@ -36,8 +48,8 @@ class Timer(Protocol):
     @property
     def name(self) -> str: ...
 
-    def measure(self, calls: Sequence[Subject]) -> list[float]:
-        """Make the calls in order, and give the microseconds that each took."""
+    def measure(self, calls: Sequence[Subject]) -> list[Reading]:
+        """Make the calls in order."""
 
 
 def timers_for(device: Device) -> list[Timer]:
@@ -57,7 +69,7 @@ class WallTimer:
     ) -> None:
         self.synchronize, self.clock = synchronize, clock
 
-    def measure(self, calls: Sequence[Subject]) -> list[float]:
+    def measure(self, calls: Sequence[Subject]) -> list[Reading]:
         return _by_difference(calls, self.synchronize, lambda: self.clock() * 1e6)
 
 
@@ -67,7 +79,7 @@ class DeviceClockTimer:
     def __init__(self, device: ExternalDevice) -> None:
         self.device, self.name, self._total_us = device, str(device.clock_name), 0.0
 
-    def measure(self, calls: Sequence[Subject]) -> list[float]:
+    def measure(self, calls: Sequence[Subject]) -> list[Reading]:
         return _by_difference(calls, self.device.synchronize, self._read)
 
     def _read(self) -> float:
@@ -77,7 +89,7 @@ class DeviceClockTimer:
 
 def _by_difference(
     calls: Sequence[Subject], synchronize: Callable[[], None], now_us: Callable[[], float]
-) -> list[float]:
+) -> list[Reading]:
     times = []
     for call in calls:
         call.prepare()
@@ -86,7 +98,7 @@ def _by_difference(
             start = now_us()
             returned = call.run()
             synchronize()
-            times.append(now_us() - start)
+            times.append(Reading(now_us() - start))
         call.finish(returned)
         del returned
     return times
@@ -105,7 +117,7 @@ class ProfilerTimer:
         self.device = device
         self._marker = torch.zeros(1, dtype=torch.int16, device=device.torch_device)
 
-    def measure(self, calls: Sequence[Subject]) -> list[float]:
+    def measure(self, calls: Sequence[Subject]) -> list[Reading]:
         raised: list[BaseException] = []
 
         def work() -> None:
@@ -128,9 +140,19 @@ class ProfilerTimer:
         if len(marks) != 2 * len(calls):
             raise TimerUnavailable(f"the trace holds {len(marks)} of {2 * len(calls)} markers")
         return [
-            busy_ns(event[1:] for event in events[opening + 1 : closing]) / 1000
+            self._reading(events[opening + 1 : closing])
             for opening, closing in zip(marks[::2], marks[1::2], strict=True)
         ]
+
+    def _reading(self, events: Sequence[Event]) -> Reading:
+        spans = [event[1:] for event in events]
+        busy = with_detour = busy_ns(spans)
+        # What the host computes between a copy from the device and one back is the kernel's work.
+        left = [start for name, start, _ in events if self.device.copy_to_host in name]
+        back = [end for name, _, end in events if self.device.copy_from_host in name]
+        if left and back and min(left) < max(back):
+            with_detour = busy_ns(sorted([*spans, (min(left), max(back))]))
+        return Reading(with_detour / 1000, events, (with_detour - busy) / 1000)
 
     def _marked_calls(self, calls: Sequence[Subject]) -> None:
         mark, synchronize = self._marker.bitwise_not_, self.device.synchronize
@@ -166,7 +188,7 @@ class EventTimer:
     def __init__(self, device: TorchDevice) -> None:
         self.device = device
 
-    def measure(self, calls: Sequence[Subject]) -> list[float]:
+    def measure(self, calls: Sequence[Subject]) -> list[Reading]:
         start, stream_done, all_done = (
             self.device.module.Event(enable_timing=True) for _ in range(3)
         )
@@ -186,7 +208,7 @@ class EventTimer:
             )
             # A gap longer than a synchronisation takes means that another stream was still busy.
             escaped = every_stream - this_stream > _SYNCHRONIZE_US
-            times.append(every_stream if escaped else this_stream)
+            times.append(Reading(every_stream if escaped else this_stream))
             call.finish(returned)
             del returned
         return times

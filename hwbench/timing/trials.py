@@ -1,25 +1,28 @@
-"""Times kernels that have passed, checks every timed call, and sets the time against its floor."""
+"""Times kernels that have passed, and sets each time against its floor."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import cycle
 
 from hwbench.core.device import Device
-from hwbench.core.errors import KernelFault
 from hwbench.core.external import ExternalDevice
 from hwbench.results.records import Roof, Timing
 from hwbench.timing.ceilings import Ceilings
+from hwbench.timing.checked_calls import CheckedCalls, checked_timings
 from hwbench.timing.sampler import Sampler
-from hwbench.timing.timers import Subject
 from hwbench.verify.problem import Problem
 from hwbench.verify.tensors import size_in_bytes
-from hwbench.verify.trial import Trial, in_context
+from hwbench.verify.trial import Trial
 
 # Ceilings are measured, not proved, so a good kernel may pass one by a little.
 _IMPOSSIBLE = 0.75
-# Each call has other values than the last, so an answer left from that one is wrong.
-DRAWS = (2, 1)
+# A kernel may build its product from those of another dtype, as 3×TF32 does.
+_OTHER_MATRIX_DTYPES = ("bfloat16", "float32")
+
+
+@dataclass(frozen=True)
+class Untimed:
+    reason: str
 
 
 def least_traffic(problem: Problem) -> tuple[int, int]:
@@ -29,29 +32,6 @@ def least_traffic(problem: Problem) -> tuple[int, int]:
         for spec in problem.inputs.values()
     )
     return size_in_bytes(read), size_in_bytes(problem.judged.values())
-
-
-def checked_timings(
-    sampler: Sampler, trials: Sequence[Trial], cache: str, draws: Sequence[int] = DRAWS
-) -> list[Timing | None]:
-    """None stands for a kernel that gave the device no work."""
-    try:
-        timings = sampler.measure([_subject(trial, cycle(draws)) for trial in trials], cache)
-        for trial in trials:
-            trial.check_memory()
-    except KernelFault as fault:
-        raise in_context(fault, "right when checked, wrong on a timed call") from None
-    return [timing if timing.median_us > 0 else None for timing in timings]
-
-
-def _subject(trial: Trial, draws: Iterator[int]) -> Subject:
-    """Loading restores what a call changes in place, and every timed call is checked."""
-    return Subject(
-        prepare=lambda: trial.load(next(draws)),
-        run=trial.call,
-        running=trial.running,
-        finish=lambda returned: trial.accept(trial.outputs_of(returned)),
-    )
 
 
 class TrialTimer:
@@ -70,13 +50,44 @@ class TrialTimer:
             self._ceilings.bytes_per_us()
             self._matrix_us(problem)
 
-    def time(self, trials: Sequence[Trial]) -> list[Timing | None]:
+    def time(self, trials: Sequence[Trial]) -> list[Timing | Untimed]:
         self.measure_ceilings(trials[0].problem)
-        timings = checked_timings(self.sampler, trials, self.cache)
+        timings = checked_timings(self.sampler, list(map(CheckedCalls, trials)), self.cache)
         return [
-            timing and self._rated(trial, timing)
+            self.disbelieved(trial.problem, timing) or self._rated(trial, timing)
             for trial, timing in zip(trials, timings, strict=True)
         ]
+
+    def disbelieved(self, problem: Problem | None, timing: Timing) -> Untimed | None:
+        if timing.median_us <= 0:
+            return Untimed("it started no work on the device")
+        if not (problem and self._has_ceilings and self._beaten_limit(problem, timing.median_us)):
+            return None
+        # They may be from a time when the device was busy.
+        self._ceilings.measure_again()
+        if limit := self._beaten_limit(problem, timing.median_us):
+            return Untimed(
+                f"the timer read less than {limit}. Either it missed some of the work, "
+                "or the op needs less than it states"
+            )
+        return None
+
+    def _beaten_limit(self, problem: Problem, time_us: float) -> str | None:
+        memory_us = self._through_memory(problem) / self._ceilings.bytes_per_us()
+        if time_us < _IMPOSSIBLE * memory_us:
+            return f"the {memory_us:.3g} µs that this device needs to move the op's bytes"
+        if time_us < _IMPOSSIBLE * (matrix_us := self._matrix_us(problem)):
+            best_rate = max(map(self._ceilings.flop_per_us, _OTHER_MATRIX_DTYPES))
+            matrix_us = min(matrix_us, problem.op.flops(problem.case) / best_rate)
+            if time_us < _IMPOSSIBLE * matrix_us:
+                return f"the {matrix_us:.3g} µs that this device needs for the op's matmul FLOPs"
+        return None
+
+    def _through_memory(self, problem: Problem) -> int:
+        """Writes that fit the cache may still be there when the kernel ends; so may warm reads."""
+        read, written = least_traffic(problem)
+        cached = min(self.device.cache_bytes, written + (read if self.cache == "warm" else 0))
+        return read + written - cached
 
     def _rated(self, trial: Trial, timing: Timing) -> Timing:
         problem, time_us = trial.problem, timing.median_us
@@ -85,7 +96,8 @@ class TrialTimer:
         timing.tflop_per_s = problem.op.flops(problem.case) / time_us / 1e6
         if self._has_ceilings:
             self._set_floor(problem, timing)
-        trial.load(1)
+        # On values that it has not seen, as in a timed call.
+        trial.load(trial.draw + 1)
 
         def call() -> None:
             with trial.running():
@@ -97,24 +109,16 @@ class TrialTimer:
         return timing
 
     def _set_floor(self, problem: Problem, timing: Timing) -> None:
-        (read, written), time_us = least_traffic(problem), timing.median_us
-        # Writes that fit the cache may still be there when the kernel ends; so may warm reads.
-        cached = min(self.device.cache_bytes, written + (read if self.cache == "warm" else 0))
-        through_memory = read + written - cached
-        traffic = (read, written) if self.cache == "cold" else (through_memory, 0)
+        cold = self.cache == "cold"
+        traffic = least_traffic(problem) if cold else (self._through_memory(problem), 0)
         memory_us, matrix_us = self._ceilings.memory_us(*traffic), self._matrix_us(problem)
         timing.floor_us = max(memory_us, matrix_us)
-        timing.percent_of_floor = 100 * timing.floor_us / time_us
+        timing.percent_of_floor = 100 * timing.floor_us / timing.median_us
         timing.limited_by = "matrix" if matrix_us > memory_us else "memory"
         timing.roof = Roof(gb_per_s=self._ceilings.bytes_per_us() / 1e3)
         if problem.op.matrix_dtype:
             dtype = timing.roof.matrix_dtype = problem.op.matrix_dtype(problem.case)
             timing.roof.tflop_per_s = self._ceilings.flop_per_us(dtype) / 1e6
-        possible_us = max(through_memory / self._ceilings.bytes_per_us(), matrix_us)
-        if time_us < _IMPOSSIBLE * possible_us:
-            timing.warnings.append(
-                f"faster than this device's ceilings allow: they need {possible_us:.3g} µs"
-            )
 
     def _matrix_us(self, problem: Problem) -> float:
         op, case = problem.op, problem.case

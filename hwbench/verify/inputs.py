@@ -1,12 +1,12 @@
 """Input values, as a function of a key and an element's index alone.
 
 Integer hashing and exactly rounded arithmetic give the same bits on every device and in every torch
-release, which torch's own generators do not.
+release, which torch's own generators do not. Those are many times faster, so timed calls use them.
 """
 
 import hashlib
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from itertools import count
 
 import torch
@@ -16,6 +16,8 @@ from hwbench.core.dtypes import torch_dtype
 from hwbench.core.op import Input
 
 _CHUNK = 1 << 20
+_ACCELERATOR_CHUNK = 1 << 24
+_MOST_DEVIATIONS = 4
 _TABLE_BITS = 14
 _FRACTION_BITS = 24
 # Odd multipliers of the SplitMix64 generator, as signed 64-bit numbers.
@@ -24,19 +26,23 @@ _GAMMA, _FIRST_MIX, _SECOND_MIX = (
 )
 
 
-def generate(spec: Input, key: str, device: str) -> Tensor:
+def generate(spec: Input, key: str, device: str, portable: bool = True) -> Tensor:
     if spec.made_by:
         turns = count()
-        made = spec.made_by(lambda part: generate(part, f"{key}/{next(turns)}", device))
+        made = spec.made_by(lambda part: generate(part, f"{key}/{next(turns)}", device, portable))
         return made.to(device, torch_dtype(spec.dtype)).reshape(spec.shape)
     start = int.from_bytes(hashlib.sha256(key.encode()).digest()[:7])
     shaped = spec.values if callable(spec.values) else _pattern(spec.values, spec.numel, start)
     flat = torch.empty(spec.numel, dtype=torch_dtype(spec.dtype), device=device)
-    for first in range(0, spec.numel, _CHUNK):
-        index = torch.arange(first, min(first + _CHUNK, spec.numel), device=device)
-        values = shaped(_normal(index + start), index)
+    normal: Callable[[Tensor], Tensor] = partial(_hashed_normal, start)
+    if not portable:
+        normal = partial(_native_normal, torch.Generator(device).manual_seed(start))
+    chunk = _CHUNK if flat.is_cpu else _ACCELERATOR_CHUNK
+    for first in range(0, spec.numel, chunk):
+        index = torch.arange(first, min(first + chunk, spec.numel), device=device)
+        values = shaped(normal(index), index)
         # Devices disagree on whether float64 narrows to a half type in one rounding or two.
-        flat[first : first + _CHUNK] = values.float() if flat.is_floating_point() else values
+        flat[first : first + chunk] = values.float() if flat.is_floating_point() else values
     return flat.view(spec.shape)
 
 
@@ -56,14 +62,19 @@ def _pattern(name: str, size: int, start: int) -> Callable[[Tensor, Tensor], Ten
     return patterns[name]
 
 
-def _normal(counter: Tensor) -> Tensor:
-    bits = counter * _GAMMA
+def _native_normal(generator: torch.Generator, index: Tensor) -> Tensor:
+    drawn = torch.randn(len(index), generator=generator, dtype=torch.float32, device=index.device)
+    return drawn.clamp_(-_MOST_DEVIATIONS, _MOST_DEVIATIONS).double()
+
+
+def _hashed_normal(start: int, index: Tensor) -> Tensor:
+    bits = (index + start) * _GAMMA
     for shift, multiplier in ((30, _FIRST_MIX), (27, _SECOND_MIX)):
         bits ^= (bits >> shift) & ((1 << (64 - shift)) - 1)
         bits *= multiplier
     cell = (bits >> (64 - _TABLE_BITS)) & ((1 << _TABLE_BITS) - 1)
     fraction = (bits >> (64 - _TABLE_BITS - _FRACTION_BITS)) & ((1 << _FRACTION_BITS) - 1)
-    edges, slopes = _quantiles(counter.device)
+    edges, slopes = _quantiles(index.device)
     return slopes[cell].mul_(fraction).add_(edges[cell])
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,11 +17,17 @@ from hwbench.verify.answers import Answers, Piece
 from hwbench.verify.inputs import generate
 from hwbench.verify.tensors import CaseTensors, size_in_bytes
 
-# A kernel sees three draws of input values: 0 and 1 while it is checked, 1 and 2 while it is timed.
+FIRST_TIMED_DRAW = 2
+"""A kernel is checked on draws 0 and 1 of the input values. Each timed call has its own."""
 _COPIES_HELD = 3
 _KEPT_ELEMENTS = 1 << 21
 # An accelerator also keeps answers that take under 1% of its free memory, at 24 bytes an element.
 _FREE_BYTES_PER_KEPT_ELEMENT = 2400
+
+
+def forget_timed_draws(by_draw: dict[int, Any]) -> None:
+    for draw in [draw for draw in by_draw if draw >= FIRST_TIMED_DRAW]:
+        del by_draw[draw]
 
 
 class Problem(CaseTensors):
@@ -44,29 +51,34 @@ class Problem(CaseTensors):
         if draw and self._is_large:
             self._values.pop(0, None)
         if draw not in self._values:
+            for held in (self._values, self._expected):
+                forget_timed_draws(held)
             key, device = f"{self.case.id}/{self.seed}/{draw}", self.device
             values = self._from_file(draw) if self.op.from_gguf and self.case["gguf"] else {}
             for name, spec in self.inputs.items():
                 if name not in values:
+                    portable = draw < FIRST_TIMED_DRAW
                     with op_code(Phase.INPUTS, f"{self.op.name}'s input maker"):
-                        made = generate(spec, f"{key}/{name}", device.reference_device)
+                        made = generate(spec, f"{key}/{name}", device.reference_device, portable)
                     values[name] = made.to(device.torch_device)
             self._values[draw] = values
         return self._values[draw]
 
     def _from_file(self, draw: int) -> dict[str, Tensor]:
+        # Each draw moves the rows on by one, so that an answer left from the last call is wrong.
+        return {next(iter(self.inputs)): self._stored_matrix.roll(draw, 0)}
+
+    @cached_property
+    def _stored_matrix(self) -> Tensor:
         from hwbench.plan.gguf_cases import stored_tensor
 
-        name, spec = next(iter(self.inputs.items()))
+        spec = next(iter(self.inputs.values()))
         try:
             data = stored_tensor(self.case.parameters).read(spec.numel)
         except UsageError as error:
             # It has changed since the run was planned, or this is another machine.
             raise Unavailable(str(error)) from None
-        # Each draw moves the rows on by one, so that an answer left from the last call is wrong.
-        return {
-            name: torch.from_numpy(data).view(spec.shape).roll(draw, 0).to(self.device.torch_device)
-        }
+        return torch.from_numpy(data).view(spec.shape).to(self.device.torch_device)
 
     def expected(self, draw: int, got: Mapping[str, Tensor] | None = None) -> Iterable[Piece]:
         """Small answers are kept for the next kernel. Large ones never exist whole.

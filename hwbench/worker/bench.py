@@ -26,7 +26,7 @@ from hwbench.verify.problem import Problem
 from hwbench.verify.shrink import shrink
 from hwbench.verify.trial import Trial
 from hwbench.worker.loading import UserKernel, UserKernels
-from hwbench.worker.outcomes import note_observed, recorded
+from hwbench.worker.outcomes import note_observed, note_timing, recorded
 
 
 class Bench:
@@ -218,6 +218,4 @@ class Bench:
             self.last_draws.update({r.kernel: t.draw for t, r in zip(trials, results, strict=True)})
         for trial, result, timing in zip(trials, results, timings, strict=True):
             result.error_ratio, result.deterministic = trial.error_ratio, trial.deterministic
-            result.timing = timing
-            if timing is None:
-                result.notes.append("not timed: it started no work on the device")
+            note_timing(timing, result)

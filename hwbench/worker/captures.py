@@ -16,7 +16,7 @@ from hwbench.core.settings import Tolerance
 from hwbench.results.records import Result
 from hwbench.verify.allocations import warm_up_dispatch
 from hwbench.worker.bench import Bench
-from hwbench.worker.outcomes import note_observed, record_failure
+from hwbench.worker.outcomes import note_observed, note_timing, record_failure
 
 
 def capture(
@@ -49,9 +49,8 @@ def run_replay(bench: Bench, replay: Replay, kernel: str) -> Outcome:
     result = bench.blank(replay.problem.case, kernel, settings.tolerance)
     try:
         with phase(Phase.JUDGE):
-            result.timing = replay.run(
-                bench.timer.sampler if settings.timed else None, settings.cache
-            )
+            if timing := replay.run(bench.timer if settings.timed else None):
+                note_timing(timing, result)
         result.error_ratio, result.deterministic = replay.error_ratio, replay.deterministic
     except KERNEL_OUTCOMES as outcome:
         # Arguments that do not fit an entry point are the manifest's fault.

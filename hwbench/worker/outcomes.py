@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from hwbench.core.errors import Declined, KernelCrash, Unavailable
 from hwbench.core.phases import KERNEL_OUTCOMES, frames_outside_host
 from hwbench.core.text import storable
-from hwbench.results.records import NOT_COMPILER_CHECKED, Build, Diagnosis, Result
+from hwbench.results.records import NOT_COMPILER_CHECKED, Build, Diagnosis, Result, Timing
+from hwbench.timing.trials import Untimed
 from hwbench.verify.compare import Mismatch
 from hwbench.verify.trial import Trial
 
@@ -37,6 +38,13 @@ def record_failure(result: Result, outcome: Exception) -> None:
         )
     else:
         result.status, result.diagnosis = "failed", Diagnosis()
+
+
+def note_timing(timing: Timing | Untimed, result: Result) -> None:
+    if isinstance(timing, Untimed):
+        result.notes.append(f"not timed: {timing.reason}")
+    else:
+        result.timing = timing
 
 
 def note_observed(trial: Trial, result: Result) -> None:

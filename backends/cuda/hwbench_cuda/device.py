@@ -1,7 +1,9 @@
 """An NVIDIA device, with its clocks read through NVML where that is installed."""
 
+import ctypes
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -17,6 +19,11 @@ _THROTTLES = {
     0x40: "temperature",
     0x80: "power brake",
 }
+
+
+@cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
 
 
 class CudaDevice(TritonDevice):
@@ -35,6 +42,13 @@ class CudaDevice(TritonDevice):
             # By UUID, because NVML's numbering ignores CUDA_VISIBLE_DEVICES.
             self._nvml_handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{self.properties.uuid}")
         self.details = {**self.details, **details}
+
+    def flush_cache(self) -> None:
+        # No amount of reading evicts lines that a kernel has marked as persisting. The reset is not
+        # in stream order, and it fails only where there are no such lines, as under MIG.
+        self.synchronize()
+        _driver().cuCtxResetPersistingL2Cache()
+        super().flush_cache()
 
     def load_source(self, path: Path, entry: str) -> Callable[..., None]:
         if path.suffix != ".cu":
