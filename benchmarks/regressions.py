@@ -7,6 +7,8 @@ after an edit that gives it 10% more work. Runs that FOLDER already holds are no
 """
 
 import argparse
+import re
+import subprocess
 import sys
 from collections import Counter
 from contextlib import chdir
@@ -15,9 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import hwbench
-from hwbench.cli.app import DEFAULT_THRESHOLD_PERCENT
-from hwbench.compare.outcome import Comparison
-from hwbench.compare.sides import match_files
+from turns import print_header, print_row
 
 # It computes the same softmax again and again, so the work grows exactly with the count.
 KERNEL = """\
@@ -28,6 +28,7 @@ def softmax(x):
 """
 SLOWED, UNTOUCHED = (1024, 4096, 16384), (512, 768, 1536, 2048, 3072, 6144, 8192)
 VERDICTS = ("slower", "faster", "inconclusive", "same")
+THRESHOLD = 1.05
 
 
 def run_once(file: Path, **options: Any) -> Path:
@@ -37,11 +38,25 @@ def run_once(file: Path, **options: Any) -> Path:
     return file
 
 
-def compared(old: Path, new: Path) -> Comparison:
-    return Comparison(match_files([old, new], (), ()), DEFAULT_THRESHOLD_PERCENT)
+def verdicts(old: Path, new: Path) -> Counter[str]:
+    """From the last line of `hwbench compare`."""
+    command = [sys.executable, "-m", "hwbench", "compare", str(old), str(new)]
+    summary = subprocess.run(command, capture_output=True, text=True).stdout.splitlines()[-1]
+    found = re.findall(rf"(\d+) ({'|'.join(VERDICTS)})", summary)
+    assert found, summary
+    return Counter({verdict: int(count) for count, verdict in found})
 
 
-def planted(folder: Path, backend: str | None, elements: int) -> Comparison:
+def past_a_bare_threshold(old: Path, new: Path) -> int:
+    reports = (hwbench.Report.model_validate_json(file.read_bytes()) for file in (old, new))
+    before, after = (
+        {(r.case, r.kernel): r.timing.median_us for r in report.results if r.timing}
+        for report in reports
+    )
+    return sum(after[key] > THRESHOLD * before[key] for key in before.keys() & after.keys())
+
+
+def planted(folder: Path, backend: str | None, elements: int) -> Counter[str]:
     cases = [f"softmax[rows={max(1, elements // n)},cols={n}]" for n in SLOWED + UNTOUCHED]
     files = []
     with chdir(folder):
@@ -49,13 +64,7 @@ def planted(folder: Path, backend: str | None, elements: int) -> Comparison:
             Path("planted.py").write_text(KERNEL.format(edited=passes, slowed=SLOWED))
             file = folder / f"planted-{name}.json"
             files.append(run_once(file, backend=backend, kernel="planted.py:softmax", case=cases))
-    return compared(*files)
-
-
-def print_row(name: str, verdicts: list[str], target: str, met: bool) -> None:
-    counts = Counter(verdicts)
-    cells = " | ".join(str(counts[verdict]) for verdict in VERDICTS)
-    print(f"| {name} | {cells} | {target}: {'met' if met else 'MISSED'} |")
+    return verdicts(*files)
 
 
 def main() -> None:
@@ -74,24 +83,16 @@ def main() -> None:
         run_once(folder / f"repeat-{count + 1}.json", backend=given.backend, suite=given.suite)
         for count in range(given.repeats)
     ]
-    repeats = [compared(old, new) for old, new in permutations(files, 2)]
+    pairs = list(permutations(files, 2))
+    repeats = sum((verdicts(*pair) for pair in pairs), Counter[str]())
 
-    print(f"{edit.matching.new.report.environment.device}\n")
-    print(f"| Comparison | {' | '.join(VERDICTS)} | Target |\n{'|---' * 6}|")
-    unchanged = [timed for repeat in repeats for timed in repeat.timed]
-    print_row(
-        f"{given.repeats} repeats of `{given.suite}`, all {len(repeats)} ordered pairs",
-        [timed.change.verdict for timed in unchanged],
-        "no regression",
-        bool(unchanged) and not any(repeat.exit_status for repeat in repeats),
-    )
-    slowed = [t for t in edit.timed if any(f"cols={n}," in t.new.case for n in SLOWED)]
-    found: list[str] = [timed.change.verdict for timed in slowed]
-    moves = ", ".join(f"{timed.change.ratio - 1:+.1%}" for timed in slowed)
-    print_row(f"10% more work ({moves})", found, "all slower", found == ["slower"] * len(SLOWED))
-    others: list[str] = [timed.change.verdict for timed in edit.timed if timed not in slowed]
-    print_row("Untouched cases beside them", others, "none slower", "slower" not in others)
-    past = sum(timed.change.ratio > 1 + DEFAULT_THRESHOLD_PERCENT / 100 for timed in unchanged)
+    print_header("Comparison", *VERDICTS)
+    for title, counts in (
+        (f"{given.repeats} repeats of `{given.suite}`, in all {len(pairs)} ordered pairs", repeats),
+        (f"{len(SLOWED)} cases given 10% more work, beside {len(UNTOUCHED)} untouched", edit),
+    ):
+        print_row(title, *(counts[verdict] for verdict in VERDICTS))
+    past = sum(past_a_bare_threshold(*pair) for pair in pairs)
     print(
         f"\nA bare threshold on the medians would have called {past} of the repeats' times slower."
     )

@@ -1,11 +1,11 @@
-"""What a case costs beyond its kernel, and how a run grows: `python benchmarks/scale.py`.
+"""What a tiny case costs, and how a run grows: `python benchmarks/scale.py`.
 
 It times the whole command, with `--test precision --json`, on tiny cpu cases. A case's cost is
 the slope between two runs, so that starting up is left out. Nothing else is: it includes the
-inputs, the float64 references and their bounds, the checks, the table and the result file.
+kernel, the inputs, the float64 references and their bounds, the checks and the result file.
 
-Targets are held against the CPU time of the command and its worker, which take turns. Unlike the
-elapsed time beside it, that leaves out waiting for other programs.
+The CPU time is that of the command and its worker, which take turns. Unlike the elapsed time beside
+it, it leaves out waiting for other programs.
 """
 
 import os
@@ -14,23 +14,14 @@ import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import wraps
 from pathlib import Path
-from statistics import fmean
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import psutil
-import torch
 
-from hwbench.core.settings import Settings
-from hwbench.plan.suite_file import read_suite
-from hwbench.plugins.registry import registry
-from hwbench.results.file import read_report
-from hwbench.verify.problem import Problem
-from hwbench.worker.bench import Bench
+import hwbench
+from turns import print_header, print_row
 
-TARGET_MS = 5.0
 FEW, MORE = 100, 1_500
 OPS = {
     "matmul": "m: {few}, n: {hundred}, k: 8",
@@ -69,52 +60,21 @@ def measure(op: str, sizes: str, count: int, folder: Path) -> Cost:
                 peak = max(peak, sum(p.memory_info().rss for p in [run, *run.children()]))
             time.sleep(0.1)
     cost = Cost(children_cpu_seconds() - cpu_before, time.perf_counter() - started, peak / 1e6)
-    statuses = [result.status for result in read_report(folder / "r.json").results]
+    report = hwbench.Report.model_validate_json((folder / "r.json").read_bytes())
+    statuses = [result.status for result in report.results]
     assert (run.returncode, statuses) == (0, ["passed"] * count)
     return cost
 
 
-def parts_ms(suite: Path) -> tuple[float, float]:
-    """For a case of this suite: the CPU time in its kernel's calls, and in its references."""
-    bench, cases = Bench(Settings("cpu")), [request.case for request in read_suite(suite)][::11]
-    op = registry().op(cases[0].op)
-    kernel, calls, references = bench.function(op.name, "torch"), [], []
-
-    @wraps(kernel)
-    def clocked(**arguments: Any) -> Any:
-        started = time.process_time()
-        returned = kernel(**arguments)
-        calls.append(time.process_time() - started)
-        return returned
-
-    bench.evaluate(cases[0], "torch", timed=False)
-    bench.functions[op.name, "torch"] = clocked
-    for case in cases:
-        assert bench.evaluate(case, "torch", timed=False).status == "passed"
-        problem = Problem(op, case, 0, bench.device)
-        problem.values(0), problem.values(1)
-        started = time.process_time()
-        problem.expected(0), problem.expected(1)
-        references.append(time.process_time() - started)
-    return 1e3 * sum(calls) / len(cases), 1e3 * fmean(references)
-
-
 def print_costs(folder: Path) -> None:
-    print(
-        "| Op | Added to a case | References and bounds | The rest | Added, elapsed "
-        f"| Under {TARGET_MS:g} ms |\n{'|---' * 6}|"
-    )
+    print_header("Op", "CPU time of a case", "Elapsed")
     for op, sizes in OPS.items():
         few, more = (
             measure(op, sizes.format(few=up_to(count // 100), hundred=up_to(100)), count, folder)
             for count in (FEW, MORE)
         )
-        kernel, references = parts_ms(folder / "s.yaml")
-        added = 1e3 * (more.cpu_seconds - few.cpu_seconds) / (MORE - FEW) - kernel
-        elapsed = 1e3 * (more.elapsed_seconds - few.elapsed_seconds) / (MORE - FEW) - kernel
-        parts = (added, references, added - references, elapsed)
-        figures = " | ".join(f"{ms:.1f} ms" for ms in parts)
-        print(f"| `{op}` | {figures} | {'met' if added < TARGET_MS else 'MISSED'} |", flush=True)
+        added = more.cpu_seconds - few.cpu_seconds, more.elapsed_seconds - few.elapsed_seconds
+        print_row(f"`{op}`", *(f"{1e3 * seconds / (MORE - FEW):.1f} ms" for seconds in added))
 
 
 def print_growth(folder: Path) -> None:
@@ -125,19 +85,13 @@ def print_growth(folder: Path) -> None:
         )
         for count in (100, 1_000, 10_000)
     ]
-    print("\n| `matmul` cases | 100 | 1,000 | 10,000 | From 1,000 to 10,000 | At most 10× |")
-    print("|---" * 6 + "|")
+    print()
+    print_header("`matmul` cases", "100", "1,000", "10,000")
     for name in vars(costs[0]):
-        figures = [getattr(cost, name) for cost in costs]
-        growth = figures[2] / figures[1]
-        cells = " | ".join(f"{figure:,.1f}" for figure in figures)
-        verdict = "met" if growth <= 10 else "MISSED"
-        print(f"| {name.replace('_', ' ')} | {cells} | {growth:.2f}× | {verdict} |")
+        print_row(name.replace("_", " "), *(f"{getattr(cost, name):,.1f}" for cost in costs))
 
 
 if __name__ == "__main__":
-    # Threads that spin while they wait would be counted in `parts_ms`.
-    torch.set_num_threads(1)
     with TemporaryDirectory() as name:
         print_costs(Path(name))
         print_growth(Path(name))

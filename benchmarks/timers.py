@@ -19,10 +19,7 @@ import torch
 from triton.testing import do_bench
 
 import hwbench
-from hwbench.core.settings import Settings
-from hwbench.plugins.opening import open_device
-from hwbench.timing.sampler import Sampler
-from hwbench.timing.timers import Subject
+from turns import print_device, print_header, print_row
 
 SPINS_US = (2, 5, 20, 100)
 RUNS = 5
@@ -84,12 +81,11 @@ def by_nvbench(work: list[tuple[int, Any]]) -> list[tuple[float, float]]:
 
 
 def accuracy() -> None:
-    _, device = open_device(Settings("cuda"))
-    sampler, side = Sampler(device), cupy.cuda.Stream(non_blocking=True)
+    side = cupy.cuda.Stream(non_blocking=True)
     work = [*((length, None) for length in SPINS_US), (100, side)]
 
     def by_hwbench(run: Callable[[], None]) -> float:
-        return sampler.measure([Subject(run)])[0].median_us
+        return hwbench.time(run).median_us
 
     def by_do_bench(run: Callable[[], None]) -> float:
         reading = do_bench(run, return_mode="median") * 1000
@@ -101,13 +97,11 @@ def accuracy() -> None:
         [repeated(partial(timer, partial(spin, *item))) for timer in (by_hwbench, by_do_bench)]
         for item in work
     ]
-    print(device.name, dict(device.details), torch.__version__, "\n")
-    print("| Work | hwbench | do_bench | nvbench | Within 1 µs + 1% |\n|---|---|---|---|---|")
+    print_device()
+    print_header("Work", "hwbench", "do_bench", "nvbench")
     for (length, stream), row, theirs in zip(work, rows, by_nvbench(work), strict=True):
-        cells = " | ".join(f"{us:.2f} µs in {ms:.0f} ms" for us, ms in [*row, theirs])
-        met = abs(row[0][0] - length) <= 1 + length / 100
-        where = " on a side stream" if stream else ""
-        print(f"| Spin {length} µs{where} | {cells} | {'met' if met else 'MISSED'} |")
+        cells = [f"{us:.2f} µs in {ms:.0f} ms" for us, ms in [*row, theirs]]
+        print_row(f"Spin {length} µs{' on a side stream' if stream else ''}", *cells)
     print(f"\nhwbench's first measurement, with start-up and warm-up, took {first_ms:.0f} ms.\n")
 
 
@@ -117,13 +111,10 @@ def repeatability() -> None:
         for result in hwbench.run(backend="cuda", case=REPEATED_CASES).results:
             assert result.timing, result.reason
             medians.setdefault((result.case, result.kernel), []).append(result.timing.median_us)
-    print("| Case | Kernel | Lowest | Highest | Spread | Within 2% |\n|---|---|---|---|---|---|")
+    print_header("Case", "Kernel", "Lowest", "Highest", "Spread")
     for (case, kernel), times in medians.items():
         low, high = min(times), max(times)
-        verdict = "met" if high <= 1.02 * low else "MISSED"
-        print(
-            f"| `{case}` | {kernel} | {low:.1f} | {high:.1f} | {high / low - 1:.1%} | {verdict} |"
-        )
+        print_row(f"`{case}`", kernel, f"{low:.1f}", f"{high:.1f}", f"{high / low - 1:.1%}")
 
 
 if __name__ == "__main__":

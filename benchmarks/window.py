@@ -1,40 +1,26 @@
 """The fused swin_stage beside torch.compile: `python benchmarks/window.py` on an NVIDIA GPU.
 
-Every side is first judged as `hwbench run` would. They are then timed in turns, from a cold cache.
+Every side is first judged by `hwbench run`. They are then timed in turns, from a cold cache.
 """
 
-from hwbench.core.case import Case
-from hwbench.core.settings import Settings
-from hwbench.core.suites import suite_cases
-from hwbench.plugins.registry import registry
-from hwbench.verify.problem import Problem
-from hwbench.verify.trial import Trial
-from hwbench.worker.bench import Bench
-from turns import judged, median_times
+import hwbench
+from turns import calls_of, median_times, print_device, print_header, print_row
 
 # Ours is built first: torch.compile may switch Triton to torch's own ptxas for the whole process.
-KERNELS = ("triton", "torch", "torch-compile")
-# The least ratio of torch.compile's time to ours.
-TARGET = 2.0
-
-
-def measure(bench: Bench, case: Case) -> dict[str, float]:
-    problem = Problem(registry().op(case.op), case, 0, bench.device)
-    subjects = [judged(Trial(problem, bench.function(case.op, name))) for name in KERNELS]
-    return dict(zip(KERNELS, median_times(bench.device, subjects), strict=True))
+KERNELS = ("triton", "torch-compile", "torch")
 
 
 def main() -> None:
-    bench = Bench(Settings("cuda"))
-    print(bench.device.name, bench.environment().versions, "\n")
-    print(f"| Case | {' | '.join(KERNELS)} | torch-compile / triton | Target |")
-    print("|---" * (len(KERNELS) + 3) + "|")
-    for case in suite_cases(registry().op("swin_stage"), "models"):
-        times = measure(bench, case)
+    report = hwbench.run(
+        backend="cuda", op="swin_stage", suite="models", kernel=KERNELS, test="precision"
+    )
+    assert {result.status for result in report.results} == {"passed"}
+    print_device()
+    print_header("Case", *KERNELS, "torch-compile / triton")
+    for case in dict.fromkeys(result.case for result in report.results):
+        times = median_times(calls_of(case, KERNELS, hwbench.open_backend("cuda").arguments(case)))
         cells = [f"{times[name]:.1f}" for name in KERNELS]
-        ratio = times["torch-compile"] / times["triton"]
-        verdict = f"{TARGET:.2f}×, {'met' if ratio >= TARGET else 'MISSED'}"
-        print(f"| `{case.id}` | {' | '.join(cells)} | {ratio:.2f}× | {verdict} |")
+        print_row(f"`{case}`", *cells, f"{times['torch-compile'] / times['triton']:.2f}×")
 
 
 if __name__ == "__main__":
