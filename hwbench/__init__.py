@@ -21,6 +21,7 @@ from hwbench.core.device import Clocks, Device, Observation, TorchDevice
 from hwbench.core.errors import KernelFault, Unavailable, UsageError
 from hwbench.core.external import DeviceArray, ExternalDevice
 from hwbench.core.op import Input, Op, Output
+from hwbench.core.overwrites import overwrites
 from hwbench.plugins.hookspecs import hookimpl
 from hwbench.plugins.registry import API_VERSION, require_api
 
@@ -63,6 +64,7 @@ __all__ = [
     "hookimpl",
     "import_torch",
     "open_backend",
+    "overwrites",
     "print_line",
     "print_table",
     "record",

@@ -2,6 +2,7 @@
 
 import pytest
 
+from hwbench.core.hard_cases import long_cases
 from hwbench.core.suites import suite_cases
 from hwbench.plugins.registry import registry
 
@@ -22,6 +23,14 @@ def edge_parts(ops=None, chosen=lambda place: True, marks=(), label=""):
 
 
 def assert_status(case, result, *expected):
-    """Only a far layout, which spans gigabytes, may be skipped for want of memory."""
-    allowed = (*expected, "skipped") if case["layout"] == "far" else expected
+    """Of one of our own kernels, which has few excuses."""
+    op, allowed, simulated = registry().op(case.op), list(expected), result.mode == "sim"
+    # A far layout spans gigabytes.
+    if case["layout"] == "far" or (simulated and case in long_cases(op)):
+        allowed.append("skipped")
+    if (op.name, result.kernel) == ("attention", "triton") and case["head_dim"] > 128:
+        allowed = ["unsupported"]
+    if 0 in (case[size] for size in op.sizes) and result.kernel != "cudnn":
+        # Nothing is launched, so nothing is simulated.
+        allowed = ["unsupported" if simulated else "passed"]
     assert result.status in allowed, (case.id, result.kernel, result.reason)

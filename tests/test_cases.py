@@ -33,7 +33,7 @@ def test_ways_of_typing_one_case(typed):
         ("rms_norm[rows=1", "malformed"),
         ("rms_norm[rows]", "malformed"),
         ("rms_norm[rows=1,rows=2]", "twice"),
-        ("rms_norm[rows=0]", "whole number from 1"),
+        ("rms_norm[cols=0]", "whole number from 1"),
         ("rms_norm[rows=1.5]", "whole number from 1"),
         (f"rms_norm[rows={'9' * 5000}]", "whole number from 1"),
         ("rms_norm[eps=nan]", "finite number"),
@@ -67,6 +67,8 @@ def test_edge_suite_varies_every_parameter(name):
     assert seen["layout"] >= set(LAYOUTS)
     assert seen["values"] >= set(op.options.get("values", VALUES))
     fixed = [key for key, option in op.options.items() if option in [(op.defaults[key],)]]
+    # Only real numbers and indices take special values.
+    fixed += ["special"] * (set(op.domains.values()) == {"fixed"})
     assert all(
         len(values) > 1
         for key, values in seen.items()

@@ -40,6 +40,9 @@ class Observation:
 
     outputs: Mapping[str, Tensor] = field(default_factory=dict)
     """Set by the runner once the call returns, so that the simulator can tell who wrote them."""
+    most_steps: int | None = None
+    """Set by the runner for a case that may be too long to simulate. Past this many programs, or
+    loads and stores, the simulator raises `Unavailable`."""
     launches: int = 0
     bytes_loaded: int = 0
     bytes_stored: int = 0

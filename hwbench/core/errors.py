@@ -26,6 +26,9 @@ class Unavailable(UsageError):
 class KernelFault(Exception):
     """The kernel did something wrong, which makes its result `failed`."""
 
+    cause: str | None = None
+    """The likely reason, in words that are the same for every failure that has it."""
+
 
 class KernelCrash(Exception):
     """The kernel raised the exception that is this one's cause: its result is `crashed`."""

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from hwbench.core.case import Case
 from hwbench.core.dtypes import FLOAT_DTYPES
 from hwbench.core.lists import flattened, whole_name
+from hwbench.core.specials import SPECIALS, Domain
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -20,6 +21,8 @@ Option = bool | int | float | str | tuple[str, ...]
 
 LAYOUTS = ("contiguous", "transposed", "sliced", "strided", "misaligned", "far")
 VALUES = ("normal", "large", "tiny", "offset", "constant", "tied", "nan")
+INCOMING = ("normal", "expanded", "same_rows", "scaled")
+HISTORIES = ("none", "varied", "interleaved")
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,15 @@ class Input(Output):
     )
     """Replaces `values` where elements depend on one another, as in a permutation or a packed
     record. It makes the whole tensor, and is given a function that draws any other `Input`."""
+    domain: Domain | None = field(default=None, kw_only=True)
+    """What it may hold, which settles the `special` values that the edge suite puts into it.
+
+    - "real": any finite number. The default for floats whose `values` is a name.
+    - "moderate": zeros, and its usual values scaled by 2^-10 to 2^8, with their signs kept. The
+      default for such floats in an op that has an `answer`.
+    - "logits": as "real", and whole rows of −∞.
+    - "indices": integers, of which each may equal any other.
+    - "fixed": only what `values` or `made_by` gives. The default for all else."""
 
 
 def gradient_of(name: str) -> str:
@@ -113,6 +125,11 @@ class Op:
     An edge case that gives no size is tried at odd, round and long ones."""
     edge_sizes: Mapping[str, Sequence[int]]
     """Awkward values of each size. The first ones, and the largest, carry layouts and values."""
+    empty_sizes: Sequence[str] | None = None
+    """The sizes that may be 0. By default, those that are the first axis of every output."""
+    long_shapes: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    """The edge suite tries each size at 70,001, or as long as keeps the case small, with the others
+    at their least `edge_sizes`. For a size named here, it tries these sizes instead."""
     mutants: Sequence[Callable[..., Any]]
     """Plausible wrong kernels, which the cases and the bound must reject."""
     variants: Sequence[Callable[..., Any]]
@@ -135,7 +152,69 @@ class Op:
 
     @cached_property
     def all_options(self) -> dict[str, Option]:
-        return {**self._own_options, "only": ("all", *self.tensor_shapes)}
+        only = ("all", *self.tensor_shapes, *self.scalars)
+        return {**self._own_options, **self.common_options, "only": only}
+
+    @cached_property
+    def common_options(self) -> dict[str, Option]:
+        """Those that the host acts on by itself. An op may have taken a name for its own use."""
+        options: dict[str, Option] = {"special": SPECIALS, "history": HISTORIES}
+        options |= {"incoming": INCOMING} if self.differentiable else {}
+        return {n: o for n, o in options.items() if n not in self.sizes and n not in self.options}
+
+    def common(self, case: Case, name: str) -> str | None:
+        """The case's choice of one of the `common_options`, unless that is the default."""
+        chosen = name in self.common_options and case[name] != self.defaults[name]
+        return case[name] if chosen else None
+
+    def choices(self, name: str) -> tuple[str, ...]:
+        choices = self.all_options[name]
+        assert isinstance(choices, tuple), f"{self.name}: the option {name} must be a tuple"
+        return choices
+
+    def as_called(self, case: Case) -> Case:
+        """With the scalar that `special=zeros` names, if it names one, at 0."""
+        if self.common(case, "special") != "zeros" or case["only"] not in self.scalars:
+            return case
+        return Case(case.id, case.op, {**case.parameters, case["only"]: 0.0})
+
+    @cached_property
+    def scalars(self) -> tuple[str, ...]:
+        """The real numbers that a case passes on to the kernel."""
+        given = self.arguments(self._plain_case())
+        return tuple(
+            n for n, option in self.options.items() if type(option) is float and n in given
+        )
+
+    @cached_property
+    def domains(self) -> dict[str, Domain]:
+        """Of each tensor that a kernel is given in the default case."""
+        found: dict[str, Domain] = {}
+        for name, spec in flattened(self.arguments(self._plain_case())).items():
+            if isinstance(spec, Input):
+                drawn = spec.dtype in FLOAT_DTYPES and not (spec.made_by or callable(spec.values))
+                usual: Domain = "fixed" if not drawn else "moderate" if self.answer else "real"
+                found[whole_name(name)] = spec.domain or usual
+        return found
+
+    @cached_property
+    def emptiable(self) -> tuple[str, ...]:
+        if self.empty_sizes is not None:
+            return tuple(self.empty_sizes)
+        return tuple(name for name in self.sizes if self._leads_the_outputs(name))
+
+    def _leads_the_outputs(self, size: str) -> bool:
+        case = self._plain_case(**{size: 0})
+        try:
+            self.arguments(case)
+            return all(spec.shape[:1] == (0,) for spec in flattened(self.outputs(case)).values())
+        except Exception:
+            # Such as a division by it.
+            return False
+
+    def _plain_case(self, **changed: Any) -> Case:
+        options = _defaults({**self._own_options, **self.common_options})
+        return Case(self.name, self.name, {**self.sizes, **options, **changed})
 
     @cached_property
     def type_options(self) -> tuple[str, ...]:
@@ -156,7 +235,7 @@ class Op:
     @cached_property
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         """Of what a kernel reads in the default case, incoming gradients included."""
-        case = Case(self.name, self.name, {**self.sizes, **_defaults(self._own_options)})
+        case = self._plain_case()
         given = flattened(self.arguments(case))
         specs = {whole_name(n): spec for n, spec in given.items() if isinstance(spec, Input)}
         incoming = self.outputs(case) if self.differentiable else {}

@@ -24,7 +24,7 @@ def make_case(op: Op, given: Mapping[str, Any]) -> Case:
     parameters = {**op.defaults, **read_parameters(op, given)}
     shown = (f"{name}={text}" for name, text in shown_parameters(op, parameters).items())
     case = Case(f"{op.name}[{','.join(shown)}]", op.name, parameters)
-    if op.invalid and (reason := op.invalid(case)):
+    if op.invalid and (reason := op.invalid(op.as_called(case))):
         raise UsageError(f"{case.id}: {reason}")
     return case
 
@@ -47,7 +47,7 @@ def read_parameter(op: Op, name: str, text: str) -> Any:
     if name not in op.defaults:
         raise unknown(f"{op.name} parameter", name, op.defaults)
     if name in op.sizes:
-        return read_size(name, text)
+        return 0 if text == "0" and name in op.emptiable else read_size(name, text)
     option = op.all_options[name]
     if isinstance(option, str):
         return escaped(unescaped(text))

@@ -3,15 +3,14 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import cycle, product
-from typing import Any
 
 from hwbench.core.case import Case
 from hwbench.core.errors import UsageError
+from hwbench.core.hard_cases import Parameters, hard_cases
 from hwbench.core.op import Op
 from hwbench.core.parameters import make_case
 
 SUITES = ("smoke", "edge", "models")
-Parameters = dict[str, Any]
 
 
 def suite_cases(op: Op, suite: str) -> list[Case]:
@@ -26,6 +25,8 @@ def suite_cases(op: Op, suite: str) -> list[Case]:
     for given in own:
         sized = given.keys() & op.sizes.keys()
         cases += [make_case(op, {**shape, **given}) for shape in ([{}] if sized else _shapes(op))]
+    odd, rounded, _, long_rounded = _shapes(op)
+    cases += hard_cases(op, odd, rounded, long_rounded)
     return list(dict.fromkeys(cases))
 
 
@@ -39,7 +40,7 @@ def _shapes(op: Op) -> list[Parameters]:
 
 
 def _common_edges(op: Op) -> Iterator[Parameters]:
-    dtypes, values, layouts = (_choices(op, name) for name in ("dtype", "values", "layout"))
+    dtypes, values, layouts = (op.choices(name) for name in ("dtype", "values", "layout"))
     odd, rounded, long_odd, long_rounded = _shapes(op)
     rotating_dtype = cycle(dtypes)
 
@@ -73,9 +74,3 @@ def _common_edges(op: Op) -> Iterator[Parameters]:
         incoming = {} if name in op.argument_names else {"grad": True}
         for layout in ("misaligned", "strided", "sliced")[: len(sizes) + 1] if sizes else ():
             yield {**rounded, "layout": layout, "only": name, **incoming}
-
-
-def _choices(op: Op, name: str) -> tuple[str, ...]:
-    choices = op.all_options[name]
-    assert isinstance(choices, tuple), f"{op.name}: the option {name} must be a tuple of choices"
-    return choices

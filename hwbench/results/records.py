@@ -51,6 +51,7 @@ class ErrorMap(Record):
 
 
 class Diagnosis(Record):
+    cause: str | None = None
     worst: Element | None = None
     where: list[str] = []
     error_map: ErrorMap | None = None
@@ -177,6 +178,7 @@ class Result(Record):
         lines = [self.reason]
         if found := self.diagnosis:
             lines += found.traceback.splitlines() if found.traceback else []
+            lines += [f"likely cause: {found.cause}"] if found.cause else []
             lines += [f"where: {'; '.join(found.where)}"] if found.where else []
             lines += (
                 [f"smallest failing case: {found.smallest_case}"] if found.smallest_case else []

@@ -28,7 +28,7 @@ def bits(tensor: Tensor) -> Tensor:
 def repeated(word: int, dtype: torch.dtype) -> int:
     """The integer that an element holds when memory is filled with `word`."""
     if dtype.is_floating_point and dtype.itemsize == 1:
-        word = _FLOAT8_BYTES[word]
+        word = _FLOAT8_BYTES.get(word, word)
     return int.from_bytes((word.to_bytes(2, "little") * 4)[: dtype.itemsize], "little", signed=True)
 
 
@@ -47,10 +47,15 @@ class Layout:
         return self.offset + _span(self.shape, self.strides) + self.guard
 
 
-def place(shape: Sequence[int], layout: str, strides: Sequence[int] | None = None) -> Layout:
+def place(
+    shape: Sequence[int],
+    layout: str,
+    strides: Sequence[int] | None = None,
+    widest_guard: int = 1 << 20,
+) -> Layout:
     shape = tuple(shape)
     # Room for a tile of 128 rows to overrun, in a multiple that keeps the allocator's alignment.
-    guard = min(max(128 * math.prod(shape[1:]), 4096), 1 << 20) // 512 * 512
+    guard = min(max(128 * math.prod(shape[1:]), 4096), widest_guard) // 512 * 512
     offset = guard
     if strides is None:
         strides = _dense(shape)
@@ -64,6 +69,10 @@ def place(shape: Sequence[int], layout: str, strides: Sequence[int] | None = Non
         strides = [2 * stride for stride in strides]
     elif layout == "misaligned":
         offset += 1
+    elif layout in ("expanded", "same_rows") and shape:
+        # A kernel that takes it for dense must still read memory of ours.
+        offset = guard = max(guard, -(-math.prod(shape) // 512) * 512)
+        strides = [0] * len(shape) if layout == "expanded" else [0, *strides[1:]]
     elif layout == "far" and len(shape) >= 2:
         # An offset that wraps at 32 bits lands 2^31 elements early, which must be ours too.
         stride = max(_FAR_STRIDE, strides[0] + 2 * guard)
@@ -79,6 +88,14 @@ class Buffer:
         self.tensor = self._memory.view(dtype).as_strided(
             placement.shape, placement.strides, placement.offset
         )
+
+    def write(self, values: Tensor) -> None:
+        if 0 in self.placement.strides:
+            # torch refuses to write to one address twice.
+            first = tuple(slice(None if stride else 1) for stride in self.placement.strides)
+            self.tensor[first].copy_(values[first])
+        else:
+            self.tensor.copy_(values)
 
     def fill(self, word: int) -> None:
         bits(self.tensor).fill_(repeated(word, self.tensor.dtype))
@@ -134,8 +151,10 @@ def _any(mask: Tensor) -> bool:
 
 
 def _dense(shape: Sequence[int]) -> list[int]:
-    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    return [math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape))]
 
 
 def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    if 0 in shape:
+        return 0
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))

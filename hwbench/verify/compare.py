@@ -15,9 +15,15 @@ from hwbench.verify.bounds.rounding import DEVIATIONS, Estimate, distinct
 from hwbench.verify.buffers import UNWRITTEN, bits, repeated
 from hwbench.verify.error_map import ErrorGrid
 
+# Where errors do not cancel, their mean is taken to be as sure as that of this many.
+_ALIKE = 256
+
 
 class Mismatch(KernelFault):
     """An output is outside its bound."""
+
+    outputs: Mapping[str, Tensor]
+    """All of that call's."""
 
     def __init__(
         self,
@@ -31,14 +37,23 @@ class Mismatch(KernelFault):
         self.ratio, self.worst, self.where, self.error_map = ratio, worst, where, error_map
 
 
-def judge(outputs: Mapping[str, Tensor], pieces: Iterable[Piece], given: Tolerance | None) -> float:
+def judge(
+    outputs: Mapping[str, Tensor],
+    pieces: Iterable[Piece],
+    given: Tolerance | None,
+    errors_cancel: bool = True,
+) -> float:
     """The largest error as a fraction of its bound. Raises `Mismatch` if that is above 1."""
-    tallies = {name: _Tally(name, output, given) for name, output in outputs.items()}
+    tallies = {n: _Tally(n, t, given, errors_cancel) for n, t in outputs.items() if t.numel()}
     for name, first_row, expected in pieces:
         tallies[name].add(first_row, expected)
-    for tally in tallies.values():
-        tally.raise_if_wrong()
-    return max(tally.ratio() for tally in tallies.values())
+    try:
+        for tally in tallies.values():
+            tally.raise_if_wrong()
+    except Mismatch as mismatch:
+        mismatch.outputs = outputs
+        raise
+    return max((tally.ratio() for tally in tallies.values()), default=0.0)
 
 
 def first_difference(one: Tensor, other: Tensor) -> str | None:
@@ -63,8 +78,10 @@ class _Sums:
 
 
 class _Tally:
-    def __init__(self, name: str, output: Tensor, tolerance: Tolerance | None) -> None:
-        self.name, self.output = name, output.detach()
+    def __init__(
+        self, name: str, output: Tensor, tolerance: Tolerance | None, errors_cancel: bool
+    ) -> None:
+        self.name, self.output, self.errors_cancel = name, output.detach(), errors_cancel
         # A tolerance meant for values must not pass a token that is nearly right.
         self.tolerance = tolerance if output.is_floating_point() else None
         self.worst: Element | None = None
@@ -90,7 +107,11 @@ class _Tally:
         error = got - want
         ordinary = error.isfinite()
         if not ordinary.all():
-            error = error.masked_fill(~ordinary & _agree(got, want, bound, piece.dtype), 0.0)
+            agree = _agree(got, want, bound, piece.dtype)
+            if piece.element_size() > 1:
+                # Our poison is no answer, even where NaN is.
+                agree &= bits(piece) != repeated(UNWRITTEN, piece.dtype)
+            error = error.masked_fill(~ordinary & agree, 0.0)
         ratios = (error.abs() / bound).masked_fill_(error == 0, 0.0).nan_to_num_(math.inf, math.inf)
         if expected.bitwise and not self.tolerance:
             ratios.masked_fill_((bound == 0) & (bits(got) != bits(want)), math.inf)
@@ -141,7 +162,8 @@ class _Tally:
         sums = self.sums
         if not sums.count:
             return {}
-        allowed_bias = sums.drift + DEVIATIONS * math.sqrt(sums.noise)
+        noise = sums.noise * (1 if self.errors_cancel else max(1, sums.count / _ALIKE))
+        allowed_bias = sums.drift + DEVIATIONS * math.sqrt(noise)
         # One element may be DEVIATIONS out. Many together stay near 0.6, and are allowed 1.
         allowed_rms = 1 + (DEVIATIONS - 1) / math.sqrt(self.independent)
         return {

@@ -27,6 +27,8 @@ _GAMMA, _FIRST_MIX, _SECOND_MIX = (
 
 
 def generate(spec: Input, key: str, device: str, portable: bool = True) -> Tensor:
+    if not spec.numel:
+        return torch.empty(spec.shape, dtype=torch_dtype(spec.dtype), device=device)
     if spec.made_by:
         turns = count()
         made = spec.made_by(lambda part: generate(part, f"{key}/{next(turns)}", device, portable))

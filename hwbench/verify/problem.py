@@ -1,7 +1,7 @@
 """One case made concrete: its tensors, its input values, and what the outputs should be."""
 
 from collections.abc import Iterable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from hwbench.core.errors import Unavailable, UsageError
 from hwbench.core.op import Op
 from hwbench.core.phases import Phase, op_code
 from hwbench.verify.answers import Answers, Piece
+from hwbench.verify.degenerate import empty_answers, where_undefined
 from hwbench.verify.inputs import generate
 from hwbench.verify.tensors import CaseTensors, size_in_bytes
 
@@ -45,7 +46,7 @@ class Problem(CaseTensors):
             for name, spec in {**self.outputs, **self.inputs}.items()
         )
         copies = _COPIES_HELD * size_in_bytes([*self.inputs.values(), *self.judged.values()])
-        return buffers + copies + self.answers.workspace_bytes()
+        return buffers + copies + (0 if self.is_empty else self.answers.workspace_bytes())
 
     def values(self, draw: int) -> dict[str, Tensor]:
         if draw and self._is_large:
@@ -85,6 +86,13 @@ class Problem(CaseTensors):
 
         Where several answers are right, it is the one nearest to `got`, a kernel's outputs.
         """
+        if self.is_empty or self.special:
+            return where_undefined(self, partial(self._pieces, draw, got), got or {})
+        return self._pieces(draw, got)
+
+    def _pieces(self, draw: int, got: Mapping[str, Tensor] | None) -> Iterable[Piece]:
+        if self.is_empty:
+            return empty_answers(self.answers, self.values(draw))
         if self.answers.are_many:
             return self.answers.pieces(self.values(draw), got)
         if self._is_large:

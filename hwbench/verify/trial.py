@@ -1,30 +1,35 @@
 """One kernel on one problem: the calls that are made, and what is checked after each."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hwbench.core.device import Observation
+from hwbench.core.case import Case
+from hwbench.core.device import Observation, TorchDevice
 from hwbench.core.dtypes import torch_dtype
-from hwbench.core.errors import Declined, KernelFault, describe
-from hwbench.core.lists import flattened, substituted
+from hwbench.core.errors import Declined, KernelFault, Unavailable, describe
+from hwbench.core.hard_cases import long_cases, neighbours
+from hwbench.core.lists import flattened, substituted, whole_name
 from hwbench.core.op import gradient_of
+from hwbench.core.overwrites import overwritten_by
 from hwbench.core.phases import Phase, kernel_code, phase
 from hwbench.core.settings import Tolerance
 from hwbench.core.signature import fills_outputs
-from hwbench.verify import randomness
+from hwbench.verify import causes, randomness, streams
 from hwbench.verify.allocations import GuardedAllocations
 from hwbench.verify.autograd import lacks_a_formula, refused_by_autograd
 from hwbench.verify.buffers import HUGE_GUARD, NAN_GUARD, UNWRITTEN, Buffer, bits
-from hwbench.verify.compare import first_difference, judge
+from hwbench.verify.compare import Mismatch, first_difference, judge
 from hwbench.verify.problem import Problem
 from hwbench.verify.tensors import named_results, size_in_bytes, specified
 
 REPEATS = 2
+# About a second in Triton's interpreter.
+_STEPS_OF_A_LONG_CASE = 600
 
 
 class Trial:
@@ -56,6 +61,8 @@ class Trial:
             name: Buffer(problem.placement(name), torch_dtype(spec.dtype), self.device.torch_device)
             for name, spec in specs.items()
         }
+        self._may_change = {*problem.listed_outputs, *overwritten_by(function)}
+        self._before_backward: Callable[[], object] = lambda: None
         self.draw = 0
         """The draw of input values that is in place."""
         self._tensors: dict[str, Tensor] = {}
@@ -64,32 +71,111 @@ class Trial:
 
     def verify(self) -> None:
         # First with everything poisoned, including what the kernel allocates.
-        self._guard(NAN_GUARD)
-        self._poison_outputs()
-        self._checked_call(0, GuardedAllocations(self.device.torch_device))
+        self._first_call()
 
         # Then as a program would call it: new values at the same addresses, and no poison.
         self._guard(HUGE_GUARD)
-        try:
-            self._checked_call(1)
-        except KernelFault as fault:
-            raise in_context(fault, "right at first, wrong on a call with fresh values") from None
+        with _context("right at first, wrong on a call with fresh values"):
+            outputs = self._checked_call(1)
         if self.problem.op.random_input:
             randomness.require_redrawn(self.problem, self.accepted[0], self.accepted[1])
         # A simulator runs one program after another, so repeating a call there shows no race.
-        for _ in range(0 if self.observation else REPEATS):
+        if not self.observation:
+            outputs.clear()
+            outputs = self._repeated_call()
+            if isinstance(self.device, TorchDevice):
+                self._queued_call(self.device, outputs)
+            else:
+                self._repeated_call()
+
+        history = self.problem.op.common(self.problem.case, "history")
+        if history == "varied":
+            self._calls_with_other_parameters()
+        elif history == "interleaved" and self.problem.differentiated:
+            self._interleaved_call()
+
+    def _first_call(self) -> None:
+        self._guard(NAN_GUARD)
+        self._poison_outputs()
+        try:
+            self._checked_call(0, GuardedAllocations(self.device.torch_device))
+        except Mismatch as fault:
+            fault.cause = causes.likely_cause(self.problem, fault, self._unpoisoned)
+            raise
+
+    def _repeated_call(self) -> dict[str, Tensor]:
+        self._poison_outputs()
+        try:
+            return self._checked_call(1)
+        except KernelFault as fault:
+            self.deterministic = False
+            raise in_context(fault, "not deterministic, and wrong on a repeat call") from None
+
+    def _unpoisoned(self, guard: int) -> dict[str, Tensor]:
+        """The outputs of a first call whose unwritten memory holds zeros."""
+        trial = self._sibling(self.problem)
+        trial._guard(guard)
+        for name in trial._given:
+            trial._buffers[name].fill(0)
+        return trial._observed_call(0, GuardedAllocations(self.device.torch_device, 0, guard))
+
+    def _queued_call(self, device: TorchDevice, last_outputs: dict[str, Tensor]) -> None:
+        """As a program makes it: the inputs are still being written when the kernel is called,
+        and the next work in the stream reads the outputs."""
+        with phase(Phase.INPUTS):
+            # The allocator hands this memory out again, and it must not hold the answer.
+            while last_outputs:
+                bits(last_outputs.popitem()[1]).zero_()
             self._poison_outputs()
-            try:
+            for name in self.problem.inputs:
+                if self._buffers[name].tensor.is_floating_point():
+                    self._buffers[name].fill(0)
+            device.synchronize()
+            streams.hold_back(device)
+            self.load(1)
+        with self.running():
+            returned = self.call()
+            with phase(Phase.JUDGE):
+                outputs = self.outputs_of(returned)
+                copies = {name: tensor.detach().clone() for name, tensor in outputs.items()}
+            device.synchronize()
+        streams.require_finished(copies, outputs)
+        with _context("wrong on a repeat call, made while the stream was still writing its inputs"):
+            self._check(outputs)
+
+    def _calls_with_other_parameters(self) -> None:
+        """Whatever a kernel keeps under a key that lacks a parameter is wrong in one of these."""
+        for name, case in neighbours(self.problem.op, self.problem.case):
+            other = f"a call with {name}={str(case[name]).lower()}"
+            with _context(f"right at first, wrong on {other}"), suppress(Declined, Unavailable):
+                self._sibling(self._other_problem(case))._first_call()
+            with _context(f"right at first, wrong after {other}", causes.SHARED_STATE):
                 self._checked_call(1)
-            except KernelFault as fault:
-                self.deterministic = False
-                raise in_context(fault, "not deterministic, and wrong on a repeat call") from None
+
+    def _interleaved_call(self) -> None:
+        """Two forward passes, and then the first one's backward pass."""
+        other = self._sibling(self._other_problem(self.problem.case))
+        other._guard(HUGE_GUARD)
+        other.load(0)
+        self._before_backward = other._call_with_gradients
+        try:
+            context = "wrong when a second forward pass came before its backward pass"
+            with _context(context, causes.SHARED_STATE):
+                self._checked_call(1)
+        finally:
+            self._before_backward = lambda: None
+
+    def _other_problem(self, case: Case) -> Problem:
+        return Problem(self.problem.op, case, self.problem.seed + 1, self.device)
+
+    def _sibling(self, problem: Problem) -> "Trial":
+        return Trial(problem, self.function, self.tolerance, self.scope)
 
     def load(self, draw: int) -> None:
         """Put a draw of input values in place, which also restores what a call changes in place."""
         self.draw = draw
         for name, values in self.problem.values(draw).items():
-            self._buffers[name].tensor.copy_(values)
+            self._buffers[name].write(values)
         self._tensors = {name: buffer.tensor.detach() for name, buffer in self._buffers.items()}
         for name in self.problem.differentiated:
             self._tensors[name].requires_grad_()
@@ -109,6 +195,7 @@ class Trial:
             return self.function(**self._sent)
         with torch.enable_grad():
             outputs = self._forward_outputs(self._call_with_gradients())
+            self._before_backward()
             gradients = self._gradients(outputs)
         return dict(zip(self.problem.judged, [*outputs.values(), *gradients], strict=True))
 
@@ -128,7 +215,8 @@ class Trial:
                 return
             if self.problem.op.random_input:
                 randomness.require_repeated(self.problem, known, outputs)
-        ratio = judge(outputs, self.problem.expected(self.draw, outputs), self.tolerance)
+        expected = self.problem.expected(self.draw, outputs)
+        ratio = judge(outputs, expected, self.tolerance, self.problem.errors_cancel)
         self.error_ratio = max(self.error_ratio, ratio)
         # Draw 0 is used once, so its outputs matter only to show that a random op drew again.
         if known is None and (self.draw or self.problem.op.random_input):
@@ -140,21 +228,47 @@ class Trial:
         return size_in_bytes(spec for name, spec in judged.items() if name not in self._given)
 
     def check_memory(self) -> None:
-        """Nothing but the outputs may have changed."""
+        """Nothing but the outputs, and what the kernel declares, may have changed."""
+        self._check_guards()
+        if changed := self._changed_inputs():
+            raise KernelFault(changed)
+
+    def _check_guards(self) -> None:
         for name, buffer in self._buffers.items():
             if stray := buffer.stray_write():
                 raise KernelFault(f"wrote outside {name}, {stray}")
-        for name, values in self.problem.values(self.draw).items():
-            if name in self.problem.outputs:
-                continue
-            if difference := first_difference(self._buffers[name].tensor, values):
-                raise KernelFault(f"changed its input {name}: {difference}")
 
-    def _checked_call(self, draw: int, allocations: GuardedAllocations | None = None) -> None:
+    def _changed_inputs(self) -> str | None:
+        found = [
+            (name, difference)
+            for name, values in self.problem.values(self.draw).items()
+            if whole_name(name) not in self._may_change
+            and (difference := first_difference(self._buffers[name].tensor, values))
+        ]
+        if not found:
+            return None
+        (name, difference), *rest = found
+        others = ", ".join(dict.fromkeys(whole_name(other) for other, _ in rest))
+        return f"changed its input {name}: {difference}" + (f", and {others} too" if rest else "")
+
+    def _checked_call(
+        self, draw: int, allocations: GuardedAllocations | None = None
+    ) -> dict[str, Tensor]:
+        outputs = self._observed_call(draw, allocations)
+        if allocations:
+            allocations.check(outputs)
+        self._check(outputs)
+        return outputs
+
+    def _observed_call(
+        self, draw: int, allocations: GuardedAllocations | None
+    ) -> dict[str, Tensor]:
         with phase(Phase.INPUTS):
             self.load(draw)
             self.device.synchronize()
         with self.running(), allocations or nullcontext(), self.device.observe() as observation:
+            if observation and self.problem.case in long_cases(self.problem.op):
+                observation.most_steps = _STEPS_OF_A_LONG_CASE
             returned = self.call()
             self.device.synchronize()
             with phase(Phase.JUDGE):
@@ -164,13 +278,22 @@ class Trial:
         if observation:
             observation.outputs = {}
         self.observation = self.observation or observation
-        for buffer in allocations.buffers if allocations else ():
-            if stray := buffer.stray_write():
-                names = [n for n, t in outputs.items() if t.data_ptr() == buffer.tensor.data_ptr()]
-                what = names[0] if names else f"a {list(buffer.tensor.shape)} tensor of its own"
-                raise KernelFault(f"wrote outside {what}, {stray}")
-        self.check_memory()
-        self.accept(outputs)
+        return outputs
+
+    def _check(self, outputs: Mapping[str, Tensor]) -> None:
+        """A changed input is a fault, but the numbers get their verdict all the same."""
+        self._check_guards()
+        changed = self._changed_inputs()
+        try:
+            self.accept(outputs)
+        except KernelFault as fault:
+            if changed:
+                in_context(fault, f"{changed}; its numbers are wrong too")
+            raise
+        if changed:
+            overwrote = KernelFault(f"{changed}; its numbers are right")
+            overwrote.cause = causes.OVERWRITES
+            raise overwrote
 
     def _call_with_gradients(self) -> Any:
         try:
@@ -198,10 +321,15 @@ class Trial:
 
     def _forward_outputs(self, returned: Any) -> dict[str, Tensor]:
         outputs = {name: self._tensors[name] for name in self._given}
-        listed = self.problem.listed_outputs.items()
-        if wanted := {n: spec for n, spec in listed if flattened({n: spec}).keys() - outputs}:
+        listed = self.problem.listed_outputs
+        if wanted := {n: s for n, s in listed.items() if flattened({n: s}).keys() - outputs}:
+            # It may return those that it changes in place too, which are judged where they lie.
+            if isinstance(returned, tuple | list) and len(returned) == len(listed) > len(wanted):
+                with suppress(ValueError):
+                    outputs = {**named_results(listed, returned), **outputs}
             try:
-                outputs.update(named_results(wanted, returned))
+                if self.problem.outputs.keys() - outputs:
+                    outputs.update(named_results(wanted, returned))
             except ValueError as what:
                 raise KernelFault(f"returned {what}, expected {', '.join(wanted)}") from None
         return {name: self._well_formed(name, outputs[name]) for name in self.problem.outputs}
@@ -228,6 +356,15 @@ class Trial:
     def _poison_outputs(self) -> None:
         for name in self._given:
             self._buffers[name].fill(UNWRITTEN)
+
+
+@contextmanager
+def _context(text: str, cause: str | None = None) -> Iterator[None]:
+    try:
+        yield
+    except KernelFault as fault:
+        fault.cause = cause or fault.cause
+        raise in_context(fault, text) from None
 
 
 def in_context(fault: KernelFault, context: str) -> KernelFault:

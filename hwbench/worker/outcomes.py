@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from hwbench.core.errors import Declined, KernelCrash, Unavailable
+from hwbench.core.errors import Declined, KernelCrash, KernelFault, Unavailable
 from hwbench.core.phases import KERNEL_OUTCOMES, frames_outside_host
 from hwbench.core.text import storable
 from hwbench.results.records import NOT_COMPILER_CHECKED, Build, Diagnosis, Result, Timing
@@ -38,6 +38,8 @@ def record_failure(result: Result, outcome: Exception) -> None:
         )
     else:
         result.status, result.diagnosis = "failed", Diagnosis()
+    if isinstance(outcome, KernelFault) and result.diagnosis:
+        result.diagnosis.cause = outcome.cause
 
 
 def note_timing(timing: Timing | Untimed, result: Result) -> None:

@@ -4,9 +4,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hwbench import Case
+
 LOG2_E = 1.4426950408889634
 # The least normal float32. A kernel may flush anything smaller to zero.
 FLUSHED = 2.0**-126
+
+
+def matrix_dtype(case: Case) -> str:
+    """Of an op that has the `tf32` option."""
+    return "tf32" if case["tf32"] and case["dtype"] == "float32" else case["dtype"]
 
 
 def running_sum(terms: Tensor) -> Tensor:

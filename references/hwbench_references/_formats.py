@@ -44,7 +44,7 @@ def _split(words: Tensor, width: int, count: int) -> Tensor:
 def _words(data: Tensor, size: int) -> Tensor:
     """Little-endian integers of `size` bytes."""
     shifts = torch.arange(0, 8 * size, 8, device=data.device)
-    return (data.reshape(len(data), -1, size).long() << shifts).sum(-1)
+    return (data.flatten(1).unflatten(1, (-1, size)).long() << shifts).sum(-1)
 
 
 def _signs(bits: Tensor) -> Tensor:
@@ -163,7 +163,8 @@ def factored(blocks: Tensor, name: str) -> tuple[Tensor, Tensor]:
     else:
         scales = half_from(_words(b[:, :2], 2))
     scales = scales.expand(-1, format.block_values // 32)
-    return scales.reshape(len(blocks), -1, 1), format.steps(b).reshape(len(blocks), -1, 32)
+    units = len(blocks), blocks.shape[1] // format.block_bytes * format.block_values // 32
+    return scales.reshape(*units, 1), format.steps(b).reshape(*units, 32)
 
 
 def decoded(blocks: Tensor, name: str) -> Tensor:

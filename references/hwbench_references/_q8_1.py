@@ -50,7 +50,7 @@ def packed(d: Tensor, s: Tensor, codes: Tensor) -> Tensor:
 
 def unpacked(blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """In float32: d and s [rows, k/32, 1], and codes [rows, k/32, 32]."""
-    b = in_blocks(blocks, "q8_1", BYTES).unflatten(0, (len(blocks), -1))
+    b = in_blocks(blocks, "q8_1", BYTES).unflatten(0, (len(blocks), blocks.shape[1] // BYTES))
     d, s = half_from(b[..., 0:4:2].int() + 256 * b[..., 1:4:2].int()).split(1, -1)
     return d, s, b[..., 4:].view(torch.int8).float()
 

@@ -251,6 +251,7 @@ OP = Op(
         ],
     },
     edge_sizes=_gradients.EDGE_SIZES,
+    empty_sizes=["rows"],
     mutants=[
         step_counted_from_0,
         step_held_in_16_bits,

@@ -8,16 +8,30 @@ import torch
 from torch import Tensor
 
 from hwbench import Case, Input, Op, Output
-from hwbench_references._arithmetic import LOG2_E, cut_mantissa
+from hwbench_references._arithmetic import LOG2_E, cut_mantissa, matrix_dtype
 from hwbench_references._models import DECODING, MODELS, TRAINING, TRAINING_TOKENS
 
 
 def reference(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
     q, k, v = _by_head(q, k, v)
     scores = _masked(q @ k.mT / math.sqrt(q.shape[-1]), causal)
-    powers = (scores - scores.detach().amax(-1, keepdim=True)).exp()
+    highest = scores.detach().amax(-1, keepdim=True)
+    if _each_query_has_one_key(scores.detach(), highest):
+        # Its weight is then 1 however the scores round, in both passes: only float32 can err.
+        q, k = Op.in_float32(q), Op.in_float32(k)
+        scores = _masked(q @ k.mT / math.sqrt(q.shape[-1]), causal)
+        highest = scores.detach().amax(-1, keepdim=True)
+    powers = (scores - highest).exp()
     # Dividing last gives the gradient the terms that a fused kernel's has, and so their errors.
     return (powers @ v / powers.sum(-1, keepdim=True)).transpose(1, 2)
+
+
+def _each_query_has_one_key(scores: Tensor, highest: Tensor) -> bool:
+    """Whether all other scores are so far below the best that no rounding gives them any weight."""
+    if scores.is_meta:
+        return False
+    contenders = scores > highest - highest.abs() / 8 - 128
+    return int(contenders.sum()) == highest.numel()
 
 
 def _by_head(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -40,6 +54,15 @@ def arguments(case: Case) -> dict[str, Any]:
     def scaled(factor: float, shift: float = 0.0) -> Callable[[Tensor, Tensor], Tensor]:
         return lambda normal, _: normal * factor + shift
 
+    def code_of_the_position(heads: int) -> Callable[[Tensor, Tensor], Tensor]:
+        def values(normal: Tensor, index: Tensor) -> Tensor:
+            width = case["head_dim"]
+            cell = index // (heads * width) * width + index % width
+            signs = (cell * cell % 1_000_003 * 7919 % 1_000_003 % 2) * 2 - 1
+            return (normal / 8 + signs) * (128 / math.sqrt(width))
+
+        return values
+
     name, low = case["values"], 12 / case["head_dim"] ** 0.25
     # Scores near −30,000, below a mask's usual stand-in for −∞. Only float32 still resolves those.
     lowest = 14.5 * low if case["causal"] and case["dtype"] == "float32" else low
@@ -49,14 +72,18 @@ def arguments(case: Case) -> dict[str, Any]:
         "low": (scaled(0.1, lowest), scaled(0.1, -lowest), "normal"),
         # Scores below the zero that a masked load gives.
         "offset": (scaled(0.3, low / 4), scaled(0.3, -low / 4), "offset"),
+        # Each query matches its own key, with a score in the thousands.
+        "peaked": (*map(code_of_the_position, (case["heads"], case["kv_heads"])), "normal"),
         # Whether a masked key's NaN spreads depends on the tiling, so only q has one.
         "nan": ("nan", "normal", "normal"),
     }
     q, k, v = patterns.get(name, (name, name, name))
+    dtype = case["dtype"]
     return {
-        "q": Input(_shape(case, "heads"), case["dtype"], q),
-        "k": Input(_shape(case, "kv_heads"), case["dtype"], k),
-        "v": Input(_shape(case, "kv_heads"), case["dtype"], v),
+        # Huge scores would leave the choice of key to their rounding.
+        "q": Input(_shape(case, "heads"), dtype, q, domain="moderate"),
+        "k": Input(_shape(case, "kv_heads"), dtype, k, domain="moderate"),
+        "v": Input(_shape(case, "kv_heads"), dtype, v),
         "causal": case["causal"],
     }
 
@@ -230,8 +257,8 @@ OP = Op(
     summary="softmax(q·kᵀ / √head_dim)·v for q [batch, seq, heads, head_dim]; query head h reads "
     "head h // (heads / kv_heads) of k and v",
     sizes={"batch": 1, "seq": 128, "heads": 4, "kv_heads": 2, "head_dim": 64},
-    options={"causal": True},
-    extra_values=["low"],
+    options={"causal": True, "tf32": False},
+    extra_values=["low", "peaked"],
     arguments=arguments,
     outputs=lambda case: {"o": Output(_shape(case, "heads"), case["dtype"])},
     reference=reference,
@@ -239,7 +266,7 @@ OP = Op(
     independent_axes=[dict.fromkeys("qkvo", 0), dict.fromkeys("qkvo", 2)],
     largest_intermediate=lambda case: case["batch"] * case["heads"] * case["seq"] ** 2,
     flops=flops,
-    matrix_dtype=lambda case: case["dtype"],
+    matrix_dtype=matrix_dtype,
     suites={
         "smoke": [
             {},
@@ -257,6 +284,10 @@ OP = Op(
             {"causal": False, "values": "offset", "dtype": "float32"},
             {"causal": False, "grad": True},
             _sized(1, 1, 1, 1, 16, grad=True),
+            _sized(1, 64, 2, 2, 64, dtype="float32", tf32=True, grad=True),
+            _sized(1, 64, 2, 2, 64, dtype="bfloat16", values="peaked", grad=True),
+            _sized(1, 128, 1, 1, 128, values="peaked", grad=True),
+            _sized(1, 2, 131, 131, 16),
             _sized(1, 67, 6, 2, 80, dtype="bfloat16", grad=True),
             _sized(2, 129, 2, 1, 128, dtype="bfloat16", grad=True),
             _sized(1, 259, 1, 1, 128, causal=False, grad=True),
@@ -275,7 +306,14 @@ OP = Op(
         "seq": [37, 1, 2, 31, 33, 63, 65, 127, 129, 257],
         "heads": [4, 2, 6],
         "kv_heads": [2, 1, 4],
-        "head_dim": [48, 16, 17, 32, 64, 96, 127, 128],
+        "head_dim": [48, 16, 17, 32, 64, 96, 127, 128, 129, 256],
+    },
+    long_shapes={
+        # Kernels often put batch × heads on an axis of the grid that ends at 65,535.
+        "batch": {"batch": 65537, "heads": 1},
+        # No model has thousands of heads in a group, and torch adds theirs up in half precision.
+        "heads": {"heads": 1031, "kv_heads": 1031},
+        "head_dim": {"head_dim": 257},
     },
     mutants=[
         kv_heads_tiled,

@@ -139,6 +139,7 @@ OP = Op(
         ],
     },
     edge_sizes=_gradients.EDGE_SIZES,
+    empty_sizes=["rows"],
     mutants=[
         each_tensor_clipped_alone,
         norm_after_clipping,

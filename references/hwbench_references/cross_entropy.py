@@ -15,7 +15,10 @@ IGNORED = -100
 def reference(logits: Tensor, targets: Tensor, *, count: Tensor | None = None) -> Tensor:
     """`count` is that of the whole case, when these rows are a chunk of it."""
     shifted = logits - logits.detach().amax(-1, keepdim=True)
-    losses = shifted.exp().sum(-1).log() - _picked(shifted, targets)
+    # A loss scale is there to save small probabilities, so none may underflow before it meets
+    # that. The product with 1 stands for rounding their sum.
+    totals = Op.in_float32(shifted).exp().sum(-1) * logits.new_ones(())
+    losses = totals.log() - _picked(shifted, targets)
     return _mean(Op.in_float32(losses), targets, count)
 
 
@@ -49,7 +52,7 @@ def arguments(case: Case) -> dict[str, Any]:
     kept = rows - case["ignored"] * (rows // 3)
     return {
         "logits": Input((rows, vocab), case["dtype"], values, elements_read=kept * vocab),
-        "targets": Input((rows,), "int64", targets),
+        "targets": Input((rows,), "int64", targets, domain="indices"),
     }
 
 
@@ -118,7 +121,7 @@ def exp2_and_running_totals(logits: Tensor, targets: Tensor) -> Tensor:
     totals = running_sum((scaled - highest).exp2()).log2() + highest
     losses = (totals[:, 0] - _picked(scaled, targets)) / LOG2_E
     kept = targets != IGNORED
-    return running_sum(losses.masked_fill(~kept, 0) / kept.sum())[0]
+    return running_sum(losses.masked_fill(~kept, 0) / kept.sum()).sum()
 
 
 OP = Op(
@@ -162,6 +165,7 @@ OP = Op(
         "rows": [7, 1, 31, 33, 129],
         "vocab": [251, 1, 2, 31, 33, 127, 129, 1023, 1025, 4095, 4097, 8191, 8193],
     },
+    empty_sizes=["rows"],
     mutants=[
         mean_over_the_ignored_rows_too,
         ignored_rows_counted_as_class_zero,

@@ -26,7 +26,7 @@ def arguments(case: Case) -> dict[str, Any]:
     rows_read = math.ceil(-vocab * math.expm1(-0.75 * tokens / vocab))
     return {
         "table": Input((vocab, dim), case["dtype"], case["values"], elements_read=rows_read * dim),
-        "ids": Input((tokens,), "int64", ids),
+        "ids": Input((tokens,), "int64", ids, domain="indices"),
     }
 
 

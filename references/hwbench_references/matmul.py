@@ -8,16 +8,12 @@ import torch
 from torch import Tensor
 
 from hwbench import Case, Input, Op, Output
-from hwbench_references._arithmetic import cut_mantissa
+from hwbench_references._arithmetic import cut_mantissa, matrix_dtype
 from hwbench_references._models import MODELS, STEPS
 
 
 def reference(a: Tensor, b: Tensor) -> Tensor:
     return a @ b
-
-
-def _allows_tf32(case: Case) -> bool:
-    return case["tf32"] and case["dtype"] == "float32"
 
 
 def arguments(case: Case) -> dict[str, Any]:
@@ -146,7 +142,7 @@ OP = Op(
     differentiable=True,
     independent_axes=[{"a": 0, "c": 0}],
     flops=lambda case: (6 if case["grad"] else 2) * case["m"] * case["n"] * case["k"],
-    matrix_dtype=lambda case: "tf32" if _allows_tf32(case) else case["dtype"],
+    matrix_dtype=matrix_dtype,
     suites={
         "smoke": [
             {},
@@ -178,6 +174,7 @@ OP = Op(
         "n": [41, 1, 63, 65, 127, 129],
         "k": [61, 1, 15, 17, 63, 65, 127, 129, 521],
     },
+    empty_sizes=["m", "n", "k"],
     mutants=[
         tf32_for_float32,
         half_precision_accumulator,

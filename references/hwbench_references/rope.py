@@ -140,6 +140,8 @@ OP = Op(
         "heads": [3, 1, 8, 33, 129],
         "head_dim": [22, 2, 16, 62, 64, 66, 80, 128, 130, 256],
     },
+    empty_sizes=["batch", "seq"],
+    long_shapes={"head_dim": {"head_dim": 514}},
     mutants=[
         neighbours_paired,
         positions_run_on_across_sequences,

@@ -24,7 +24,7 @@ def arguments(case: Case) -> dict[str, Any]:
         return normal.masked_fill(hidden, -torch.inf)
 
     values = {"masked": masked, "low": very_low}.get(case["values"], case["values"])
-    return {"x": Input((case["rows"], cols), case["dtype"], values)}
+    return {"x": Input((case["rows"], cols), case["dtype"], values, domain="logits")}
 
 
 def recorded(input: Tensor, dim: int = -1, *_: Any, **__: Any) -> dict[str, Any]:

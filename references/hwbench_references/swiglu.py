@@ -67,7 +67,7 @@ def activation_rounded(gate: Tensor, up: Tensor) -> Tensor:
 
 def sigmoid_from_exp2(gate: Tensor, up: Tensor) -> Tensor:
     wide = gate.float()
-    return (wide * up / (1 + (wide * -LOG2_E).exp2())).to(gate.dtype)
+    return (wide * up / (1 + (wide * -LOG2_E).clamp(max=127).exp2())).to(gate.dtype)
 
 
 OP = Op(

@@ -160,9 +160,10 @@ def arguments(case: Case) -> dict[str, Any]:
     gains = {"w_qk": 4.0, "w_filter": 0.125} if values == "large" else {"w_qk": 0.7}
     gains |= dict.fromkeys(_ZEROED[case["zeroed"]], 0.0)
     w = {n: drawn(shape, gains.get(n, 1.0) / shape[0] ** 0.5) for n, shape in _MATRICES.items()}
+    colours = nan_alpha if values == "nan" else values
     return {
-        "x": Input((*image, 64), case["dtype"], values),
-        "colour": Input((*image, 4), case["dtype"], nan_alpha if values == "nan" else values),
+        "x": Input((*image, 64), case["dtype"], values, domain="moderate"),
+        "colour": Input((*image, 4), case["dtype"], colours, domain="moderate"),
         "attn_norm": drawn((64,), 0.25, 1.0),
         **{name: w[name] for name in ("w_qk", "w_v")},
         "bias": drawn((2, 64, 96), 1.0),
@@ -357,6 +358,8 @@ OP = Op(
         ],
     },
     edge_sizes={"height": [6, 2, 10], "width": [6, 2, 10, 18]},
+    # Reads are mirrored into the image, so it needs pixels.
+    empty_sizes=[],
     mutants=[
         clamped_at_the_border,
         colour_clamped_at_the_border,

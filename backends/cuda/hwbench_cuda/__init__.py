@@ -115,4 +115,5 @@ def _load(op: str, device: hwbench.Device, **options: bool) -> Callable[..., Any
     from hwbench_cuda.launch import require_cupy
 
     require_cupy(device)
-    return partial(getattr(import_module(f"{__name__}.kernels.{op}"), op), device, **options)
+    launcher = getattr(import_module(f"{__name__}.kernels.{op}"), op)
+    return hwbench_portable.bound_to(device, op, launcher, **options)

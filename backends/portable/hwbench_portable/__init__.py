@@ -1,7 +1,7 @@
 """What backends share: the torch kernels, the Triton kernels and the Triton simulator."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, wraps
 from importlib import import_module
 from typing import Any
 
@@ -56,6 +56,24 @@ def simulate(chip: Chip) -> hwbench.Device:
     return SimulatedDevice(chip)
 
 
+def bound_to(
+    device: hwbench.Device, op: str, launcher: Callable[..., Any], **options: Any
+) -> Callable[..., Any]:
+    """A launcher as a kernel. Empty tensors need no launch, so torch shapes their results."""
+    from hwbench_portable.operands import NothingToLaunch
+
+    launch = partial(launcher, device, **options)
+
+    @wraps(launch, updated=())
+    def kernel(*positional: Any, **keywords: Any) -> Any:
+        try:
+            return launch(*positional, **keywords)
+        except NothingToLaunch:
+            return _eager(op, device)(*positional, **keywords)
+
+    return kernel
+
+
 def _eager(op: str, device: hwbench.Device) -> Callable[..., Any]:
     return import_module(f"{__name__}.torch_kernels").eager(op, device)
 
@@ -67,4 +85,4 @@ def _compiled(op: str, device: hwbench.Device) -> Callable[..., Any]:
 def _triton(op: str, device: hwbench.Device) -> Callable[..., Any]:
     require_triton(compiled=device.torch_device != "cpu")
     device.limits = {**MODEST_LIMITS, **device.limits}
-    return partial(getattr(import_module(f"{__name__}.triton_kernels.{op}"), op), device)
+    return bound_to(device, op, getattr(import_module(f"{__name__}.triton_kernels.{op}"), op))

@@ -9,6 +9,12 @@ from hwbench import Device
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _VECTOR_BYTES = 16
+# torch's fused attention puts the batch on an axis of the grid that ends here.
+MOST_BATCHES = 65535
+
+
+class NothingToLaunch(NotImplementedError):
+    """A tensor is empty, and so would the grid be, which a driver refuses."""
 
 
 def require(device: Device, *expected: tuple[Tensor | None, tuple[int, ...]]) -> None:
@@ -20,8 +26,10 @@ def require(device: Device, *expected: tuple[Tensor | None, tuple[int, ...]]) ->
                 f"expected shape {list(shape)} on {device.torch_device}, "
                 f"got {list(tensor.shape)} on {tensor.device}"
             )
-        if tensor.dtype != given[0][0].dtype or tensor.dtype not in _DTYPES or not tensor.numel():
-            raise NotImplementedError("needs non-empty tensors of one 16- or 32-bit float dtype")
+        if tensor.dtype != given[0][0].dtype or tensor.dtype not in _DTYPES:
+            raise NotImplementedError("needs tensors of one 16- or 32-bit float dtype")
+    if not all(tensor.numel() for tensor, _ in given):
+        raise NothingToLaunch("needs non-empty tensors")
 
 
 def require_indices(device: Device, indices: Tensor, count: int) -> None:
@@ -30,8 +38,10 @@ def require_indices(device: Device, indices: Tensor, count: int) -> None:
             f"expected {count} indices in one dimension on {device.torch_device}, "
             f"got {list(indices.shape)} on {indices.device}"
         )
-    if indices.dtype not in (torch.int32, torch.int64) or not count:
-        raise NotImplementedError("needs at least one index, in int32 or int64")
+    if indices.dtype not in (torch.int32, torch.int64):
+        raise NotImplementedError("needs indices in int32 or int64")
+    if not count:
+        raise NothingToLaunch("needs at least one index")
 
 
 def matrix_shape(x: Tensor) -> tuple[int, int]:

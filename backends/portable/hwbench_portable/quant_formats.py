@@ -9,7 +9,7 @@ from gguf import quants
 from torch import Tensor
 
 from hwbench import Device
-from hwbench_portable.operands import require_indices
+from hwbench_portable.operands import NothingToLaunch, require_indices
 
 
 @dataclass(frozen=True)
@@ -127,4 +127,4 @@ def require_present(device: Device, *tensors: Tensor) -> None:
         if str(tensor.device) != device.torch_device:
             raise ValueError(f"expected tensors on {device.torch_device}, got {tensor.device}")
         if not tensor.numel():
-            raise NotImplementedError("needs non-empty tensors")
+            raise NothingToLaunch("needs non-empty tensors")

@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import Any
 
 import hwbench
+import hwbench_portable
 from hwbench_portable.chips import require_triton
 from hwbench_rocm.targets import SIMULATED, Target
 
@@ -57,4 +58,5 @@ def _load(op: str, device: hwbench.Device) -> Callable[..., Any]:
     if not isinstance(device, HipDevice) or not device.target.has_matrix_tiles:
         raise hwbench.Unavailable("the HIP kernels need a CDNA chip, gfx11 or gfx120x")
     device.require_compiler()
-    return partial(getattr(import_module(f"{__name__}.kernels.{op}"), op), device)
+    launcher = getattr(import_module(f"{__name__}.kernels.{op}"), op)
+    return hwbench_portable.bound_to(device, op, launcher)

@@ -36,9 +36,10 @@ class Monitor:
         self.chip = chip
         self.observation = Observation()
         self.provenance = Provenance()
-        self.fault: KernelFault | None = None
+        self.fault: KernelFault | Unavailable | None = None
         """Kept, because the kernel's Python half may catch the exception and carry on."""
         self._kernel = ""
+        self._accesses = 0
         self._all_checked = True
         self._missing_dtypes = chip.missing_dtypes
         self.extents: list[_Extent] = []
@@ -62,6 +63,7 @@ class Monitor:
                     f"has {side} programs along axis {axis}, "
                     f"and the grid limit of {chip.name} there is {limit}"
                 )
+        self._require_patience(math.prod(grid))
         self.extents = []
         for name, tensor in tensors.items():
             is_fp8 = "float8" in str(tensor.dtype)
@@ -72,6 +74,13 @@ class Monitor:
             self.extents.append(
                 _Extent(name, tensor, tensor.data_ptr(), tensor.data_ptr() + length)
             )
+
+    def _require_patience(self, steps: int) -> None:
+        if steps > (self.observation.most_steps or steps):
+            self.fault = self.fault or Unavailable(
+                "too long to simulate, so only its grid was checked; any other length runs in full"
+            )
+            raise self.fault
 
     def compiler_check(self, describe: Callable[[], Mapping[str, Any]]) -> bool:
         """Whether the chip's compiler saw the launch."""
@@ -129,6 +138,8 @@ class Monitor:
         stores: bool,
         program: Sequence[int],
     ) -> None:
+        self._accesses += 1
+        self._require_patience(self._accesses)
         if not addresses.size:
             return
         low, high = int(addresses.min()), int(addresses.max()) + itemsize

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from hwbench import Device
 from hwbench_portable.autograd import differentiable, differentiable_product
-from hwbench_portable.operands import aligned
+from hwbench_portable.operands import MOST_BATCHES, aligned
 
 _ELSEWHERE = {
     "swin_stage": "image",
@@ -101,6 +101,9 @@ def rope(x: Tensor, theta: float) -> Tensor:
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    if len(q) > MOST_BATCHES:
+        parts = zip(*(x.split(MOST_BATCHES) for x in (q, k, v)), strict=True)
+        return torch.cat([attention(q, k, v, causal) for q, k, v in parts])
     compiling = torch.compiler.is_compiling()
     q, k, v = ((x if compiling else aligned(x)).transpose(1, 2) for x in (q, k, v))
     o = functional.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)

@@ -150,7 +150,8 @@ def quantize_q8_1(x: Tensor) -> Tensor:
 def _activations(x: Tensor) -> Tensor:
     blocks = x.reshape(-1, Q8_1.block_bytes)
     d = _half(blocks[:, :1].int() | blocks[:, 1:2].int() << 8)
-    return (d * blocks[:, 4:].view(torch.int8)).reshape(len(x), -1)
+    values = x.shape[1] // Q8_1.block_bytes * Q8_1.block_values
+    return (d * blocks[:, 4:].view(torch.int8)).reshape(len(x), values)
 
 
 def _product(x: Tensor, weights: Tensor) -> Tensor:
