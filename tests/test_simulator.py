@@ -109,7 +109,7 @@ def test_torch_is_never_passed_off_as_simulated():
         assert evaluate("softmax[rows=2,cols=8]", kernel, sim()).status == "unsupported"
     assert evaluate("rms_norm", "cuda", sim("cuda")).status == "unsupported"
     mixed = evaluate("softmax[rows=2,cols=8]", lambda x: users_softmax()(x) * 1, sim())
-    assert mixed.notes[-1] == "torch ran these on the CPU, outside the simulator: mul"
+    assert "torch ran these on the CPU, outside the simulator: mul" in mixed.notes
 
 
 @triton.jit

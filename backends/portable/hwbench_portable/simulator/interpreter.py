@@ -1,7 +1,7 @@
 """Drives Triton's interpreter, and mends the places where it differs from a device.
 
-All use of Triton's private API is here and in `type_cache`. It is known to work from Triton 3.2 to
-3.9, and `canary` refuses a release on which the mending has stopped working.
+All use of Triton's private API is here, in `type_cache` and in `recipes`. It is known to work from
+Triton 3.2 to 3.9, and `canary` refuses a release on which the mending has stopped working.
 
 TRITON_INTERPRET is not used. It takes effect only before Triton's first import and cannot be
 undone, whereas these patches let simulated and compiled kernels share a process.
@@ -30,6 +30,7 @@ from hwbench_portable.compiler import Unfit
 from hwbench_portable.compiler.description import describe
 from hwbench_portable.simulator.monitor import Monitor
 from hwbench_portable.simulator.patching import ImportedNames, restored, wrap
+from hwbench_portable.simulator.recipes import use_recipes
 from hwbench_portable.simulator.type_cache import cache_types
 
 Handle = interpreter.TensorHandle
@@ -61,6 +62,7 @@ def interpreting(monitor: Monitor) -> Iterator[None]:
         cache_types()
         _mend_language(monitor)
         _mend_arithmetic(monitor)
+        use_recipes(monitor.chip.missing_dtypes)
         _watch_memory(monitor)
         _redirect_launches(monitor, imported)
         yield

@@ -11,6 +11,9 @@ from triton.runtime import interpreter
 
 from hwbench_portable.simulator.patching import wrap
 
+# One object for each shape. They outlast a simulation, as the types in `recipes` do.
+_shapes: dict[tuple[Any, ...], Any] = {}
+
 
 def cache_types() -> None:
     """The caller restores `tl.block_type`, `tl.tensor` and `interpreter`."""
@@ -23,7 +26,6 @@ def _cache_block_types() -> None:
     # Each entry holds the objects whose ids are in its key, so no id is used again.
     by_identity: dict[tuple[int, int], dict[str, Any]] = {}
     by_sides: dict[tuple[Any, ...], dict[str, Any]] = {}
-    shapes: dict[tuple[Any, ...], Any] = {}
     original = tl.block_type.__init__
 
     def initialise(block: Any, element_ty: Any, shape: Any) -> None:
@@ -33,7 +35,7 @@ def _cache_block_types() -> None:
             sides = (type(shape), *map(type, values), *map(repr, values))
             if not (known := by_sides.get((id(element_ty), sides))):
                 original(block, element_ty, shape)
-                block.shape = shapes.setdefault(tuple(block.shape), block.shape)
+                block.shape = _shapes.setdefault(tuple(block.shape), block.shape)
                 known = by_sides[id(element_ty), sides] = dict(vars(block))
                 by_identity[id(element_ty), id(block.shape)] = known
         vars(block).update(known)
@@ -51,6 +53,8 @@ def _cache_tensor_shapes() -> None:
             vars(tensor).update(known, handle=handle, type=type)
         else:
             original(tensor, handle, type)
+            # For `recipes`, since text is the quickest key.
+            tensor.type_name = f"{type.scalar.name}{[int(side) for side in tensor.shape]}"
             by_identity[key] = {**vars(tensor), "handle": None}
 
     tl.tensor.__init__ = initialise
