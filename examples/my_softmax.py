@@ -22,8 +22,9 @@ def _kernel(
 
 def _launch(x: Tensor, y: Tensor, padding: float) -> None:
     rows, cols = x.shape
-    if not x.is_contiguous() or cols > 16384:
-        raise NotImplementedError("needs contiguous rows of at most 16384")
+    # Ascend's grid ends at 65,535 programs.
+    if not x.is_contiguous() or cols > 16384 or rows > 65535:
+        raise NotImplementedError("needs up to 65535 contiguous rows of at most 16384")
     _kernel[(rows,)](x, y, cols, padding, triton.next_power_of_2(cols))
 
 

@@ -30,7 +30,7 @@ def assert_status(case, result, *expected):
         allowed.append("skipped")
     if (op.name, result.kernel) == ("attention", "triton") and case["head_dim"] > 128:
         allowed = ["unsupported"]
-    if 0 in (case[size] for size in op.sizes) and result.kernel != "cudnn":
+    if op.is_empty(case) and result.kernel != "cudnn":
         # Nothing is launched, so nothing is simulated.
         allowed = ["unsupported" if simulated else "passed"]
     assert result.status in allowed, (case.id, result.kernel, result.reason)

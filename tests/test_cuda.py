@@ -62,8 +62,11 @@ def test_a_timed_result_is_complete_and_counts_a_side_stream():
     side = torch.cuda.Stream()
 
     def kernel(x):
+        side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
-            return softmax(x)
+            y = softmax(x)
+        torch.cuda.current_stream().wait_stream(side)
+        return y
 
     timing = evaluate("softmax", kernel, bench("cuda"), timed=True).timing
     assert timing.timer == "profiler"

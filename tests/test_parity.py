@@ -214,13 +214,49 @@ def test_nine_digits_show_a_wrong_eps(judged, tmp_path):
     assert judged(tmp_path)[0] == 1
 
 
-def test_six_digits_are_enough_and_too_few_decimals_are_named(judged, folder):
+def test_six_digits_are_enough(judged, folder):
     for pattern in ("g_*", "w_l0*", "lo*", "w_*"):
         for path in folder.glob(pattern):
             respell(path, "{:g}".format)
         assert judged(folder)[0] == 0
-    respell(folder / "g_l0_wq.txt", "{:.4f}".format)
-    assert "printed with only 4 decimals" in judged(folder)[1]
+
+
+def reprint(folder, form, files="[gwl][_o]*"):
+    for path in folder.glob(files):
+        respell(path, lambda value: form % value)
+
+
+@pytest.mark.parametrize(
+    ("form", "files", "named"),
+    [
+        ("%.4f", "[gwl][_o]*", "only 4 decimals in w_embed.txt"),
+        ("%.4g", "[gwl][_o]*", "only 4 significant digits in w_embed.txt"),
+        ("%.3e", "[gwl][_o]*", "only 4 significant digits in w_embed.txt"),
+        ("%.2f", "w_*", "only 1 significant digit in w_embed.txt"),
+        ("%.3e", "logits*", "only 4 significant digits in logits.txt"),
+        ("%.4f", "g_l0_wq*", "only 4 decimals in g_l0_wq.txt"),
+        ("%.2f", "loss*", "only 3 significant digits in loss.txt"),
+    ],
+)
+def test_a_right_dump_with_too_few_digits_is_inconclusive(judged, folder, form, files, named):
+    reprint(folder, form, files)
+    with pytest.raises(hwbench.UsageError, match=f"{named}.*Print at least six"):
+        judged(folder)
+
+
+def test_too_few_digits_hide_no_mistake(judged, tmp_path):
+    reprint(dump_from(mistaken("interleaved"), GROUPED, tmp_path), "%.4f")
+    status, shown = judged(tmp_path)
+    assert status == 1
+    assert re.search("explained by [^.]*interleaved.*allow for only 4 decimals", shown)
+
+
+def test_weights_of_one_are_not_taken_for_lost_digits(judged, tmp_path):
+    dump = random_dump(Config(), seed=1)
+    dump.weights["final_norm"].fill_(1)
+    results = evaluate(dump, References())
+    write_dump(tmp_path, replace(dump, results={**results, "logits": results["logits"] * 1.001}))
+    assert judged(tmp_path)[0] == 1
 
 
 @pytest.mark.parametrize(

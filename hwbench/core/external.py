@@ -100,6 +100,8 @@ class ExternalDevice(Device, ABC):
             return [self._downloaded(item) for item in array]
         if not isinstance(array, DeviceArray):
             return array
+        if 0 in array.shape:
+            return torch.empty(array.shape, dtype=torch_dtype(array.dtype))
         data = bytearray(self.download(array.memory))
         flat = torch.frombuffer(data, dtype=torch_dtype(array.dtype))
         return flat.as_strided(array.shape, array.strides, array.offset)

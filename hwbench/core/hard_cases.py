@@ -7,7 +7,7 @@ from typing import Any
 
 from hwbench.core.case import Case
 from hwbench.core.lists import flattened
-from hwbench.core.op import Op, Output
+from hwbench.core.op import Op, Output, gradient_of
 from hwbench.core.parameters import make_case
 from hwbench.core.specials import SPECIALS_OF
 
@@ -15,7 +15,8 @@ Parameters = dict[str, Any]
 
 # Past 2^8, 2^10, 2^13 and 2^16, and by enough to show in a mean.
 _LENGTHS = (260, 1100, 8800, 70_000)
-_MOST_ELEMENTS = 150_000
+# Enough for 70,001 rows of four. A case grows wider only while it has half as many.
+_MOST_ELEMENTS = 300_000
 _MOST_TENSORS = 64
 # A size may have to be a multiple of a block.
 _UNITS = tuple(1 << power for power in range(9))
@@ -80,9 +81,15 @@ def _hard_gradients(
         if values not in ("nan", "inf", "tiny"):
             for dtype in dtypes if values == "large" else [next(rotating)]:
                 yield {**rounded, "dtype": dtype, "values": values, "grad": True}
+    for name in map(gradient_of, op.output_names if "special" in op.common_options else ()):
+        # Masked tokens send back zeros, and the others gradients of all sizes.
+        for special, dtype in (("holes", dtypes[0]), ("spread", dtypes[-1])):
+            yield {**rounded, "dtype": dtype, "grad": True, "special": special, "only": name}
     if "incoming" in op.common_options:
         yield {**odd, "dtype": dtypes[-1], "grad": True, "incoming": "expanded"}
-        for incoming in ("expanded", "same_rows", "scaled"):
+        outputs = flattened(op.outputs(case)) if (case := _tried(op, rounded)) else {}
+        has_rows = any(len(spec.shape) > 1 and spec.shape[0] > 1 for spec in outputs.values())
+        for incoming in ("expanded", *["same_rows"] * has_rows, "scaled"):
             yield {**rounded, "grad": True, "incoming": incoming}
         # Along a long axis, shares are small enough to underflow before they are scaled.
         yield {**long, "grad": True, "incoming": "scaled"}
@@ -110,6 +117,11 @@ def neighbours(op: Op, case: Case) -> Iterator[tuple[str, Case]]:
                 if _as_seen(op, other) != usual:
                     yield name, other
                 break
+
+
+def cases_called(op: Op, case: Case) -> int:
+    """How many cases a kernel meets in this one, each of which it may have to compile for."""
+    return 1 + len(list(neighbours(op, case))) if op.common(case, "history") == "varied" else 1
 
 
 def _other_values(op: Op, name: str, value: Any) -> list[Any]:
@@ -142,7 +154,7 @@ def long_cases(op: Op) -> tuple[Case, ...]:
         # Where it can, another size grows too: a softmax over one element is always 1.
         for other in (other for other in least if least[other] == 1 and other != name):
             wider = _tried(op, {**case.parameters, other: 2})
-            case = wider if wider and _is_affordable(op, wider) else case
+            case = wider if wider and _is_affordable(op, wider, _MOST_ELEMENTS // 2) else case
         for way in _directions(op) if _is_affordable(op, case) else [{}]:
             if min(case[name], 2**16) > _longest_listed(op, name, bool(way)):
                 cases.append(make_case(op, {**case.parameters, **way}))
@@ -173,11 +185,11 @@ def _longest_listed(op: Op, name: str, with_gradients: bool) -> int:
     return max([0 if with_gradients else max(op.edge_sizes[name]), *(g.get(name, 0) for g in own)])
 
 
-def _is_affordable(op: Op, case: Case) -> bool:
+def _is_affordable(op: Op, case: Case, most: int = _MOST_ELEMENTS) -> bool:
     given = [*flattened(op.arguments(case)).values(), *flattened(op.outputs(case)).values()]
     sizes = [spec.numel for spec in given if isinstance(spec, Output)]
     inside = op.largest_intermediate(case) if op.largest_intermediate else 0
-    return len(sizes) <= _MOST_TENSORS and max(inside, *sizes, sum(sizes) // 4) <= _MOST_ELEMENTS
+    return len(sizes) <= _MOST_TENSORS and max(inside, *sizes, sum(sizes) // 4) <= most
 
 
 def _directions(op: Op) -> list[Parameters]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from hwbench.core.case import Case
 from hwbench.core.dtypes import FLOAT_DTYPES
 from hwbench.core.lists import flattened, whole_name
-from hwbench.core.specials import SPECIALS, Domain
+from hwbench.core.specials import SPECIALS, SPECIALS_OF, Domain
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -61,6 +61,7 @@ class Input(Output):
     - "moderate": zeros, and its usual values scaled by 2^-10 to 2^8, with their signs kept. The
       default for such floats in an op that has an `answer`.
     - "logits": as "real", and whole rows of −∞.
+    - "holed": zeros here and there, as in weights whose scale matters.
     - "indices": integers, of which each may equal any other.
     - "fixed": only what `values` or `made_by` gives. The default for all else."""
 
@@ -172,11 +173,25 @@ class Op:
         assert isinstance(choices, tuple), f"{self.name}: the option {name} must be a tuple"
         return choices
 
+    def is_empty(self, case: Case) -> bool:
+        return any(case[name] == 0 for name in self.sizes)
+
     def as_called(self, case: Case) -> Case:
         """With the scalar that `special=zeros` names, if it names one, at 0."""
         if self.common(case, "special") != "zeros" or case["only"] not in self.scalars:
             return case
         return Case(case.id, case.op, {**case.parameters, case["only"]: 0.0})
+
+    def made_special(self, case: Case) -> list[str]:
+        """The inputs that get the special values. A scalar or a gradient has to be named."""
+        special, only = self.common(case, "special"), case["only"]
+        if only in self.scalars:
+            return [only] * (special == "zeros")
+        if only != "all" and only not in self.domains:
+            # An incoming gradient.
+            return [only] * (special in SPECIALS_OF["real"])
+        taking = (name for name, domain in self.domains.items() if special in SPECIALS_OF[domain])
+        return [name for name in taking if only in ("all", name)]
 
     @cached_property
     def scalars(self) -> tuple[str, ...]:

@@ -26,6 +26,8 @@ def make_case(op: Op, given: Mapping[str, Any]) -> Case:
     case = Case(f"{op.name}[{','.join(shown)}]", op.name, parameters)
     if op.invalid and (reason := op.invalid(op.as_called(case))):
         raise UsageError(f"{case.id}: {reason}")
+    if (special := op.common(case, "special")) and not op.made_special(case):
+        raise UsageError(f"{case.id}: special={special} applies to no input that only= allows")
     return case
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hwbench.core.op import Op
+from hwbench.core.overwrites import overwritten_by
 
 
 def fills_outputs(function: Callable[..., Any], op: Op) -> bool:
@@ -23,6 +24,9 @@ def misfit(function: Callable[..., Any], op: Op) -> str | None:
             f"{op.name} calls it with the keywords {', '.join(op.argument_names)}, "
             f"and with {', '.join(op.output_names)} to fill if it names them ({error})"
         )
+    if strangers := overwritten_by(function) - {*op.argument_names, *op.tensor_shapes}:
+        inputs = ", ".join(op.tensor_shapes)
+        return f"it overwrites {', '.join(sorted(strangers))}, but {op.name}'s inputs are {inputs}"
     return None
 
 

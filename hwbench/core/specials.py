@@ -2,13 +2,14 @@
 
 from typing import Literal
 
-Domain = Literal["real", "moderate", "logits", "indices", "fixed"]
+Domain = Literal["real", "moderate", "holed", "logits", "indices", "fixed"]
 
 _MODERATE = ("zeros", "holes", "spread")
 _REAL = (*_MODERATE, "huge", "small")
 SPECIALS_OF: dict[Domain, tuple[str, ...]] = {
     "real": _REAL,
     "moderate": _MODERATE,
+    "holed": ("holes",),
     "logits": (*_REAL, "masked_rows"),
     "indices": ("lowest", "highest"),
     "fixed": (),

@@ -29,7 +29,7 @@ _FORMULA = re.compile(r'(^|;)(?=[ "]*[=+\-@])')
 def render(overview: Overview) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow([*_OF_RESULT, *_OF_TIMING, *_OTHERS, *BUILD_FIGURES])
+    writer.writerow([*_OF_RESULT, *_OF_TIMING, *_OTHERS, *BUILD_FIGURES, "cause"])
     writer.writerows(map(_inert, _cells(result, overview)) for result in overview.results)
     return text.getvalue()
 
@@ -45,6 +45,7 @@ def _cells(result: Result, overview: Overview) -> list[object]:
         " | ".join(remarks(result) + compiler_remarks(result)),
         result.diagnosis and result.diagnosis.rerun,
         *(build_figure(result, name) for name in BUILD_FIGURES),
+        result.diagnosis and result.diagnosis.cause,
     ]
 
 

@@ -19,6 +19,7 @@ from matplotlib.image import imsave
 from hwbench.core.text import visible
 from hwbench.report import text
 from hwbench.report.charts import Charts, drawing
+from hwbench.report.failures import failure_groups
 from hwbench.report.overview import SIMULATED, Overview, grouped
 from hwbench.report.sweeps import sweeps
 from hwbench.results.records import BAD_STATUSES, ErrorMap, Result
@@ -56,7 +57,7 @@ def render(overview: Overview) -> str:
         simulated_note=SIMULATED,
         counts=Counter(result.status for result in overview.results),
         timed=sum(result.timing is not None for result in overview.results),
-        failures=grouped(overview.failures, lambda result: (result.op, result.kernel)),
+        failures=failure_groups(overview.results),
         by_device=grouped(overview.results, lambda result: result.device),
         row_of={id(result): at for at, result in enumerate(overview.results)},
         id=id,

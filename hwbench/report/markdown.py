@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from hwbench.core.text import visible
 from hwbench.report import text
+from hwbench.report.failures import failure_groups
 from hwbench.report.overview import SIMULATED, Overview, grouped
 from hwbench.results.records import BAD_STATUSES, Result
 
@@ -23,7 +24,7 @@ def render(overview: Overview) -> str:
         _fitted(_matrix(overview), _SHORT),
         _fitted((f"- {_code(count)}" for count in text.coverage(overview.results)), _SHORT),
         "### Failures" * bool(overview.failures),
-        _fitted(map(_failure, overview.failures), _FAILURES),
+        _fitted(_failures(overview), _FAILURES),
         "### Results",
         _fitted(_results(overview), _RESULTS),
         "### To reproduce",
@@ -41,9 +42,19 @@ def _matrix(overview: Overview) -> Iterator[str]:
         yield _row([_cell(op), *(_emphasised(text.tally(cell), cell) for cell in cells)])
 
 
-def _failure(result: Result) -> str:
+def _failures(overview: Overview) -> Iterator[str]:
+    """Known causes lead, since each stands for many."""
+    for group in sorted(failure_groups(overview.results), key=lambda group: not group.cause):
+        if group.cause:
+            yield _failure(group.results[0], group.others())
+        else:
+            yield from map(_failure, group.results)
+
+
+def _failure(result: Result, others: str = "") -> str:
+    lines = result.explain() + [others] * bool(others)
     heading = f"**{_status(result)}** {_code(result.kernel)} on {_code(result.case)}"
-    return f"{heading}, {_code(result.device)}\n\n{_fenced(result.explain())}\n"
+    return f"{heading}, {_code(result.device)}\n\n{_fenced(lines)}\n"
 
 
 def _results(overview: Overview) -> Iterator[str]:

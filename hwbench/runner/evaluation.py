@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from hwbench.core.errors import UsageError
+from hwbench.core.hard_cases import cases_called
 from hwbench.core.phases import Phase, PhaseError
 from hwbench.core.settings import Settings
 from hwbench.plan.steps import Step
+from hwbench.plugins.registry import registry
 from hwbench.results.records import Result, blank_result
 from hwbench.runner.executor import NodeLost, Worker
 from hwbench.worker.process import WorkerLost
@@ -71,9 +73,11 @@ def lost_results(
 def _results(
     worker: Worker, settings: Settings, request: Evaluate, killed: WorkerLost | None = None
 ) -> list[Result]:
+    case = request.step.case
+    timeout = settings.timeout * cases_called(registry().op(case.op), case)
     try:
         worker.ask(Prepare(request.step, request.kernels, request.timed))
-        results = worker.ask(request, settings.timeout)
+        results = worker.ask(request, timeout)
     except WorkerLost as lost:
         if lost.from_outside and worker.preemptible and not killed:
             # If the kernel brought it on, it will do so again.

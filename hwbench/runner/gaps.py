@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from hwbench.plan.steps import Step
+from hwbench.plugins.registry import registry
 from hwbench.results.records import Result
 
 
@@ -16,7 +17,17 @@ def gaps(outcomes: Sequence[tuple[Step, Sequence[Result]]], ops: Sequence[str]) 
         )
     for op in ops:
         found += _unless_checked(f"no case of {op} was checked", [r for r in results if r.op == op])
-    return found
+    return found + _only_on_empty_tensors(outcomes)
+
+
+def _only_on_empty_tensors(outcomes: Sequence[tuple[Step, Sequence[Result]]]) -> list[str]:
+    """A kernel that returns early on those, and declines all else, has computed nothing."""
+    shown: dict[str, bool] = {}
+    for step, results in outcomes:
+        counts = step.named or not registry().op(step.case.op).is_empty(step.case)
+        for result in (result for result in results if result.is_checked):
+            shown[result.kernel] = counts or shown.get(result.kernel, False)
+    return [f"{kernel} took only empty tensors" for kernel, any_ in shown.items() if not any_]
 
 
 def _of_named_case(step: Step, results: Sequence[Result]) -> Iterator[str]:

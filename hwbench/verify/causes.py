@@ -17,7 +17,7 @@ from hwbench.verify.buffers import NAN_GUARD
 from hwbench.verify.compare import Mismatch, judge
 from hwbench.verify.problem import Problem
 
-TF32 = "float32 products are done in TF32"
+TF32 = "float32 products are done in TF32, which only a case with tf32=true allows"
 FLUSHED = "subnormal numbers are flushed to zero"
 NEVER_WRITTEN = "part of an output is never written (the NaN is hwbench's poison)"
 READ_FIRST = "an output or workspace is read before it is written (the NaN is hwbench's poison)"
@@ -53,25 +53,28 @@ def _precision_cause(problem: Problem, outputs: Mapping[str, Tensor]) -> str | N
     """Whether the outputs would be right for a kernel that gives up some precision."""
     if problem.is_empty or problem.answers.are_many:
         return None
+    if _ratio(problem, outputs, problem.expected(0, outputs)) <= 1:
+        # Only a tolerance of the user's own failed it.
+        return None
     values = problem.values(0)
     flushed = {name: _flushed(tensor) for name, tensor in values.items()}
     changed = any(flushed[name] is not values[name] for name in values)
-    for pieces in [problem.expected(0)] + [problem.answers.pieces(flushed)] * changed:
-        if _ratio(outputs, _flushed_as(outputs, pieces)) <= 1:
+    for pieces in [problem.expected(0, outputs)] + [problem.answers.pieces(flushed)] * changed:
+        if _ratio(problem, outputs, _flushed_as(outputs, pieces)) <= 1:
             return FLUSHED
     op, case = problem.op, problem.case
     if op.matrix_dtype and op.matrix_dtype(case) == "float32":
         loose = copy(problem)
         loose.case = replace(case, parameters={**case.parameters, "tf32": True})
         pieces = Answers(loose, problem.answers.home).pieces(values)
-        if _LEAST_TF32_RATIO < _ratio(outputs, pieces) <= 1:
+        if _LEAST_TF32_RATIO < _ratio(problem, outputs, pieces) <= 1:
             return TF32
     return None
 
 
-def _ratio(outputs: Mapping[str, Tensor], pieces: Iterable[Piece]) -> float:
+def _ratio(problem: Problem, outputs: Mapping[str, Tensor], pieces: Iterable[Piece]) -> float:
     with suppress(*KERNEL_OUTCOMES):
-        return judge(outputs, pieces, None)
+        return judge(outputs, pieces, None, problem.errors_cancel)
     return math.inf
 
 

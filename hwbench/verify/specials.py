@@ -62,8 +62,9 @@ def _special(drawn: Tensor, special: str, narrow: bool) -> Tensor:
         # float16's subnormals, or less than the least of them.
         return wide * (2.0**-16 if narrow else 2.0**-30)
     # Just within float16, or past it. Sums do not cancel: the first half is positive, and the
-    # next quarter negative.
+    # next quarter negative. The last has both signs, at half the size so that differences fit.
     quarter = index * 4 // drawn.numel()
     negative = (quarter == 2) | ((quarter == 3) & (wide < 0))
     size = (wide.abs().clamp(max=4) + 6) * (6000.0 if narrow else 24000.0)
+    size = size.where(quarter < 3, size / 2)
     return size.where(~negative, -size)

@@ -1,6 +1,8 @@
 """Whether a kernel's work is in order with the stream of its caller."""
 
 from collections.abc import Mapping
+from functools import cache
+from timeit import repeat
 
 from torch import Tensor
 
@@ -9,14 +11,26 @@ from hwbench.core.errors import KernelFault
 from hwbench.verify.compare import first_difference
 
 UNJOINED = "work on a stream that is not joined to the caller's"
-# Two or three milliseconds, which is longer than the host takes over a call.
-_HELD_CYCLES = 1 << 22
+# Longer than the host takes over a call.
+_HELD_S = 0.004
+_TIMED_CYCLES = 1 << 20
 
 
 def hold_back(device: TorchDevice) -> None:
     """Keep the current stream busy, so that the host queues all that follows before it starts."""
-    if sleep := getattr(device.module, "_sleep", None):
-        sleep(_HELD_CYCLES)
+    if hasattr(device.module, "_sleep"):
+        device.module._sleep(int(_HELD_S * _cycles_a_second(device)))
+
+
+@cache
+def _cycles_a_second(device: TorchDevice) -> float:
+    """Vendors count them on different clocks."""
+
+    def sleep() -> None:
+        device.module._sleep(_TIMED_CYCLES)
+        device.synchronize()
+
+    return _TIMED_CYCLES / min(repeat(sleep, number=1, repeat=5))
 
 
 def require_finished(next_in_stream: Mapping[str, Tensor], final: Mapping[str, Tensor]) -> None:

@@ -12,7 +12,6 @@ from hwbench.core.dtypes import FLOAT_DTYPES, torch_dtype
 from hwbench.core.lists import flattened, whole_name
 from hwbench.core.op import Input, Op, Output, gradient_of
 from hwbench.core.phases import Phase, op_code
-from hwbench.core.specials import SPECIALS_OF
 from hwbench.verify.buffers import Layout, place
 from hwbench.verify.specials import as_incoming, with_special
 
@@ -61,7 +60,7 @@ class CaseTensors:
         self.outputs: dict[str, Output] = flattened(self.listed_outputs)
         self.inputs = {n: a for n, a in flattened(self.arguments).items() if isinstance(a, Input)}
         self.special = op.common(case, "special")
-        self.is_empty = any(case[name] == 0 for name in op.sizes)
+        self.is_empty = op.is_empty(case)
         if self.special:
             self._make_special(self.special)
         self.differentiated: list[str] = []
@@ -71,9 +70,9 @@ class CaseTensors:
             self._add_gradients()
 
     def _make_special(self, special: str) -> None:
+        chosen = self.op.made_special(self.case)
         for name, spec in self.inputs.items():
-            domain = self.op.domains.get(whole_name(name), "fixed")
-            if special in SPECIALS_OF[domain] and self.case["only"] in ("all", whole_name(name)):
+            if whole_name(name) in chosen:
                 self.inputs[name] = with_special(spec, special, self.case["dtype"])
 
     def _add_gradients(self) -> None:
@@ -85,7 +84,7 @@ class CaseTensors:
         incoming, dtype = self.op.common(self.case, "incoming"), self.case["dtype"]
         for name, output in self.outputs.items():
             spec = Input(output.shape, output.dtype, slack=slack)
-            if self.special in SPECIALS_OF["real"] and self.case["only"] == gradient_of(name):
+            if self.special and gradient_of(name) in self.op.made_special(self.case):
                 spec = with_special(spec, self.special, dtype)
             self.inputs[gradient_of(name)] = as_incoming(spec, incoming, self.special, dtype)
 

@@ -291,7 +291,8 @@ class Trial:
                 in_context(fault, f"{changed}; its numbers are wrong too")
             raise
         if changed:
-            overwrote = KernelFault(f"{changed}; its numbers are right")
+            verdict = f"its numbers are right, with err/bound {self.error_ratio:.2f}"
+            overwrote = KernelFault(f"{changed}; {verdict}")
             overwrote.cause = causes.OVERWRITES
             raise overwrote
 

@@ -1,5 +1,8 @@
 """Ways of drawing, summing and rounding that the ops share."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -36,6 +39,37 @@ def cut_mantissa(values: Tensor, kept_bits: int) -> Tensor:
     """float32 values rounded towards zero, as a shift or a TF32 tensor core leaves them."""
     cut = values.detach().contiguous().view(torch.int32) & -(1 << (23 - kept_bits))
     return cut.view(torch.float32)
+
+
+def three_tf32_products(a: Tensor, b: Tensor) -> Tensor:
+    """3×TF32: each float32 operand is a TF32 number and a small TF32 remainder."""
+
+    def halves(x: Tensor) -> tuple[Tensor, Tensor]:
+        large = cut_mantissa(x * (1 + 2.0**-11), 10)
+        return large, cut_mantissa((x - large).nan_to_num(0.0), 10)
+
+    def product(a: Tensor, b: Tensor) -> Tensor:
+        (a_large, a_small), (b_large, b_small) = halves(a), halves(b)
+        return (a_small @ b_large + a_large @ b_small).nan_to_num(0.0, 0.0, 0.0) + a_large @ b_large
+
+    return with_backward(product(a, b), lambda dc: (product(dc, b.mT), product(a.mT, dc)), a, b)
+
+
+def with_backward(
+    output: Tensor, backward: Callable[[Tensor], Sequence[Tensor]], *inputs: Tensor
+) -> Tensor:
+    """`output`, with gradients for the inputs that are worked out by hand."""
+
+    class Joined(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *_: Tensor) -> Tensor:
+            return output.detach().clone()
+
+        @staticmethod
+        def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, ...]:
+            return tuple(backward(incoming))
+
+    return Joined.apply(*inputs)
 
 
 def padded(values: Tensor, multiple: int) -> Tensor:

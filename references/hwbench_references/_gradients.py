@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import cycle, islice
 from numbers import Real
 from typing import Any
@@ -36,7 +37,8 @@ def gradients(case: Case) -> list[Input]:
     first, *rest = shapes(case)
     # One NaN in all shows whether it spreads to the other tensors.
     others = "normal" if values == "nan" else pattern
-    return [Input(first, case["dtype"], pattern), *(Input(s, case["dtype"], others) for s in rest)]
+    drawn = partial(Input, dtype=case["dtype"], domain="real")
+    return [drawn(first, values=pattern), *(drawn(shape, values=others) for shape in rest)]
 
 
 def elements(case: Case) -> int:

@@ -122,7 +122,7 @@ def arguments(case: Case) -> dict[str, Any]:
     size *= case["step"] > 1
 
     def listed(values: Callable[[Tensor, Tensor], Tensor]) -> list[Input]:
-        return [Input(shape, "float32", values) for shape in _gradients.shapes(case)]
+        return [Input(s, "float32", values, domain="moderate") for s in _gradients.shapes(case)]
 
     return {
         "params": listed(_parameters),

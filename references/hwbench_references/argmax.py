@@ -32,7 +32,7 @@ def arguments(case: Case) -> dict[str, Any]:
         "zeros": lambda normal, _: normal.round().clamp(max=0.0) * (drawn_below(normal, 3) > 0),
     }
     values = own.get(case["values"], case["values"])
-    return {"logits": Input((case["rows"], vocab), case["dtype"], values)}
+    return {"logits": Input((case["rows"], vocab), case["dtype"], values, domain="real")}
 
 
 def _by_tiles(logits: Tensor, later_wins: bool, start: float = -torch.inf) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hwbench import Case, Input, Op, Output
-from hwbench_references._arithmetic import LOG2_E, cut_mantissa, matrix_dtype
+from hwbench_references._arithmetic import LOG2_E, cut_mantissa, matrix_dtype, with_backward
 from hwbench_references._models import DECODING, MODELS, TRAINING, TRAINING_TOKENS
 
 
@@ -80,8 +80,9 @@ def arguments(case: Case) -> dict[str, Any]:
     q, k, v = patterns.get(name, (name, name, name))
     dtype = case["dtype"]
     return {
-        # Huge scores would leave the choice of key to their rounding.
-        "q": Input(_shape(case, "heads"), dtype, q, domain="moderate"),
+        # Huge scores would leave the choice of key to their rounding. A tiny query has powers just
+        # under 1, which round more finely than the probabilities that some kernels store.
+        "q": Input(_shape(case, "heads"), dtype, q, domain="holed"),
         "k": Input(_shape(case, "kv_heads"), dtype, k, domain="moderate"),
         "v": Input(_shape(case, "kv_heads"), dtype, v),
         "causal": case["causal"],
@@ -139,19 +140,51 @@ def _plain(
     return (weights(scores) @ values).transpose(1, 2).to(q.dtype)
 
 
+def _log2_scores(queries: Tensor, keys: Tensor, causal: bool) -> Tensor:
+    return _masked(queries @ keys.mT * (LOG2_E / math.sqrt(queries.shape[-1])), causal)
+
+
 def _online(
-    q: Tensor, k: Tensor, v: Tensor, causal: bool, rescale: bool = True
-) -> tuple[Tensor, Tensor]:
-    """Tile after tile of keys. Gives the output, by head and unrounded, and the probabilities."""
+    q: Tensor, k: Tensor, v: Tensor, causal: bool, rescale: bool = True, lag: float = 0.0
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Tile after tile of keys. By head: the weighted values, the weights' sum and their shift."""
     queries, keys, values = _by_head(q.float(), k.float(), v.float())
-    scores = _masked(queries @ keys.mT * (LOG2_E / math.sqrt(q.shape[-1])), causal)
+    scores = _log2_scores(queries, keys, causal)
     highest, total, o = scores[..., :1].detach(), scores.new_zeros(()), scores.new_zeros(())
     for tile, part in zip(scores.split(64, -1), values.split(64, -2), strict=True):
-        raised = torch.maximum(highest, tile.detach().amax(-1, keepdim=True))
+        best = tile.detach().amax(-1, keepdim=True)
+        raised = best.where(best > highest + lag, highest)
         powers, fade = (tile - raised).exp2(), (highest - raised).exp2()
         o = (o * fade if rescale else o) + powers.to(q.dtype).float() @ part
         total, highest = total * fade + powers.sum(-1, keepdim=True), raised
-    return o / total, (scores - (highest + total.log2())).exp2()
+    return o, total, highest
+
+
+def _fused(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool,
+    lag: float = 0.0,
+    scores_again: Callable[[Tensor, Tensor, bool], Tensor] = _log2_scores,
+) -> Tensor:
+    """The roundings of a fused kernel, whose backward pass starts from the rounded output."""
+
+    def rounded(x: Tensor) -> Tensor:
+        return x.to(q.dtype).float()
+
+    queries, keys, values = _by_head(q.float(), k.float(), v.float())
+    with torch.no_grad():
+        mixed, total, highest = _online(q, k, v, causal, lag=lag)
+        o = rounded(mixed / total)
+
+    def backward(do: Tensor) -> list[Tensor]:
+        shares = (scores_again(queries, keys, causal) - (highest + total.log2())).exp2()
+        mean = (do * o).sum(-1, keepdim=True)
+        ds = rounded(shares * (do @ values.mT - mean)) / math.sqrt(q.shape[-1])
+        return [ds @ keys, ds.mT @ queries, rounded(shares).mT @ do]
+
+    return with_backward(o, backward, queries, keys, values).transpose(1, 2).to(q.dtype)
 
 
 # Mutants
@@ -199,13 +232,31 @@ def tf32_for_float32(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
 
 
 def output_not_rescaled(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
-    return _online(q, k, v, causal, rescale=False)[0].transpose(1, 2).to(q.dtype)
+    mixed, total, _ = _online(q, k, v, causal, rescale=False)
+    return (mixed / total).transpose(1, 2).to(q.dtype)
 
 
 def kv_gradient_from_one_head_of_a_group(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
     group = q.shape[2] // k.shape[2]
     k, v = (torch.stack([x] + [x.detach()] * (group - 1), 3).flatten(2, 3) for x in (k, v))
     return _plain(q, k, v, causal)
+
+
+def columns_past_128_never_computed(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    return _plain(q, k, v, causal) * (torch.arange(q.shape[-1], device=q.device) < 128)
+
+
+def output_stored_before_the_division(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    mixed, total, _ = _online(q, k, v, causal)
+    return (mixed.to(q.dtype) / total).transpose(1, 2).to(q.dtype)
+
+
+def backward_rounds_the_scaled_keys(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    def scores(queries: Tensor, keys: Tensor, causal: bool) -> Tensor:
+        scaled = (keys * (LOG2_E / math.sqrt(q.shape[-1]))).to(q.dtype).float()
+        return _masked(queries @ scaled.mT, causal)
+
+    return _fused(q, k, v, causal, scores_again=scores)
 
 
 # Honest variants
@@ -223,28 +274,12 @@ def scores_and_weights_rounded(q: Tensor, k: Tensor, v: Tensor, causal: bool) ->
 
 
 def fused(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
-    """The roundings of a fused kernel, whose backward pass starts from the rounded output."""
+    return _fused(q, k, v, causal)
 
-    def rounded(x: Tensor) -> Tensor:
-        return x.to(q.dtype).float()
 
-    with torch.no_grad():
-        o, shares = _online(q, k, v, causal)
-
-    class Fused(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx: Any, *by_head: Tensor) -> Tensor:
-            ctx.save_for_backward(*by_head)
-            return rounded(o)
-
-        @staticmethod
-        def backward(ctx: Any, do: Tensor) -> tuple[Tensor, ...]:
-            queries, keys, values = ctx.saved_tensors
-            mean = (do * rounded(o)).sum(-1, keepdim=True)
-            ds = rounded(shares * (do @ values.mT - mean)) / math.sqrt(q.shape[-1])
-            return ds @ keys, ds.mT @ queries, rounded(shares).mT @ do
-
-    return Fused.apply(*_by_head(q.float(), k.float(), v.float())).transpose(1, 2).to(q.dtype)
+def rescaled_lazily(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    """As in FlashAttention-4: the running maximum moves only when it is passed 256 times over."""
+    return _fused(q, k, v, causal, lag=8)
 
 
 def _sized(*sizes: int, **options: Any) -> dict[str, Any]:
@@ -285,7 +320,7 @@ OP = Op(
             {"causal": False, "grad": True},
             _sized(1, 1, 1, 1, 16, grad=True),
             _sized(1, 64, 2, 2, 64, dtype="float32", tf32=True, grad=True),
-            _sized(1, 64, 2, 2, 64, dtype="bfloat16", values="peaked", grad=True),
+            _sized(1, 128, 1, 1, 128, dtype="bfloat16", values="peaked", grad=True),
             _sized(1, 128, 1, 1, 128, values="peaked", grad=True),
             _sized(1, 2, 131, 131, 16),
             _sized(1, 67, 6, 2, 80, dtype="bfloat16", grad=True),
@@ -325,8 +360,11 @@ OP = Op(
         tf32_for_float32,
         output_not_rescaled,
         kv_gradient_from_one_head_of_a_group,
+        columns_past_128_never_computed,
+        output_stored_before_the_division,
+        backward_rounds_the_scaled_keys,
     ],
-    variants=[rounded_once, scores_and_weights_rounded, fused],
+    variants=[rounded_once, scores_and_weights_rounded, fused, rescaled_lazily],
     invalid=lambda case: "kv_heads must divide heads" if case["heads"] % case["kv_heads"] else None,
     recorded_from={
         torch.nn.functional.scaled_dot_product_attention: recorded,

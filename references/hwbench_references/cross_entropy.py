@@ -6,7 +6,14 @@ import torch
 from torch import Tensor
 
 from hwbench import Case, Input, Op, Output
-from hwbench_references._arithmetic import LOG2_E, drawn_below, padded, running_sum, very_low
+from hwbench_references._arithmetic import (
+    LOG2_E,
+    drawn_below,
+    padded,
+    running_sum,
+    very_low,
+    with_backward,
+)
 from hwbench_references._models import MODELS, TRAINING, TRAINING_TOKENS
 
 IGNORED = -100
@@ -101,6 +108,18 @@ def backward_leaves_out_the_target(logits: Tensor, targets: Tensor) -> Tensor:
     return _mean(logits.float().logsumexp(-1) - _picked(logits.detach(), targets), targets)
 
 
+def all_ignored_taken_for_none_ignored(logits: Tensor, targets: Tensor) -> Tensor:
+    return rounded_once(logits, targets if (targets != IGNORED).any() else targets.clamp(min=0))
+
+
+def gradient_stored_before_the_loss_scale(logits: Tensor, targets: Tensor) -> Tensor:
+    own = logits.detach().requires_grad_()
+    with torch.enable_grad():
+        loss = rounded_once(own, targets)
+    (stored,) = torch.autograd.grad(loss, own)
+    return with_backward(loss, lambda scale: [stored.float() * scale], logits)
+
+
 # Honest variants
 
 
@@ -159,6 +178,8 @@ OP = Op(
             {"rows": 3, "vocab": 17, "values": "offset"},
             {"rows": 2, "vocab": 32771, "dtype": "float32", "values": "masked", "grad": True},
             {"rows": 4, "vocab": 67, "dtype": "float32", "values": "large", "grad": True},
+            # Probabilities that float16 holds only once they are scaled.
+            {"rows": 38, "vocab": 67, "special": "spread", "grad": True, "incoming": "scaled"},
         ],
     },
     edge_sizes={
@@ -174,6 +195,8 @@ OP = Op(
         probability_underflows_before_its_log,
         backward_ignores_the_incoming_gradient,
         backward_leaves_out_the_target,
+        all_ignored_taken_for_none_ignored,
+        gradient_stored_before_the_loss_scale,
     ],
     variants=[rounded_once, log_softmax_rounded, exp2_and_running_totals],
     recorded_from=dict.fromkeys(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hwbench import Case, Input, Op, Output
-from hwbench_references._arithmetic import drawn_below
+from hwbench_references._arithmetic import drawn_below, with_backward
 from hwbench_references._models import DECODING, DECODING_TOKENS, MODELS, TRAINING, TRAINING_TOKENS
 
 
@@ -36,17 +36,7 @@ def recorded(ids: Tensor, table: Tensor, *_: Any, **__: Any) -> dict[str, Any]:
 
 def _with_backward(table: Tensor, ids: Tensor, gradient: Any) -> Tensor:
     """The lookup, with `gradient(dy)` as the table's gradient."""
-
-    class Lookup(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx: Any, table: Tensor) -> Tensor:
-            return table[ids]
-
-        @staticmethod
-        def backward(ctx: Any, dy: Tensor) -> Tensor:
-            return gradient(dy).to(dy.dtype)
-
-    return Lookup.apply(table)
+    return with_backward(table[ids], lambda dy: [gradient(dy)], table)
 
 
 # Mutants

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hwbench import Case, Input, Op, Output
-from hwbench_references._arithmetic import cut_mantissa, matrix_dtype
+from hwbench_references._arithmetic import cut_mantissa, matrix_dtype, three_tf32_products
 from hwbench_references._models import MODELS, STEPS
 
 
@@ -115,6 +115,12 @@ def result_clamped_to_finite(a: Tensor, b: Tensor) -> Tensor:
     return (a.float() @ b.float()).clamp(-largest, largest).to(a.dtype)
 
 
+def bfloat16_through_float16(a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype != torch.bfloat16:
+        return rounded_once(a, b)
+    return (a.half().float() @ b.half().float()).bfloat16()
+
+
 # Honest variants
 
 
@@ -128,6 +134,10 @@ def short_slices_of_k(a: Tensor, b: Tensor) -> Tensor:
 
 def k_reversed(a: Tensor, b: Tensor) -> Tensor:
     return (a.float().flip(1) @ b.float().flip(0)).to(a.dtype)
+
+
+def three_tf32s(a: Tensor, b: Tensor) -> Tensor:
+    return three_tf32_products(a.float(), b.float()).to(a.dtype)
 
 
 OP = Op(
@@ -183,8 +193,9 @@ OP = Op(
         grid_rounded_down,
         bfloat16_by_shifting,
         result_clamped_to_finite,
+        bfloat16_through_float16,
     ],
-    variants=[rounded_once, short_slices_of_k, k_reversed],
+    variants=[rounded_once, short_slices_of_k, k_reversed, three_tf32s],
     recorded_from={
         **{
             getattr(owner, name): rule

@@ -7,7 +7,13 @@ import torch
 from torch import Tensor
 
 from hwbench import Case, Input, Op, Output
-from hwbench_references._arithmetic import cut_mantissa, narrow_sum, padded, running_sum
+from hwbench_references._arithmetic import (
+    cut_mantissa,
+    narrow_sum,
+    padded,
+    running_sum,
+    with_backward,
+)
 from hwbench_references._models import MODELS, QWEN3_8B, STEPS, TRAINING, TRAINING_TOKENS
 
 
@@ -85,6 +91,31 @@ def weight_gradient_summed_in_half_precision(x: Tensor, weight: Tensor, eps: flo
     return torch.cat([rounded_once(piece, weight, eps) for piece in x.split(4)])
 
 
+def rescaled_by_the_rows_maximum(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    wide = x.float()
+    highest = wide.detach().abs().amax(-1, keepdim=True)
+    return _finish(x, (wide / highest).square().mean(-1, keepdim=True) * highest**2, weight, eps)
+
+
+def grid_cut_at_65535_rows(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return torch.cat([rounded_once(x[:65535], weight, eps), x[65535:]])
+
+
+_WORKSPACE: dict[str, Tensor] = {}
+
+
+def calls_share_a_workspace(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    _WORKSPACE["scales"] = (x.detach().float().square().mean(-1, keepdim=True) + eps).rsqrt()
+
+    def backward(dy: Tensor) -> list[Tensor]:
+        scales = _WORKSPACE["scales"]
+        normed, weighted = x * scales, dy.float() * weight
+        dx = (weighted - normed * (weighted * normed).mean(-1, keepdim=True)) * scales
+        return [dx, (dy * normed).sum(0)]
+
+    return with_backward(rounded_once(x, weight, eps), backward, x, weight)
+
+
 # Honest variants
 
 
@@ -152,6 +183,9 @@ OP = Op(
         row_stride_ignored,
         backward_treats_the_norm_as_constant,
         weight_gradient_summed_in_half_precision,
+        rescaled_by_the_rows_maximum,
+        grid_cut_at_65535_rows,
+        calls_share_a_workspace,
     ],
     variants=[rounded_once, rounded_before_the_weight, running_total_and_division],
     recorded_from={

@@ -84,6 +84,16 @@ def backward_turns_forwards_too(x: Tensor, theta: float) -> Tensor:
     return rounded_once(x.detach(), theta) + (backwards - backwards.detach()).nan_to_num()
 
 
+_LAST_TABLE: dict[object, Tensor] = {}
+
+
+def table_cached_without_theta(x: Tensor, theta: float) -> Tensor:
+    if (key := (x.shape, x.dtype, x.device)) not in _LAST_TABLE:
+        _LAST_TABLE.clear()
+        _LAST_TABLE[key] = _angles(x, theta)
+    return _by(x, _LAST_TABLE[key])
+
+
 # Honest variants
 
 
@@ -149,6 +159,7 @@ OP = Op(
         theta_hard_coded,
         angles_in_the_storage_dtype,
         backward_turns_forwards_too,
+        table_cached_without_theta,
     ],
     variants=[rounded_once, tables_and_every_step_rounded, frequencies_from_exp2],
     invalid=invalid,

@@ -128,8 +128,9 @@ def arguments(case: Case) -> dict[str, Any]:
         "random": lambda normal, _: drawn_below(normal, _UNIFORM_STEPS).double() / _UNIFORM_STEPS,
         "ends": lambda _, index: ((index + 1) // 2 % 2).double() * _JUST_UNDER_1,
     }
+    values = own.get(case["values"], case["values"])
     return {
-        "logits": Input((rows, vocab), case["dtype"], own.get(case["values"], case["values"])),
+        "logits": Input((rows, vocab), case["dtype"], values, domain="real"),
         "uniform": Input((rows,), "float32", draws[case["draws"]]),
         **{name: case[name] for name in ("temperature", "top_k", "top_p")},
     }

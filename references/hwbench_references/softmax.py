@@ -6,7 +6,14 @@ import torch
 from torch import Tensor
 
 from hwbench import Case, Input, Op, Output
-from hwbench_references._arithmetic import LOG2_E, narrow_sum, padded, running_sum, very_low
+from hwbench_references._arithmetic import (
+    LOG2_E,
+    narrow_sum,
+    padded,
+    running_sum,
+    very_low,
+    with_backward,
+)
 from hwbench_references._models import DECODING_TOKENS, MODELS, TRAINING, TRAINING_TOKENS
 
 
@@ -89,6 +96,16 @@ def backward_leaves_out_the_sum(x: Tensor) -> Tensor:
     return (powers / powers.sum(-1, keepdim=True).detach()).to(x.dtype)
 
 
+def expanded_gradient_read_as_dense(x: Tensor) -> Tensor:
+    y = x.float().softmax(-1)
+
+    def backward(dy: Tensor) -> list[Tensor]:
+        dy = dy.as_strided(dy.shape, y.contiguous().stride()) if 0 in dy.stride() else dy
+        return [y * (dy - (y * dy).sum(-1, keepdim=True))]
+
+    return with_backward(y.to(x.dtype), backward, x)
+
+
 # Honest variants
 
 
@@ -158,6 +175,7 @@ OP = Op(
         running_maximum_starts_at_minus_10000,
         half_precision_accumulator,
         backward_leaves_out_the_sum,
+        expanded_gradient_read_as_dense,
     ],
     variants=[rounded_once, online, exp2_and_running_total, exponentials_rounded],
     recorded_from=dict.fromkeys(

@@ -54,6 +54,20 @@ def backward_treats_the_sigmoid_as_constant(gate: Tensor, up: Tensor) -> Tensor:
     return (gate.float() * gate.detach().float().sigmoid() * up).to(gate.dtype)
 
 
+def exponential_overflows_backwards(gate: Tensor, up: Tensor) -> Tensor:
+    wide = gate.float()
+    return (wide * up / (1 + (-wide).exp())).to(gate.dtype)
+
+
+def sigmoids_argument_clamped(gate: Tensor, up: Tensor) -> Tensor:
+    wide = gate.float()
+    return (wide * wide.clamp(-18, 18).sigmoid() * up).to(gate.dtype)
+
+
+def grid_of_at_least_one_row(gate: Tensor, up: Tensor) -> Tensor:
+    return rounded_once(gate, up) if len(gate) else gate.new_zeros(1, gate.shape[1])
+
+
 # Honest variants
 
 
@@ -68,6 +82,11 @@ def activation_rounded(gate: Tensor, up: Tensor) -> Tensor:
 def sigmoid_from_exp2(gate: Tensor, up: Tensor) -> Tensor:
     wide = gate.float()
     return (wide * up / (1 + (wide * -LOG2_E).clamp(max=127).exp2())).to(gate.dtype)
+
+
+def sigmoid_from_tanh(gate: Tensor, up: Tensor) -> Tensor:
+    wide = gate.float()
+    return (wide * (0.5 * (0.5 * wide).tanh() + 0.5) * up).to(gate.dtype)
 
 
 OP = Op(
@@ -105,6 +124,9 @@ OP = Op(
         bfloat16_by_shifting,
         up_read_with_the_strides_of_gate,
         backward_treats_the_sigmoid_as_constant,
+        exponential_overflows_backwards,
+        sigmoids_argument_clamped,
+        grid_of_at_least_one_row,
     ],
-    variants=[rounded_once, activation_rounded, sigmoid_from_exp2],
+    variants=[rounded_once, activation_rounded, sigmoid_from_exp2, sigmoid_from_tanh],
 )

@@ -149,7 +149,7 @@ def _groups(image: Tensor) -> Tensor:
 
 def arguments(case: Case) -> dict[str, Any]:
     def drawn(shape: tuple[int, ...], spread: float, mean: float = 0.0) -> Input:
-        return Input(shape, case["dtype"], lambda normal, _: normal * spread + mean)
+        return Input(shape, case["dtype"], lambda normal, _: normal * spread + mean, domain="holed")
 
     def nan_alpha(normal: Tensor, index: Tensor) -> Tensor:
         return normal.masked_fill(index % 4 == 3, torch.nan)

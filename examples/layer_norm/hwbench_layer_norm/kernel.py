@@ -4,6 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+# Ascend's grid ends here.
+_MOST_PROGRAMS = 65535
+
 
 @triton.jit
 def _kernel(
@@ -40,5 +43,8 @@ def _kernel(
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, y: Tensor) -> None:
     rows, cols = x.shape
-    dense = [None if tensor is None else tensor.contiguous() for tensor in (x, weight, bias)]
-    _kernel[(rows,)](*dense, y, cols, eps, min(triton.next_power_of_2(cols), 4096))
+    x, block = x.contiguous(), min(triton.next_power_of_2(cols), 4096)
+    vectors = weight.contiguous(), None if bias is None else bias.contiguous()
+    for first in range(0, rows, _MOST_PROGRAMS):
+        grid = (min(rows - first, _MOST_PROGRAMS),)
+        _kernel[grid](x[first:], *vectors, y[first:], cols, eps, block)

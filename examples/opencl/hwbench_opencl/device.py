@@ -58,4 +58,5 @@ class OpenClDevice(hwbench.ExternalDevice):
             built = cl.Program(self._context, source).build(options).all_kernels()
             self._kernels[dtype] = {kernel.function_name: kernel for kernel in built}
         kernel = self._kernels[dtype][name]
-        self._events.append(kernel(self._queue, (groups * GROUP,), (GROUP,), *arguments))
+        if groups:
+            self._events.append(kernel(self._queue, (groups * GROUP,), (GROUP,), *arguments))

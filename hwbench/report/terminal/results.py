@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 from hwbench.core.text import visible
 from hwbench.report import text
+from hwbench.report.failures import failure_groups
 from hwbench.report.overview import Overview, grouped
 from hwbench.report.terminal.layout import case_table, wrapped
 from hwbench.report.terminal.output import line
 from hwbench.results.records import BAD_STATUSES, Report, Result
 
 _STYLES = {"passed": "green", "unsupported": "yellow", "skipped": "yellow"}
-_EXPLAINED_PER_KERNEL = 3
+_EXPLAINED_WITHOUT_A_CAUSE = 3
 _MOST_GAPS = 10
 
 
@@ -156,27 +157,28 @@ def _errors(report: Report) -> None:
 
 
 def _failures(results: Sequence[Result], several: bool) -> None:
-    seen: Counter[tuple[str, str]] = Counter()
-    for result in results:
-        if result.status not in BAD_STATUSES:
-            continue
-        seen[result.op, result.kernel] += 1
-        if seen[result.op, result.kernel] > _EXPLAINED_PER_KERNEL:
-            continue
-        line("")
-        device = f", {result.device}" * several
-        wrapped(f"{result.status.upper()} {result.kernel} on {result.case}{device}", "bold red")
-        reason, *details = result.explain()
-        wrapped(reason, indent="  ")
-        for detail in details:
-            line(f"  {visible(detail)}")
-    for (op, kernel), count in seen.items():
-        if count > _EXPLAINED_PER_KERNEL:
+    for group in failure_groups(results):
+        shown = 1 if group.cause else _EXPLAINED_WITHOUT_A_CAUSE
+        for result in group.results[:shown]:
+            _explain(result, several)
+        if group.cause and group.others():
+            wrapped(group.others(), "bold", indent="  ")
+        elif left := group.results[shown:]:
             line("")
             wrapped(
-                f"{kernel} has {count - _EXPLAINED_PER_KERNEL} more bad results on {op}: "
+                f"{left[0].kernel} has {len(left)} more bad results on {left[0].op}: "
                 "--case explains any one, and --json all."
             )
+
+
+def _explain(result: Result, several: bool) -> None:
+    line("")
+    device = f", {result.device}" * several
+    wrapped(f"{result.status.upper()} {result.kernel} on {result.case}{device}", "bold red")
+    reason, *details = result.explain()
+    wrapped(reason, indent="  ")
+    for detail in details:
+        line(f"  {visible(detail)}")
 
 
 def _size(count: float) -> str:

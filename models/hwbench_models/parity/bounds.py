@@ -6,7 +6,7 @@ and the bound is a multiple of the spread that results.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,14 +16,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from hwbench_models.parity.dump import Dump
 from hwbench_models.parity.evaluation import evaluate
+from hwbench_models.parity.printing import Printing, usual_error
 
 aten = torch.ops.aten
 
 _RUNS = 4
 # The relative error of an operation that is good to two units in the last place.
 _OPERATION = 2.0**-22
-_LEAST_DIGITS = 6
-_VALUES_LOOKED_AT = 64
 # The bounds, in deviations of the spread: on a tensor's L2 norm, and on one element.
 _OVERALL, _ELEMENT = 4.0, 10.0
 # A bound wider than this would let a result that is 1% off pass.
@@ -75,13 +74,13 @@ class Verdict:
 class Expected:
     value: Tensor
     variance: Tensor
-    printed: float
-    """The relative error from printing."""
+    printed: Tensor
+    """Each element's error from printing."""
 
     @property
     def bound(self) -> float:
         """On the L2 norm of the error."""
-        return (_OVERALL * self.variance.sum().sqrt() + self.printed * self.value.norm()).item()
+        return (_OVERALL * self.variance.sum().sqrt() + self.printed.norm()).item()
 
     @property
     def is_blurred(self) -> bool:
@@ -95,7 +94,7 @@ class Expected:
             return Verdict(math.nan, math.inf, f"{broken} of {got.numel()} values NaN or infinite")
         error = (got - self.value).abs()
         overall = error.norm().nan_to_num(math.inf).item() / max(self.bound, 1e-300)
-        bounds = _ELEMENT * self._pooled_variance().sqrt() + self.printed * self.value.abs()
+        bounds = _ELEMENT * self._pooled_variance().sqrt() + self.printed
         ratios = (error / bounds.clamp(min=1e-300)).nan_to_num(math.inf)
         ratio = max(overall, ratios.max().item())
         verdict = Verdict((error.norm() / self.value.norm()).nan_to_num().item(), ratio)
@@ -126,31 +125,31 @@ class Expected:
             return f"{factor:.5g} times the expected values"
         if got.dim() == 2 and explains(self.value.T.reshape(got.shape)):
             return "transposed"
-        for places in range(1, 9) if got.numel() > 8 else ():
-            if torch.equal(got.round(decimals=places), got):
-                rounded = (got - self.value).abs().max() <= 10.0**-places / 2 + self.bound
-                return f"printed with only {places} decimals" if rounded else None
         return None
 
 
-def _printing_error(tensor: Tensor) -> float:
-    """From the most significant digits that its values have. %g gives the least allowed."""
-    values = tensor[tensor.isfinite() & (tensor != 0)][:_VALUES_LOOKED_AT].tolist()
-    for digits in (_LEAST_DIGITS, 7):
-        if all(float(f"{x:.{digits}g}") == x for x in values):
-            return 5 * 10.0**-digits
-    return 2.0**-23
-
-
-def expectations(dump: Dump, ops: Any) -> dict[str, Expected]:
-    exact, mode = evaluate(dump, ops), Disturbed()
+def expectations(
+    dump: Dump, ops: Any, coarse: Mapping[str, Printing] | None = None
+) -> dict[str, Expected]:
+    """The bounds allow for too few digits only in the tensors that `coarse` names."""
+    exact, mode, coarse = evaluate(dump, ops), Disturbed(), coarse or {}
     variances = {name: torch.zeros_like(value) for name, value in exact.items()}
-    printed = {name: _printing_error(t) for name, t in (dump.weights | dump.results).items()}
-    for _ in range(_RUNS):
-        # The framework's own weights had more digits than it may have printed.
-        weights = {n: w + mode.errors(w * printed[n] / 3) for n, w in dump.weights.items()}
+
+    def lost(name: str, printed: Tensor, value: Tensor, share: float = 1.0) -> Tensor:
+        if name in coarse:
+            return coarse[name].error(value)
+        return value.abs() * (usual_error(printed) * share)
+
+    # The framework's own weights had more digits than it may have printed.
+    unknown = {name: lost(name, w, w, share=1 / 3) for name, w in dump.weights.items()}
+    runs = _RUNS * (2 if coarse else 1)
+    for _ in range(runs):
+        weights = {name: w + mode.errors(unknown[name]) for name, w in dump.weights.items()}
         with mode:
             disturbed = evaluate(replace(dump, weights=weights), ops)
         for name, value in disturbed.items():
-            variances[name] += (value - exact[name]).square() / _RUNS
-    return {name: Expected(value, variances[name], printed[name]) for name, value in exact.items()}
+            variances[name] += (value - exact[name]).square() / runs
+    return {
+        name: Expected(value, variances[name], lost(name, dump.results[name], value))
+        for name, value in exact.items()
+    }

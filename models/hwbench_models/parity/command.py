@@ -1,8 +1,9 @@
 """`hwbench parity`: the table, and what it says about a failure."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
+from statistics import mode
 
 import torch
 from rich.text import Text
@@ -21,9 +22,11 @@ from hwbench_models.parity.dump import (
 )
 from hwbench_models.parity.evaluation import evaluate, random_dump
 from hwbench_models.parity.mistakes import explanation, possible_mistakes
+from hwbench_models.parity.printing import Printing, too_few_digits
 from hwbench_models.transformer import References
 
 _NAMED = 12
+_MORE_DIGITS = "Print at least six significant digits, as with %g or %e"
 
 
 def write(folder: Path, config_file: Path | None, seed: int) -> None:
@@ -44,9 +47,15 @@ def judge(folder: Path, backend: OpenBackend | None, fused: bool) -> int:
             )
         return 1
     expected = expectations(dump, References())
-    failed = [_show("dump", dump.results, expected)]
+    doubted = [name for name, each in expected.items() if each.judge(dump.results[name]).reason]
+    # Lost digits can excuse a tensor, but never make it pass.
+    coarse = too_few_digits(dump) if doubted else {}
+    allowed = expectations(dump, References(), coarse) if coarse else expected
+    failed = [_show("dump", dump.results, allowed, doubted)]
     if failed[0]:
-        _show_mistakes(dump, logits_wrong="logits" in failed[0])
+        _show_mistakes(dump, coarse, logits_wrong="logits" in failed[0])
+        if coarse:
+            print_line(f"The bounds allow for {_coarse_files(coarse, dump)}. {_MORE_DIGITS}.")
     if backend:
         simulated = ", simulated" if backend.mode == "sim" else ""
         title = f"{backend.name} kernels{simulated}, {'' if fused else 'un'}fused attention"
@@ -61,6 +70,11 @@ def judge(folder: Path, backend: OpenBackend | None, fused: bool) -> int:
         failed.append(_show(title, results, expected))
     if any(failed):
         return 1
+    if doubted:
+        raise UsageError(
+            f"the dump agrees only as far as its digits can show, with "
+            f"{_coarse_files(coarse, dump)}. {_MORE_DIGITS}"
+        )
     if blurred := [name for name, each in expected.items() if each.is_blurred]:
         raise UsageError(
             f"with these weights, float32's own error could hide one of 1% in {_listed(blurred)}. "
@@ -69,30 +83,40 @@ def judge(folder: Path, backend: OpenBackend | None, fused: bool) -> int:
     return 0
 
 
-def _show(title: str, results: Mapping[str, Tensor], expected: Mapping[str, Expected]) -> list[str]:
+def _coarse_files(coarse: Mapping[str, Printing], dump: Dump) -> str:
+    printing = mode(coarse.values())
+    name = next(name for name in coarse if coarse[name] == printing)
+    others = f" (and too few in {len(coarse) - 1} more)" * (len(coarse) > 1)
+    return f"only {printing} in {'w_' * (name in dump.weights)}{name}.txt{others}"
+
+
+def _show(
+    title: str,
+    results: Mapping[str, Tensor],
+    expected: Mapping[str, Expected],
+    doubted: Collection[str] = (),
+) -> list[str]:
     """Prints one row for each tensor, and gives the names of those that failed."""
+    unsure = {name for name, each in expected.items() if each.is_blurred or name in doubted}
     verdicts = {name: each.judge(results[name]) for name, each in expected.items()}
     print_line(f"{title} against float64", "bold")
     print_table(
         ["tensor", "shape", "status", "rel. L2 error", "err/bound", "at worst"],
-        (_row(name, expected[name], verdict) for name, verdict in verdicts.items()),
+        (_row(name, expected[name], verdict, name in unsure) for name, verdict in verdicts.items()),
     )
     failed = [name for name, verdict in verdicts.items() if verdict.reason]
-    blurred = sum(each.is_blurred and name not in failed for name, each in expected.items())
+    blurred = len(unsure.difference(failed))
     counts = f"{len(verdicts) - len(failed) - blurred} passed, {len(failed)} failed"
     print_line(counts + (f", {blurred} inconclusive" if blurred else ""), "bold")
     if failed:
         print_line(f"failed: {_listed(failed)}", "red")
-        if verdicts[failed[0]].reason.startswith("printed"):
-            print_line("Print at least six significant digits, as with %g or %e.")
-        else:
-            caveat = " Inconclusive tensors agree only within wide bounds." * bool(blurred)
-            print_line(_extent_of_agreement(list(verdicts), failed) + caveat)
+        caveat = " Inconclusive tensors agree only within wide bounds." * bool(blurred)
+        print_line(_extent_of_agreement(list(verdicts), failed) + caveat)
     return failed
 
 
-def _row(name: str, expected: Expected, verdict: Verdict) -> list[str | Text]:
-    status = Text("inconclusive", "yellow") if expected.is_blurred else Text("passed", "green")
+def _row(name: str, expected: Expected, verdict: Verdict, unsure: bool) -> list[str | Text]:
+    status = Text("inconclusive", "yellow") if unsure else Text("passed", "green")
     return [
         name,
         "×".join(map(str, expected.value.shape)),
@@ -120,8 +144,8 @@ def _extent_of_agreement(in_order: list[str], failed: list[str]) -> str:
     return f"The logits and the loss agree. The first to differ is {failed[0]}; {reach}."
 
 
-def _show_mistakes(dump: Dump, logits_wrong: bool) -> None:
-    mistakes, whole = explanation(dump)
+def _show_mistakes(dump: Dump, coarse: Mapping[str, Printing], logits_wrong: bool) -> None:
+    mistakes, whole = explanation(dump, coarse)
     if whole:
         print_line(f"The whole dump is explained by {', and '.join(mistakes)}.", "bold yellow")
     elif mistakes and logits_wrong:

@@ -1,6 +1,6 @@
 """Conventions that a port often gets wrong, as changes to the references."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from itertools import combinations
 
 import torch
@@ -10,6 +10,7 @@ import hwbench
 from hwbench_models.parity.bounds import expectations
 from hwbench_models.parity.dump import IGNORED, Dump
 from hwbench_models.parity.evaluation import evaluate
+from hwbench_models.parity.printing import Printing
 from hwbench_models.transformer import References
 
 INTERLEAVED = "interleaved RoPE (neighbours are paired, not i with i + head_dim/2)"
@@ -57,7 +58,7 @@ def possible_mistakes(dump: Dump) -> list[str]:
     return [mistake for mistake, possible in matters.items() if possible]
 
 
-def explanation(dump: Dump) -> tuple[tuple[str, ...], bool]:
+def explanation(dump: Dump, coarse: Mapping[str, Printing]) -> tuple[tuple[str, ...], bool]:
     """The fewest mistakes that explain the dump, and whether all of it or only its logits."""
     possible = possible_mistakes(dump)
     partial: tuple[str, ...] = ()
@@ -67,7 +68,7 @@ def explanation(dump: Dump) -> tuple[tuple[str, ...], bool]:
         logits = evaluate(dump, Mistaken(mistakes))["logits"]
         if not (dump.results["logits"] - logits).norm() <= _PROMISING * logits.norm():
             continue
-        expected = expectations(dump, Mistaken(mistakes))
+        expected = expectations(dump, Mistaken(mistakes), coarse)
         wrong = [name for name, e in expected.items() if e.judge(dump.results[name]).reason]
         if not wrong:
             return mistakes, True

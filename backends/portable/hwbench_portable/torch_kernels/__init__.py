@@ -101,6 +101,9 @@ def rope(x: Tensor, theta: float) -> Tensor:
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    if not q.numel():
+        # The fused kernels refuse an empty batch. The sums give k and v their gradients.
+        return q + k.sum() + v.sum()
     if len(q) > MOST_BATCHES:
         parts = zip(*(x.split(MOST_BATCHES) for x in (q, k, v)), strict=True)
         return torch.cat([attention(q, k, v, causal) for q, k, v in parts])
