@@ -1,6 +1,7 @@
 import os
 import shutil
 import sys
+from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -14,6 +15,8 @@ from warm_start import shell_script, warm_python
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # A compilation takes seconds, so only the tests of the compilers ask for them.
 os.environ["HWBENCH_COMPILER_CHECKS"] = "0"
+# Containers often set this, and then each of hundreds of processes compiles hwbench again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 # Their tests are the longest. They start first, so that all processes end on short ones.
 LONGEST_FIRST = (
@@ -46,18 +49,19 @@ def compiler_checks(monkeypatch):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _own_cache(tmp_path_factory):
+def _own_cache(shared_folder):
     """Ceilings measured on a busy test machine must not reach the developer's own cache.
 
     What compilers built is named by its content, so all processes and all runs share that.
     """
     shared = {name: cache_folder(name) for name in ("compiler", "hip", "nvrtc")}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_CACHE_HOME", str(shared_folder / "cache"))
         for name, folder in shared.items():
             folder.mkdir(parents=True, exist_ok=True)
-            cache_folder(name).parent.mkdir(exist_ok=True)
-            cache_folder(name).symlink_to(folder)
+            cache_folder(name).parent.mkdir(parents=True, exist_ok=True)
+            with suppress(FileExistsError):
+                cache_folder(name).symlink_to(folder)
         yield
 
 

@@ -2,6 +2,7 @@
 
 import json
 import socket
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -55,12 +56,15 @@ KERNEL = """
 
 
 @contextmanager
-def two_nodes():
+def two_nodes(python):
     # Not tmp_path: Ray's sockets lie in this folder, and their paths must be short.
     with TemporaryDirectory() as name:
         folder = Path(name)
         install(folder / "site", "vendors", VENDORS)
         variables = {"PYTHONPATH": path_with(folder / "site"), "TMPDIR": name}
+        # So that an actor's worker process is a fork, as in the other tests.
+        write(folder / "site/warm_actor.py", f"import sys; sys.executable = {python!r}")
+        variables["RAY_preload_python_modules"] = "warm_actor"
         with closing(LocalCluster(folder, **variables)) as cluster:
             cluster.add_node("head", gpus=2, **{"accelerator_type:G1": 1})
             cluster.add_node("second", **{"NPU": 1, "accelerator_type:R1": 1})
@@ -68,8 +72,8 @@ def two_nodes():
 
 
 @pytest.fixture(scope="module")
-def cluster():
-    with two_nodes() as made:
+def cluster(_warm_python):
+    with two_nodes(_warm_python) as made:
         yield made
 
 
@@ -157,7 +161,7 @@ def run_and_kill_the_second_node(folder, *options):
     write(folder / "my_softmax.py", (example / "my_softmax.py").read_text())
     cases = [word for rows in range(1, 7) for word in ("--case", f"softmax[rows={rows},cols=7]")]
     options += ("--backend", "npu", "--mode", "sim", "--kernel", "k.py:softmax", *cases)
-    with ThreadPoolExecutor() as threads, two_nodes() as cluster:
+    with ThreadPoolExecutor() as threads, two_nodes(sys.executable) as cluster:
         running = threads.submit(run_on, cluster, folder, *options)
         while "second" not in log.read_text():
             assert not running.done(), running.result().stderr

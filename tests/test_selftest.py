@@ -12,11 +12,13 @@ from hwbench.runner.selftest import selftest
 from support import case_of, softmax, write
 
 FEW_SEEDS, ALL_SEEDS = 2, 20
+# They start first, so that no process is left alone with one at the end.
+LONGEST = ("swin_stage", "attention", "matmul", "sum_lstm", "sample", "rope")
 
 
 @pytest.mark.slow
 @pytest.mark.selftest
-@pytest.mark.parametrize("name", registry().ops)
+@pytest.mark.parametrize("name", sorted(registry().ops, key=lambda name: name not in LONGEST))
 def test_mutants_die_and_variants_live(name, request, shared_folder):
     op = registry().op(name)
     entry = selftest_record.entry_for(op)

@@ -116,10 +116,10 @@ class _Tally:
         if expected.bitwise and not self.tolerance:
             ratios.masked_fill_((bound == 0) & (bits(got) != bits(want)), math.inf)
 
-        ratio, position = ratios.reshape(-1).max(0)
-        if ratio.item() > self.worst_ratio:
-            self.worst_ratio = ratio.item()
-            index = _unravel(int(position), want.shape)
+        ratio, position = _largest(ratios)
+        if ratio > self.worst_ratio:
+            self.worst_ratio = ratio
+            index = _unravel(position, want.shape)
             got_here, want_here, bound_here = (t[tuple(index)].item() for t in (got, want, bound))
             self.worst = Element(
                 output=self.name,
@@ -208,6 +208,13 @@ class _Tally:
             if count:
                 where.append(what if count == self.wrong else f"{count} {what}")
         return where
+
+
+def _largest(values: Tensor) -> tuple[float, int]:
+    """With its flat position. On a host, NumPy finds that several times faster than torch."""
+    flat = values.reshape(-1)
+    position = int(flat.numpy(force=True).argmax() if flat.is_cpu else flat.argmax())
+    return flat[position].item(), position
 
 
 def _agree(got: Tensor, want: Tensor, bound: Tensor, dtype: torch.dtype) -> Tensor:

@@ -77,7 +77,7 @@ def _hashed_normal(start: int, index: Tensor) -> Tensor:
     cell = (bits >> (64 - _TABLE_BITS)) & ((1 << _TABLE_BITS) - 1)
     fraction = (bits >> (64 - _TABLE_BITS - _FRACTION_BITS)) & ((1 << _FRACTION_BITS) - 1)
     edges, slopes = _quantiles(index.device)
-    return slopes[cell].mul_(fraction).add_(edges[cell])
+    return slopes.index_select(0, cell).mul_(fraction).add_(edges.index_select(0, cell))
 
 
 @cache

@@ -18,9 +18,10 @@ from importlib.metadata import distributions
 from pathlib import Path
 from select import select
 
-LIBRARIES = ("torch", "torch._dynamo", "triton", "pydantic.main", "rich.console", "typer", "yaml")
+LIBRARIES = ("torch._dynamo", "triton", "gguf", "pydantic.main", "rich.console", "typer", "yaml")
 # Python, the loader or those libraries read such variables only as they start.
-READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "OMP_", "TORCH_", "TRITON_INTERPRET")
+READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "OMP_NUM_", "TORCH_", "TRITON_INTERPRET")
+READ_LATER = {"PYTHONPATH", "PYTHONBREAKPOINT"}
 VARIABLES = dict(os.environ)
 MOST_FILES = 64
 
@@ -41,7 +42,7 @@ def python_path(variables):
 
 def starts_alike(folder, variables):
     """Whether a new Python would import the same libraries, in the same way."""
-    changed = {name for name, _ in variables.items() ^ VARIABLES.items()} - {"PYTHONPATH"}
+    changed = {name for name, _ in variables.items() ^ VARIABLES.items()} - READ_LATER
     added = [folder, *set(python_path(variables)) - set(python_path(VARIABLES))]
     modules = {path.stem for place in added for path in Path(folder, place).glob("*")}
     extensions = [d.entry_points.select(group="torch.backends") for d in distributions(path=added)]
