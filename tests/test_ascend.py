@@ -240,6 +240,7 @@ def test_the_shapes_that_the_chips_limits_are_there_for(npu, case):
 def test_the_kernel_that_measures_the_ceiling_passes_the_compiler(npu):
     from hwbench_portable.triton_kernels.read import readers
 
+    assert readers(npu.device)
     for read in readers(npu.device):
         with npu.device.observe() as seen:
             read(torch.ones(16384))

@@ -30,6 +30,13 @@ def test_every_default_kernel_passes_the_edge_suite(backend, cases):
         assert_status(case, evaluate(case.id, name, bench(backend)), *expected)
 
 
+@pytest.mark.parametrize("backend", ["cuda", "rocm", "npu"])
+def test_the_simulator_opens_wherever_triton_is_installed(backend):
+    """Not marked `sim`: those tests all skip if a fault in the simulator trips its canary."""
+    pytest.importorskip("triton")
+    assert evaluate("softmax[rows=2,cols=8]", "triton", bench(backend, "sim")).status == "passed"
+
+
 @pytest.mark.sim
 def test_second_order_gradients_are_refused():
     x = torch.ones(2, 3, requires_grad=True)

@@ -9,7 +9,7 @@ import selftest_record
 from hwbench.core.settings import Settings
 from hwbench.plugins.registry import registry
 from hwbench.runner.selftest import selftest
-from support import case_of, softmax, write
+from support import case_of, evaluate, softmax, write
 
 FEW_SEEDS, ALL_SEEDS = 2, 20
 # They start first, so that no process is left alone with one at the end.
@@ -89,6 +89,11 @@ def test_it_reports_survivors_and_false_alarms(two_cases):
         "variant declines: it passed no case",
     ]
     assert "4 mutants and 2 variants" in too_few
+
+
+def test_it_says_how_near_the_variants_came_to_the_bound(two_cases):
+    ratios = [evaluate(case.id, softmax).error_ratio for case in two_cases]
+    assert tried(variants=[softmax]).largest_ratio == max(ratios) > 0
 
 
 def test_right_values_save_neither_a_mutant_nor_a_variant(two_cases):

@@ -97,6 +97,29 @@ def test_the_chips_dtypes_and_grid_limit():
     assert "grid limit of Ascend910B3 is 65535" in too_many.reason
 
 
+@triton.jit
+def copy_kernel(x, y):
+    tl.store(y, tl.load(x))
+
+
+def test_each_axis_of_a_grid_has_its_limit():
+    refused = pytest.raises(hwbench.KernelFault, match="65536 programs along axis 1")
+    with refused, sim("cuda").device.observe():
+        copy_kernel[(1, 65536)](*torch.ones(2, 1))
+
+
+def test_fp8_is_declined_and_not_converted_wrongly():
+    with pytest.raises(NotImplementedError, match="FP8"), sim("cuda").device.observe():
+        copy_kernel[(1,)](torch.ones(1).to(torch.float8_e4m3fn), torch.ones(1))
+
+
+def test_a_launch_is_counted_by_the_outermost_observer():
+    device = sim().device
+    with device.observe() as seen, device.observe():
+        copy_kernel[(1,)](*torch.ones(2, 1))
+    assert (seen.launches, seen.bytes_loaded) == (1, 4)
+
+
 def test_torch_is_never_passed_off_as_simulated():
     def with_a_decoy(x):
         users_softmax()(x)
