@@ -31,7 +31,8 @@ def ops_page() -> Iterator[str]:
 
 def _facts(op: Op) -> Iterator[tuple[str, list[str]]]:
     case = make_case(op, {})
-    own = {name: value for name, value in op.defaults.items() if name not in _COMMON}
+    common = {*_COMMON, *op.common_options}
+    own = {name: value for name, value in op.defaults.items() if name not in common}
     inputs = {n: spec for n, spec in _firsts(op.arguments(case)).items() if isinstance(spec, Input)}
     yield "Parameters", [f"`{name}={str(value).lower()}`" for name, value in own.items()]
     for title, specs in (("Inputs", inputs), ("Outputs", _firsts(op.outputs(case)))):

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from hwbench.api.functions import (
+    as_made,
     check,
     conformance,
     import_torch,
@@ -59,6 +60,7 @@ __all__ = [
     "TorchDevice",
     "Unavailable",
     "UsageError",
+    "as_made",
     "check",
     "conformance",
     "hookimpl",

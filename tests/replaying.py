@@ -4,6 +4,7 @@ import numpy as np
 
 from hwbench.capture.folders import new_folder
 from hwbench.capture.manifest_file import read_manifest
+from hwbench.plan.steps import Step
 from hwbench.worker.captures import capture, load_replay, run_replay
 from support import bench, case_of, evaluate, write
 
@@ -40,7 +41,7 @@ def captured(root, case, kernel, on=None, timed=False):
     on = on or untimed()
     result = evaluate(case, kernel, on, timed)
     with new_folder(root, result) as folder:
-        capture(on, case_of(case), result, on.settings.tolerance, folder)
+        capture(on, Step(case_of(case), [], False, None, on.settings.tolerance), result, folder)
     return result, folder
 
 

@@ -69,6 +69,8 @@ def test_edge_suite_varies_every_parameter(name):
     fixed = [key for key, option in op.options.items() if option in [(op.defaults[key],)]]
     # Only real numbers and indices take special values.
     fixed += ["special"] * (set(op.domains.values()) == {"fixed"})
+    # TF32 matters only to an op that has products, and so has the option as its own.
+    fixed += ["tf32"] * ("tf32" in op.common_options)
     assert all(
         len(values) > 1
         for key, values in seen.items()

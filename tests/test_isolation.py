@@ -8,8 +8,8 @@ import torch
 
 from hwbench.core.global_state import GlobalState
 from hwbench.core.settings import Settings
+from hwbench.plugins.loaded_files import loaded_files
 from hwbench.worker.bench import Bench
-from hwbench.worker.loaded_files import loaded_files
 from made_up import softmax_cases
 from support import case_of, command, results_in, write
 

@@ -6,7 +6,8 @@ from hwbench.core.suites import suite_cases
 from hwbench.plan.selection import Selection
 from hwbench.plan.steps import plan
 from hwbench.plugins.registry import registry
-from hwbench.worker.loading import UserKernels, ops_implemented
+from hwbench.plugins.user_files import UserFiles
+from hwbench.worker.loading import load_kernel, ops_implemented
 from support import write
 
 
@@ -72,7 +73,8 @@ def source(tmp_path):
 
 
 def ops_of(name, ops, chosen):
-    return ops_implemented(name, UserKernels("cpu").load(name).function, ops, chosen)
+    function = load_kernel(UserFiles("cpu"), name).function
+    return ops_implemented(name, function, list(map(registry().op, ops)), chosen)
 
 
 def test_the_op_is_told_from_the_parameters_or_the_name(source):
@@ -97,4 +99,4 @@ def test_the_op_is_told_from_the_parameters_or_the_name(source):
 )
 def test_kernel_files_that_do_not_load(source, name, message):
     with pytest.raises(UsageError, match=message):
-        UserKernels("cpu").load(str(source.parent / name))
+        load_kernel(UserFiles("cpu"), str(source.parent / name))

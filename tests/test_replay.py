@@ -14,10 +14,11 @@ from hwbench.core.dtypes import DTYPES
 from hwbench.core.settings import Settings
 from hwbench.core.suites import suite_cases
 from hwbench.plugins.registry import registry
+from hwbench.plugins.user_files import UserFiles
 from hwbench.report.terminal.replay import show
 from hwbench.runner.replay import replay_folder
 from hwbench.worker.bench import Bench
-from hwbench.worker.loading import UserKernels
+from hwbench.worker.loading import load_kernel
 from replaying import X, dump, replayed, scale, untimed
 from support import write
 from toolchains import need_cross_compiler, need_host_compiler
@@ -321,7 +322,7 @@ def test_it_says_whether_the_chips_compiler_saw_the_kernel(examples, monkeypatch
 
 def test_a_run_sends_a_source_file_to_replay():
     with pytest.raises(UsageError, match="hwbench replay"):
-        UserKernels("cpu").load("k.hip:image::blur")
+        load_kernel(UserFiles("cpu"), "k.hip:image::blur")
 
 
 def test_the_hip_example_in_simulation(examples):

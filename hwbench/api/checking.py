@@ -7,17 +7,16 @@ from typing import Any
 from hwbench.core.command import command_line
 from hwbench.core.errors import UsageError
 from hwbench.core.settings import Settings
-from hwbench.core.signature import misfit
 from hwbench.plan.selection import Selection
 from hwbench.plan.steps import Step
-from hwbench.plugins.registry import registry
+from hwbench.plan.user_ops.op import UserOp, misfit_as
 from hwbench.results.records import BAD_STATUSES, Diagnosis, Report
 from hwbench.runner.diagnosis import SHRINK_S
 from hwbench.runner.gaps import gaps
 
 
 def check_function(
-    function: Callable[..., Any], selection: Selection, settings: Settings
+    function: Callable[..., Any], selection: Selection, settings: Settings, shrink: bool
 ) -> Report:
     __tracebackhide__ = True
     # Late, so that the selection has imported torch in the way that survives a bad extension.
@@ -29,33 +28,51 @@ def check_function(
         raise UsageError("check takes the name of one op")
     (op,) = selection.named_ops
     name = getattr(function, "__name__", type(function).__name__)
-    if reason := misfit(function, registry().op(op)):
+    definition, origin = selection.catalogue.op(op), selection.catalogue.origins.get(op)
+    if reason := misfit_as(function, definition):
         raise UsageError(f"{name} has the wrong parameters: {reason}")
+    is_own = op in selection.catalogue.own
     bench = Bench(settings)
-    bench.functions[op, name] = function
+    bench.own_ops = selection.catalogue.own
+    bench.functions[op, name] = bench.adapted(op, function)
     report = Report(environment=bench.environment())
     steps = []
-    for planned in selection.requests(op, ["smoke", "edge"]):
+    is_benchmark = isinstance(definition, UserOp) and definition.samples.function.is_benchmark
+    for planned in selection.requests(op, ["smoke"] if is_benchmark else ["smoke", "edge"]):
         case, tolerance = planned.case, settings.tolerance or planned.tolerance
-        steps.append(Step(case, [name], False, named=planned.named))
+        steps.append(
+            Step(case, [name], False, named=planned.named, is_empty=definition.is_empty(case))
+        )
         result = bench.evaluate(case, name, False, tolerance)
         report.results.append(result)
         if result.status not in BAD_STATUSES:
             continue
         diagnosis = result.diagnosis = result.diagnosis or Diagnosis()
-        if result.status == "failed":
+        if shrink and result.status == "failed":
             diagnosis.smallest_case, conditions = bench.shrink(case, name, SHRINK_S, tolerance)
             diagnosis.where += conditions
-        if inspect.isfunction(function) and function.__globals__.get(name) is function:
+        is_global = inspect.isfunction(function) and function.__globals__.get(name) is function
+        if is_global and (origin or not is_own):
             kernel = f"{inspect.getfile(inspect.unwrap(function))}:{name}"
             settled = {"backend": result.backend, "tolerance": tolerance}
-            diagnosis.rerun = command_line(settings, settled, kernel=[kernel], case=[case.id])
+            defined = origin.options() if origin else {}
+            diagnosis.rerun = command_line(
+                settings, settled, **defined, kernel=[kernel], case=[case.id]
+            )
         else:
             diagnosis.rerun = f"the same call with case={case.id!r}"
-        raise AssertionError(result.failure_text())
+        raise _failure(result.failure_text(), report)
     if report.exit_status:
         reasons = "; ".join(dict.fromkeys(result.reason for result in report.results))
-        raise AssertionError(f"nothing was checked: {reasons or 'no case was selected'}")
-    if missed := gaps([(s, [r]) for s, r in zip(steps, report.results, strict=True)], ()):
-        raise AssertionError("\n".join(missed))
+        raise _failure(f"nothing was checked: {reasons or 'no case was selected'}", report)
+    outcomes = [(step, [result]) for step, result in zip(steps, report.results, strict=True)]
+    report.gaps = gaps(outcomes, (), bench.own_ops)
+    if report.gaps:
+        raise _failure("\n".join(report.gaps), report)
     return report
+
+
+def _failure(text: str, report: Report) -> AssertionError:
+    failure = AssertionError(text)
+    vars(failure)["report"] = report
+    return failure

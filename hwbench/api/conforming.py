@@ -9,12 +9,12 @@ from typing import Any
 import pytest
 
 from hwbench.core.backend import is_user_kernel
-from hwbench.core.errors import Unavailable
+from hwbench.core.errors import Unavailable, UsageError
 from hwbench.core.settings import Settings
 from hwbench.plan.selection import Selection
 from hwbench.plan.steps import Step, plan
 from hwbench.plugins.opening import named_backend, open_device
-from hwbench.results.records import BAD_STATUSES, CaseError
+from hwbench.results.records import BAD_STATUSES, CaseError, Result
 from hwbench.runner.diagnosis import Diagnoser
 from hwbench.runner.evaluation import find_ops
 from hwbench.runner.protocol import run_step
@@ -42,6 +42,12 @@ class Suite:
         backend = named_backend(place) or open_device(place)[0]
         settings = replace(place, backend=backend.name, test="precision")
         marks = [getattr(pytest.mark, backend.name), *([pytest.mark.sim] * settings.simulated)]
+        catalogue = self.selection.catalogue
+        for name in catalogue.own.keys() - catalogue.origins.keys():
+            raise UsageError(
+                f"a worker cannot load {name}: make it with Op.from_function from two functions at "
+                "the top level of a file, or offer it through the hwbench_ops hook"
+            )
         # It starts only if there is a kernel of the user's to import.
         with closing(WorkerProcess(settings)) as worker:
             steps = plan(self.selection, settings, backend, partial(find_ops, worker, settings))
@@ -66,7 +72,9 @@ def conformance_test(suite: Suite) -> Callable[..., None]:
     def test_conformance(
         hwbench_trial: ConformanceTest, hwbench_workers: dict[Settings, WorkerProcess]
     ) -> None:
-        settings, declined = hwbench_trial.settings, []
+        settings = hwbench_trial.settings
+        declined: list[Result] = []
+        trivial: list[Result] = []
         worker = hwbench_workers.setdefault(settings, WorkerProcess(settings))
         for step in hwbench_trial.steps:
             try:
@@ -77,9 +85,15 @@ def conformance_test(suite: Suite) -> Callable[..., None]:
                 pytest.fail(f"{result.message}\n{result.traceback or ''}", pytrace=False)
             if result.status in BAD_STATUSES and not hwbench_trial.only_needs_a_verdict:
                 pytest.fail(result.failure_text(), pytrace=False)
-            if result.status in ("passed", *BAD_STATUSES):
+            # Under that name a pass has to show something, so a trivial case does not count.
+            if result.is_checked and not (
+                hwbench_trial.only_needs_a_verdict and result.also_passes
+            ):
                 return
-            declined.append(result)
+            (trivial if result.is_checked else declined).append(result)
+        if trivial:
+            stand_in = trivial[0].also_passes
+            pytest.fail(f"it shows nothing: {stand_in} would pass every case", pytrace=False)
         if hwbench_trial.only_needs_a_verdict and all(r.status == "unsupported" for r in declined):
             pytest.fail(f"nothing was checked: {declined[0].reason}", pytrace=False)
         pytest.skip(f"{declined[0].status}: {declined[0].reason}")

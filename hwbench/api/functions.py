@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from hwbench.api.interface import OpenBackend
 from hwbench.core.errors import UsageError
 from hwbench.core.lists import flattened, substituted
+from hwbench.core.op import Op
 from hwbench.core.settings import DEFAULT_TIMEOUT_S, Settings, Tolerance
 from hwbench.plugins.opening import named_backend, place
 from hwbench.plugins.registry import registry
 
 if TYPE_CHECKING:
     from rich.text import Text
+    from torch import Tensor
 
     from hwbench.results.records import Report
 
@@ -33,7 +35,12 @@ def run(
     case: str | Sequence[str] = (),
     suite: str | Sequence[str] = (),
     gguf: str | Sequence[str] = (),
-    kernel: str | Sequence[str] = (),
+    reference: str | None = None,
+    inputs: str | None = None,
+    problem: str | os.PathLike[str] | Sequence[str] = (),
+    size: Mapping[str, int] | Sequence[str] = (),
+    kernel: str | os.PathLike[str] | Sequence[str] = (),
+    tf32: bool = False,
     test: str = "all",
     cache: str = "cold",
     bitwise: bool = False,
@@ -59,7 +66,8 @@ def run(
 
     `progress` is told how many cases are done, how many there are, and the id of the next.
     """
-    from hwbench.plan.selection import Selection
+    from hwbench.plan.catalogue import OwnOps, read_sizes
+    from hwbench.plan.selection import Selection, listed
     from hwbench.report.outputs import Outputs
     from hwbench.runner.outputs import RunOutputs
     from hwbench.runner.placement import placed
@@ -82,16 +90,18 @@ def run(
     files = Outputs.given(
         json=json, html=html, markdown=markdown, csv=csv, junit=junit, trace=trace
     )
-    select = partial(Selection, op, case, suite, kernel, gguf, paired=bitwise)
+    own = OwnOps(reference, inputs, listed(problem), read_sizes(size))
+    select = partial(Selection, op, case, suite, listed(kernel), gguf, bitwise, own, tf32)
     return execute(
         settings, placement, select, RunOutputs(files, resume, settings.capture), progress
     )
 
 
 def check(
-    op: str,
+    op: str | Op | Callable[..., Any],
     function: Callable[..., Any],
     *,
+    inputs: Callable[..., Any] | None = None,
     backend: str | OpenBackend | None = None,
     mode: str | None = None,
     target: str | None = None,
@@ -100,9 +110,13 @@ def check(
     suite: str | Sequence[str] = (),
     rtol: float | None = None,
     atol: float | None = None,
+    tf32: bool = False,
     seed: int = 0,
+    shrink: bool = True,
 ) -> Report:
     """Raise `AssertionError`, with the diagnosis, unless `function` implements `op`.
+
+    That is an op, its name, or a PyTorch function whose arguments `inputs` makes.
 
     It tries `smoke` and `edge` by default, and times nothing. The function runs in this process, so
     it may be any callable and a debugger can stop in it; a hard crash or a hang is not contained.
@@ -116,7 +130,20 @@ def check(
     else:
         where = backend._settings
     settings = replace(where, test="precision", seed=seed, tolerance=Tolerance.given(rtol, atol))
-    return check_function(function, Selection(op, case, suite), settings)
+    if callable(op) != (inputs is not None):
+        raise UsageError("a reference function and inputs=, which makes its arguments, go together")
+    if callable(op) and inputs is not None:
+        op = Op.from_function(op, inputs)
+    selection = Selection(cast(str | Op, op), case, suite, tf32=tf32)
+    return check_function(function, selection, settings, shrink)
+
+
+def as_made(tensor: Tensor) -> Tensor:
+    """For an input maker: no edge case changes this tensor's values. It gives the same tensor."""
+    from hwbench.plan.user_ops.values import KEPT
+
+    setattr(tensor, KEPT, True)
+    return tensor
 
 
 def reference(op: str, /, **arguments: Any) -> Any:
@@ -153,15 +180,16 @@ def conformance(
     *,
     backend: str | None = None,
     mode: str | None = None,
-    op: str | Sequence[str] = (),
+    op: str | Op | Sequence[str | Op] = (),
     suite: str | Sequence[str] = ("smoke", "edge"),
     kernel: str | Sequence[str] = (),
+    tf32: bool = False,
 ) -> Callable[..., None]:
     """A pytest test for each kernel on each case: `test_all = hwbench.conformance(backend="x")`."""
     from hwbench.api.conforming import Suite, conformance_test
     from hwbench.plan.selection import Selection
 
-    return conformance_test(Suite(backend, mode, Selection(op, (), suite, kernel)))
+    return conformance_test(Suite(backend, mode, Selection(op, (), suite, kernel, tf32=tf32)))
 
 
 def import_torch() -> None:

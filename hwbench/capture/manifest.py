@@ -10,6 +10,7 @@ import numpy as np
 from hwbench.capture.storage import Stored
 from hwbench.core.case import Case
 from hwbench.core.settings import Tolerance
+from hwbench.plan.user_ops.origins import Origin
 
 VERSION = 1
 ROLES = ("input", "output", "inplace")
@@ -47,6 +48,8 @@ class Manifest:
     op: str | None = None
     kernel: str | None = None
     """The one that failed. Source code is never loaded on the strength of this."""
+    origin: Origin | None = None
+    """Where the op is defined, as the user named it for this replay."""
     case: Case | None = None
     seed: int = 0
     draw: int = 0

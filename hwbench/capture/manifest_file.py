@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from hwbench.capture.storage import Stored
 from hwbench.core.dtypes import DTYPES
 from hwbench.core.errors import unknown
 from hwbench.core.lists import whole_name
+from hwbench.core.op import Op
 from hwbench.core.parameters import MAX_SIZE, read_choice
 from hwbench.core.settings import Tolerance
 from hwbench.formats.yaml_file import (
@@ -36,16 +37,19 @@ from hwbench.formats.yaml_file import (
     read_yaml,
     single,
 )
-from hwbench.plan.cases import parse_case
+from hwbench.plan.cases import op_named_in, parse_case
+from hwbench.plan.user_ops.origins import Origin
 from hwbench.plugins.registry import registry
 
+OwnOp = Callable[[str], tuple[Op, Origin | None]]
 _COMPARING_KEYS = ("ignore", "rtol", "atol")
 _NOT_FOR = {"input": ("expected", *_COMPARING_KEYS), "output": ("file",), "inplace": ()}
 _SCALAR_TYPES = [name for name, dtype in DTYPES.items() if dtype.in_numpy]
 _NAME = re.compile(r"[^\W\d]\w*(\[(0|[1-9]\d{0,3})\])?")
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Path, own_op: OwnOp | None = None) -> Manifest:
+    """`own_op` finds a user's op by its name. A manifest never makes hwbench load one."""
     path = file_in(folder, MANIFEST)
     top = read_yaml(path, ManifestFile, "manifest")
     buffers = {str(name): _buffer(name, own, path.parent) for name, own in top.buffers.items()}
@@ -62,24 +66,31 @@ def read_manifest(folder: Path) -> Manifest:
         kernel=top.kernel and str(top.kernel),
     )
     if top.case:
-        return _with_case(manifest, top, top.case)
-    _refuse(top, ["seed", "draw"], "needs `case:`")
+        return _with_case(manifest, top, top.case, own_op)
+    _refuse(top, ["seed", "draw", "defined_by"], "needs `case:`")
     if not top.op:
         return manifest
     with at(top.op):
         return replace(manifest, op=registry().op(top.op).name)
 
 
-def _with_case(manifest: Manifest, top: ManifestFile, text: Scalar) -> Manifest:
+def _with_case(
+    manifest: Manifest, top: ManifestFile, text: Scalar, own_op: OwnOp | None
+) -> Manifest:
     settled = "does not go with `case:`, which settles it"
     _refuse(top, ["op", "scalars"], settled)
     for buffer in top.buffers.values():
         _refuse(buffer, _COMPARING_KEYS, settled)
     if re.search(r"\bgguf\s*=", text):
         raise PlacedError(text, "a capture's case cannot name a file: leave out gguf")
+    if top.defined_by and not own_op:
+        why = "Source code runs only when you name it"
+        raise PlacedError(top.defined_by, f"its op is your own. {why}: add {top.defined_by}")
     with at(text):
-        case = parse_case(text)
-    return replace(manifest, op=case.op, case=case, seed=top.seed, draw=top.draw)
+        name = op_named_in(text)
+        op, origin = own_op(name) if top.defined_by and own_op else (None, None)
+        case = parse_case(text, None, {name: op}.__getitem__ if op else None)
+    return replace(manifest, op=case.op, origin=origin, case=case, seed=top.seed, draw=top.draw)
 
 
 def _check_names(top: ManifestFile) -> None:

@@ -138,6 +138,7 @@ class ManifestFile(WithTolerance):
     seed: Annotated[int, _integer("seed")] = 0
     draw: Annotated[int, _integer("draw", range(2**31))] = 0
     kernel: Text | None = None
+    defined_by: Text | None = None
 
     @classmethod
     def check_version(cls, given: YamlMap) -> None:

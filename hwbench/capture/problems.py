@@ -90,8 +90,8 @@ def rounded_reference(problem: Problem, draw: int) -> dict[str, Tensor]:
     return outputs
 
 
-def saved_case(manifest: Manifest, case: Case, device: Device) -> SavedCase:
-    problem = SavedCase(manifest, registry().op(case.op), case, device)
+def saved_case(manifest: Manifest, op: Op, case: Case, device: Device) -> SavedCase:
+    problem = SavedCase(manifest, op, case, device)
     wanted = {name: _described(role, spec) for name, (role, spec) in roles(problem).items()}
     given = {name: _described(buffer.role, buffer) for name, buffer in manifest.buffers.items()}
     for name in {**wanted, **given}:

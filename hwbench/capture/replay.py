@@ -14,6 +14,7 @@ from hwbench.capture.shapes import shape_fault
 from hwbench.core.device import Device
 from hwbench.core.dtypes import FLOAT_DTYPES, dtype_name
 from hwbench.core.errors import KernelFault, UsageError
+from hwbench.core.op import Op
 from hwbench.core.settings import Tolerance
 from hwbench.core.signature import misfit
 from hwbench.plugins.registry import registry
@@ -176,9 +177,14 @@ def replay_of(
     device: Device,
     tolerance: Tolerance | None,
     require_memory: Callable[[int], None],
+    own_op: Op | None = None,
 ) -> Replay:
     case = manifest.case
-    problem = saved_case(manifest, case, device) if case else dumped_problem(manifest, device)
+    problem: SavedProblem
+    if case:
+        problem = saved_case(manifest, own_op or registry().op(case.op), case, device)
+    else:
+        problem = dumped_problem(manifest, device)
     if reason := misfit(function, problem.op):
         raise UsageError(f"{manifest.path}: the kernel has the wrong parameters: {reason}")
     require_memory(problem.bytes_needed())

@@ -46,6 +46,21 @@ Markdown = Annotated[Path | None, Option(metavar="FILE", help="Write Markdown fo
 Csv = Annotated[Path | None, Option(metavar="FILE", help="Write a row for each result.")]
 Junit = Annotated[Path | None, Option(metavar="FILE", help="Write JUnit XML for a CI server.")]
 Trace = Annotated[Path | None, Option(metavar="FILE", help="Write the timed calls for Perfetto.")]
+Reference = Annotated[
+    str | None, Option(metavar="FILE.py:FUNCTION", help="A PyTorch function that defines the op.")
+]
+Inputs = Annotated[
+    str | None,
+    Option(metavar="FILE.py:FUNCTION", help="Makes its arguments. Default: `inputs` in its file."),
+]
+Problems = Annotated[
+    list[str] | None,
+    Option(
+        "--problem",
+        metavar="FILE|FOLDER",
+        help="KernelBench problems, or FlashInfer Trace or SOL-ExecBench definitions. Repeatable.",
+    ),
+]
 
 
 def _disable(names: list[str] | None) -> None:
@@ -93,10 +108,23 @@ def run(
         list[str] | None,
         Option(metavar="FILE", help="Each distinct shape and format in this model. Repeatable."),
     ] = None,
+    reference: Reference = None,
+    inputs: Inputs = None,
+    problem: Problems = None,
+    size: Annotated[
+        list[str] | None, Option(metavar="NAME=N", help="Set a problem's size or axis. Repeatable.")
+    ] = None,
     kernel: Annotated[
         list[str] | None,
-        Option(metavar="NAME", help="A name, FILE.py:FUNCTION or MODULE:FUNCTION. Repeatable."),
+        Option(
+            metavar="NAME",
+            help="A name, FILE.py:FUNCTION or MODULE:FUNCTION; for --problem, a file or a folder. "
+            "Repeatable.",
+        ),
     ] = None,
+    tf32: Annotated[
+        bool, Option("--tf32", help="Let float32 products and convolutions use TF32.")
+    ] = False,
     test: Test = "all",
     cache: Cache = "cold",
     bitwise: Annotated[
@@ -148,7 +176,12 @@ def run(
                 case=case or (),
                 suite=suite or (),
                 gguf=gguf or (),
+                reference=reference,
+                inputs=inputs,
+                problem=problem or (),
+                size=size or (),
                 kernel=kernel or (),
+                tf32=tf32,
                 test=test,
                 cache=cache,
                 bitwise=bitwise,
@@ -194,6 +227,9 @@ def replay(
             "Repeatable.",
         ),
     ] = None,
+    reference: Reference = None,
+    inputs: Inputs = None,
+    problem: Problems = None,
     backend: BackendName = None,
     mode: Mode = "device",
     target: Target = None,
@@ -206,11 +242,13 @@ def replay(
     disable_plugin: Disabled = None,
 ) -> None:
     """Run a kernel on saved buffers, and compare what it writes. Exits 1 if that is different."""
+    from hwbench.plan.catalogue import OwnOps
     from hwbench.runner.replay import replay_folder
 
     tolerance = Tolerance.given(rtol, atol)
     settings = Settings(backend, mode, target, device, test, cache, 0, timeout, tolerance)
-    raise typer.Exit(replay_folder(folder, kernel or (), settings))
+    own = OwnOps(reference, inputs, problem or ())
+    raise typer.Exit(replay_folder(folder, kernel or (), settings, own))
 
 
 @app.command()
@@ -267,12 +305,16 @@ def list_(
     backend: Annotated[str | None, Option(metavar="NAME", help="Only this backend.")] = None,
     op: Ops = None,
     suite: Suites = None,
+    reference: Reference = None,
+    inputs: Inputs = None,
+    problem: Problems = None,
     disable_plugin: Disabled = None,
 ) -> None:
-    """List what the installed plugins offer."""
+    """List what the installed plugins offer, or what your own files define."""
     from hwbench.cli.listing import show_list
+    from hwbench.plan.catalogue import OwnOps
 
-    show_list(kind, backend, op or (), suite or ())
+    show_list(kind, backend, op or (), suite or (), OwnOps(reference, inputs, problem or ()))
 
 
 @app.command()

@@ -9,6 +9,7 @@ from hwbench.cli.doctor import findings
 from hwbench.core.errors import unknown
 from hwbench.core.settings import Settings
 from hwbench.core.suites import SUITES
+from hwbench.plan.catalogue import OwnOps
 from hwbench.plan.selection import Selection
 from hwbench.plugins.registry import registry
 from hwbench.report.terminal.output import line, plain, table
@@ -16,7 +17,13 @@ from hwbench.report.terminal.output import line, plain, table
 _KINDS = ("ops", "backends", "kernels", "cases")
 
 
-def show_list(kind: str, backend: str | None, ops: Sequence[str], suites: Sequence[str]) -> None:
+def show_list(
+    kind: str,
+    backend: str | None,
+    ops: Sequence[str],
+    suites: Sequence[str],
+    own: OwnOps | None = None,
+) -> None:
     if kind not in _KINDS:
         raise unknown("list", kind, _KINDS)
     backends = [registry().backend(backend)] if backend else list(registry().backends.values())
@@ -26,7 +33,8 @@ def show_list(kind: str, backend: str | None, ops: Sequence[str], suites: Sequen
             ([b.name, ", ".join(b.languages), ", ".join(b.targets)] for b in backends),
         )
     elif kind == "ops":
-        for op in map(registry().op, Selection(ops).ops):
+        selection = Selection(ops, own=own)
+        for op in map(selection.catalogue.op, selection.ops):
             line(
                 f"{op.name}({', '.join(op.argument_names)}) -> {', '.join(op.output_names)}", "bold"
             )
@@ -44,7 +52,7 @@ def show_list(kind: str, backend: str | None, ops: Sequence[str], suites: Sequen
         )
         line("* also runs in --mode sim", "dim")
     else:
-        selection = Selection(ops, suites=suites)
+        selection = Selection(ops, suites=suites, own=own)
         for name in selection.ops:
             for case in selection.cases_of(name, SUITES):
                 line(case.id)

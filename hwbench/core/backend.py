@@ -49,4 +49,4 @@ class Kernel:
 
 
 def is_user_kernel(name: str) -> bool:
-    return ":" in name or name.endswith(".py")
+    return ":" in name or name.endswith((".py", ".json"))

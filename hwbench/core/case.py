@@ -21,6 +21,11 @@ class Case:
         return self.parameters[name]
 
 
+def as_op_name(text: str) -> str:
+    """One that an id can begin with."""
+    return re.sub(r"\W+", "_", text.strip("<>"))
+
+
 def escaped(text: str) -> str:
     """As it stands in an id: what would break one is written as in a URL, such as %2C."""
     return _RESERVED.sub(lambda found: quote(found[0], errors="surrogateescape"), text)

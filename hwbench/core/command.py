@@ -23,8 +23,11 @@ def command_line(
             words += _options(vars(value).items())
         else:
             words += [f"--{name}"] if value is True else _options([(name, value)])
-    words += _options((name, value) for name, values in selected.items() for value in values)
-    return shlex.join(words)
+    return shlex.join(words + option_words(selected))
+
+
+def option_words(repeated: Mapping[str, Sequence[str]]) -> list[str]:
+    return _options((name, value) for name, values in repeated.items() for value in values)
 
 
 def _options(pairs: Iterable[tuple[str, object]]) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -21,6 +22,8 @@ Option = bool | int | float | str | tuple[str, ...]
 
 LAYOUTS = ("contiguous", "transposed", "sliced", "strided", "misaligned", "far")
 VALUES = ("normal", "large", "tiny", "offset", "constant", "tied", "nan")
+MADE = "made"
+"""The `values` of an op that is made from a function: those that its input maker gives."""
 INCOMING = ("normal", "expanded", "same_rows", "scaled")
 HISTORIES = ("none", "varied", "interleaved")
 
@@ -54,6 +57,10 @@ class Input(Output):
     )
     """Replaces `values` where elements depend on one another, as in a permutation or a packed
     record. It makes the whole tensor, and is given a function that draws any other `Input`."""
+    strides: tuple[int, ...] | None = field(default=None, kw_only=True)
+    """Its usual layout, if that is not row-major."""
+    differentiated: bool = field(default=True, kw_only=True)
+    """Whether a case with `grad=true` asks for its gradient, if it is a float."""
     domain: Domain | None = field(default=None, kw_only=True)
     """What it may hold, which settles the `special` values that the edge suite puts into it.
 
@@ -91,8 +98,8 @@ class Op:
     sizes: Mapping[str, int]
     """The parameters that set shapes, with their defaults."""
     options: Mapping[str, Option] = field(default_factory=dict)
-    """Other parameters. The host adds `dtype`, `values` and `layout` unless they are given.
-    Where one named `tf32` is true, products and convolutions may read float32 as TF32."""
+    """Other parameters. The host adds `dtype`, `values`, `layout` and `tf32` unless they are given.
+    Where `tf32` is true, products and convolutions may read float32 as TF32."""
     extra_values: Sequence[str] = ()
     """Further choices of `values`, which `arguments` must turn into functions."""
     arguments: Callable[[Case], Mapping[str, Any]]
@@ -147,6 +154,30 @@ class Op:
 
     in_float32 = staticmethod(in_float32)
 
+    @staticmethod
+    def from_function(
+        reference: Callable[..., Any],
+        inputs: Callable[..., Any],
+        *,
+        name: str | None = None,
+        mutants: Sequence[Callable[..., Any]] = (),
+        variants: Sequence[Callable[..., Any]] = (),
+    ) -> Op:
+        """The op that a PyTorch function defines. `inputs` makes its arguments.
+
+        Raises `UsageError` if the reference raises, is random, returns nothing or ignores them.
+        """
+        from hwbench.plan.user_ops.constructors import op_from_function
+
+        return op_from_function(reference, inputs, name, mutants, variants)
+
+    @staticmethod
+    def from_problem(path: str | os.PathLike[str], *, max_elements: int | None = None) -> Op:
+        """The op of a problem file, which is code and is run. `max_elements` scales it down."""
+        from hwbench.plan.user_ops.constructors import op_from_problem
+
+        return op_from_problem(path, max_elements)
+
     @cached_property
     def defaults(self) -> dict[str, Any]:
         return {**self.sizes, **_defaults(self.all_options)}
@@ -159,7 +190,7 @@ class Op:
     @cached_property
     def common_options(self) -> dict[str, Option]:
         """Those that the host acts on by itself. An op may have taken a name for its own use."""
-        options: dict[str, Option] = {"special": SPECIALS, "history": HISTORIES}
+        options: dict[str, Option] = {"special": SPECIALS, "history": HISTORIES, "tf32": False}
         options |= {"incoming": INCOMING} if self.differentiable else {}
         return {n: o for n, o in options.items() if n not in self.sizes and n not in self.options}
 
@@ -256,7 +287,7 @@ class Op:
         incoming = self.outputs(case) if self.differentiable else {}
         return {
             **{name: spec.shape for name, spec in specs.items()},
-            **{gradient_of(name): spec.shape for name, spec in incoming.items()},
+            **{gradient_of(n): spec.shape for n, spec in incoming.items() if "float" in spec.dtype},
         }
 
     @cached_property

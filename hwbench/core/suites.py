@@ -34,6 +34,8 @@ def _shapes(op: Op) -> list[Parameters]:
     """Odd and round, then both again but long. A kernel may have a path for each."""
     odd = {name: sizes[0] for name, sizes in op.edge_sizes.items()}
     rounded = {name: 1 << (size - 1).bit_length() for name, size in odd.items()}
+    if not odd:
+        return [odd] * 4
     length, axis = max((max(sizes), name) for name, sizes in op.edge_sizes.items())
     half = 1 << (length // 2).bit_length() >> 1
     return [odd, rounded, {**odd, axis: length}, {**rounded, axis: max(half, 1)}]

@@ -1,7 +1,7 @@
 """Cases as the user names them: by id or by parameters, which may point into a file of weights."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +27,19 @@ def resolve_case(op: Op, given: Mapping[str, Any], folder: Path | None = None) -
     return make_case(op, read)
 
 
-def parse_case(text: str, folder: Path | None = None) -> Case:
+def op_named_in(text: str) -> str:
+    """The name that a case's id begins with."""
+    return text.partition("[")[0].strip()
+
+
+def parse_case(
+    text: str, folder: Path | None = None, find_op: Callable[[str], Op] | None = None
+) -> Case:
     malformed = UsageError(f"malformed case id {text!r}: write it as op[name=value,name=value]")
     match = _ID.fullmatch(text)
     if not match:
         raise malformed
-    op = registry().op(match[1])
+    op = (find_op or registry().op)(match[1])
     given: dict[str, str] = {}
     for item in filter(str.strip, (match[2] or "").split(",")):
         name, _, value = (part.strip() for part in item.partition("="))

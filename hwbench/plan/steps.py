@@ -1,19 +1,23 @@
 """Turns a selection into the cases to run, each with its kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
-from hwbench.core.backend import Backend, is_user_kernel
+from hwbench.core.backend import Backend, Kernel, is_user_kernel
 from hwbench.core.case import Case
+from hwbench.core.device import Device
 from hwbench.core.errors import UsageError, unknown
+from hwbench.core.hard_cases import cases_called
 from hwbench.core.settings import Settings, Tolerance
-from hwbench.plan.selection import Selection
+from hwbench.plan.selection import Room, Selection
 from hwbench.plan.suite_file import PlannedCase
+from hwbench.plan.user_ops.op import BASELINE, UserOp
+from hwbench.plan.user_ops.origins import Origin
 from hwbench.plugins.registry import registry
 
 # Which of the candidate ops a user's kernel is for; the flag says that the user chose them.
-OpsImplemented = Callable[[str, Sequence[str], bool], list[str]]
+OpsImplemented = Callable[[str, Mapping[str, Origin | None], bool], list[str]]
 
 
 @dataclass
@@ -26,17 +30,28 @@ class Step:
     named: bool = False
     """Whether the user named this very case."""
     named_kernels: frozenset[str] = frozenset()
+    origin: Origin | None = None
+    """Where the op is defined, unless a plugin offers it."""
+    is_empty: bool = False
+    cases_called: int = 1
+    """How many cases a kernel meets in this one."""
+    stated: bool = False
+    scaled_from: str | None = None
 
 
 def plan(
-    selection: Selection, settings: Settings, backend: Backend, ops_implemented: OpsImplemented
+    selection: Selection,
+    settings: Settings,
+    backend: Backend,
+    ops_implemented: OpsImplemented,
+    room: Room = None,
 ) -> list[Step]:
-    offered = registry().kernels(backend)
+    offered, origins = _offered(selection, backend), selection.catalogue.origins
 
     @cache
     def ops_of(kernel: str, candidates: tuple[str, ...], chosen: bool) -> list[str]:
         if is_user_kernel(kernel):
-            return ops_implemented(kernel, candidates, chosen)
+            return ops_implemented(kernel, {op: origins.get(op) for op in candidates}, chosen)
         relevant = [found for found in offered if found.op in candidates]
         if ops := [found.op for found in relevant if found.name == kernel]:
             return ops
@@ -45,6 +60,11 @@ def plan(
 
     def kernels_of(request: PlannedCase) -> list[str]:
         op = request.case.op
+        if solutions := selection.solutions.get(op):
+            # Among many, one that does not load is a result. Alone, it is the user's slip.
+            for name in solutions if len(selection.problem_set) == 1 else ():
+                ops_of(name, (op,), True)
+            return solutions
         if selection.kernels:
             where = (tuple(selection.ops), bool(selection.chosen_ops))
             return [name for name in selection.kernels if op in ops_of(name, *where)]
@@ -65,7 +85,7 @@ def plan(
     baselines = {kernel.op: kernel.name for kernel in offered if kernel.baseline}
     steps: dict[tuple[Case, Tolerance | None], Step] = {}
     for op in selection.ops:
-        for request in selection.requests(op, suites):
+        for request in selection.requests(op, suites, room):
             kernels = kernels_of(request)
             if len(kernels) < (2 if settings.bitwise else 1):
                 if op in selection.chosen_ops:
@@ -77,21 +97,45 @@ def plan(
             tolerance = settings.tolerance or request.tolerance
             step = steps.setdefault(
                 (request.case, tolerance),
-                Step(request.case, [], False, baselines.get(op), tolerance),
+                Step(request.case, [], False, baselines.get(op), tolerance, origin=origins.get(op)),
             )
+            step.scaled_from = step.scaled_from or request.scaled_from
             step.kernels = list(dict.fromkeys(step.kernels + kernels))
             step.timed |= request.may_time and settings.timed
+            definition = selection.catalogue.op(op)
+            step.is_empty = definition.is_empty(step.case)
+            step.cases_called = cases_called(definition, step.case)
+            step.stated |= request.stated
             step.named |= request.named
             if selection.kernels or request.kernels:
                 step.named_kernels |= set(kernels)
     if not any(step.kernels for step in steps.values()):
-        raise UsageError("nothing was checked: the selection holds no case with a kernel")
+        why = next(iter(selection.gaps), "the selection holds no case with a kernel")
+        raise UsageError(f"nothing was checked: {why}")
     if settings.test == "performance" and not any(step.timed for step in steps.values()):
         raise UsageError("edge cases are not timed: name one with --case, or use --test precision")
     return list(steps.values())
 
 
+def _offered(selection: Selection, backend: Backend) -> list[Kernel]:
+    """An op that is made from a function has that function as a kernel."""
+    own = selection.catalogue.own
+    offered = [kernel for kernel in registry().kernels(backend) if kernel.op not in own]
+    has_one = {kernel.op for kernel in offered if kernel.name == BASELINE or kernel.baseline}
+    for op in map(selection.catalogue.op, selection.ops):
+        if isinstance(op, UserOp) and op.name not in has_one:
+            load = partial(_load_baseline, op)
+            offered.append(Kernel(op=op.name, name=BASELINE, load=load, baseline=True))
+    return offered
+
+
+def _load_baseline(op: UserOp, device: Device) -> Callable[..., object]:
+    return op.baseline(device.torch_device)
+
+
 def _default_suites(selection: Selection, settings: Settings, backend: Backend) -> list[str]:
+    if selection.problem_set:
+        return ["smoke"]
     if any(map(is_user_kernel, selection.kernels)) and settings.test != "performance":
         return ["smoke", "edge"]
     return ["smoke", "models"] if backend.accelerator and not settings.simulated else ["smoke"]

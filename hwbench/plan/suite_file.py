@@ -38,7 +38,8 @@ from hwbench.formats.yaml_file import (
     require_keys,
 )
 from hwbench.plan.cases import parse_case, resolve_case
-from hwbench.plugins.registry import registry
+from hwbench.plan.catalogue import Catalogue
+from hwbench.plan.user_ops.origins import FunctionOrigin
 
 VERSION = 1
 MOST_CASES = 100_000
@@ -55,6 +56,10 @@ class PlannedCase:
     tolerance: Tolerance | None = None
     named: bool = False
     """Whether the user named this very case, which must then be checked."""
+    stated: bool = False
+    """Whether the author of the op or problem gave it, and it was not derived."""
+    scaled_from: str | None = None
+    """The sizes that they gave, where those are too large."""
 
 
 # Decimals, so that steps of 0.1 reach their end.
@@ -114,7 +119,9 @@ class _Entry(_Choices):
     __pydantic_extra__: dict[str, _Sweep]
     """The op's parameters."""
 
-    op: Text
+    op: Text | None = None
+    reference: Text | None = None
+    inputs: Text | None = None
     calls: Annotated[int | None, read_by(partial(read_size, "calls"))] = None
 
 
@@ -136,7 +143,9 @@ class _Suite(_Choices):
             raise PlacedError(version, f"this hwbench reads suites of version {VERSION}")
 
 
-def read_suite(path: Path) -> list[PlannedCase]:
+def read_suite(path: Path, catalogue: Catalogue | None = None) -> list[PlannedCase]:
+    """The ops that its entries define are added to `catalogue`."""
+    catalogue = catalogue or Catalogue()
     # A name that the system refuses is reported when the file is read.
     with suppress(OSError):
         if not path.is_file():
@@ -154,7 +163,7 @@ def read_suite(path: Path) -> list[PlannedCase]:
     return [
         _planned(case, suite, entry if isinstance(entry, _Entry) else suite, path.parent)
         for entry, values in zip(suite.cases, sweeps, strict=True)
-        for case in _cases(entry, values, path.parent)
+        for case in _cases(entry, values, path.parent, catalogue)
     ]
 
 
@@ -179,13 +188,15 @@ def _expanded(entry: _Entry, room: int) -> tuple[int, dict[str, list[tuple[Place
 
 
 def _cases(
-    entry: _Entry | Scalar, values: dict[str, list[tuple[Placed, str]]], folder: Path
+    entry: _Entry | Scalar,
+    values: dict[str, list[tuple[Placed, str]]],
+    folder: Path,
+    catalogue: Catalogue,
 ) -> list[Case]:
     if isinstance(entry, Scalar):
         with at(entry):
-            return [parse_case(entry, folder)]
-    with at(entry.op):
-        op = registry().op(entry.op)
+            return [parse_case(entry, folder, catalogue.op)]
+    op = _op_of(entry, folder, catalogue)
     known = [*op.sizes, *op.all_options, *_Entry.model_fields]
     require_keys(entry.given, f"{op.name} parameter", known)
     for name, sweep in values.items():
@@ -193,6 +204,17 @@ def _cases(
     rows = product(*([text for _, text in sweep] for sweep in values.values()))
     with at(entry.given):
         return [resolve_case(op, dict(zip(values, row, strict=True)), folder) for row in rows]
+
+
+def _op_of(entry: _Entry, folder: Path, catalogue: Catalogue) -> Op:
+    if entry.op is not None and entry.reference is None and entry.inputs is None:
+        with at(entry.op):
+            return catalogue.op(entry.op)
+    if entry.reference is None or entry.op is not None:
+        raise PlacedError(entry.given, "this entry needs `op:`, or `reference:` in its place")
+    inputs = entry.inputs and _located(entry.inputs, folder)
+    with at(entry.reference):
+        return catalogue.add_function(FunctionOrigin(_located(entry.reference, folder), inputs))
 
 
 def _check_values(op: Op, name: str, sweep: list[tuple[Placed, str]]) -> None:

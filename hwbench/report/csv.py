@@ -21,6 +21,7 @@ _OF_TIMING = (
     "timer",
     "cache",
 )
+_OF_STRENGTH = ("smallest_error_caught", "also_passes")
 _OTHERS = ("low_us", "high_us", "device_name", "reason", "remarks", "rerun")
 # Where a formula could start. In many locales a spreadsheet also cuts cells at semicolons.
 _FORMULA = re.compile(r'(^|;)(?=[ "]*[=+\-@])')
@@ -29,7 +30,7 @@ _FORMULA = re.compile(r'(^|;)(?=[ "]*[=+\-@])')
 def render(overview: Overview) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow([*_OF_RESULT, *_OF_TIMING, *_OTHERS, *BUILD_FIGURES, "cause"])
+    writer.writerow([*_OF_RESULT, *_OF_TIMING, *_OTHERS, *BUILD_FIGURES, "cause", *_OF_STRENGTH])
     writer.writerows(map(_inert, _cells(result, overview)) for result in overview.results)
     return text.getvalue()
 
@@ -46,6 +47,7 @@ def _cells(result: Result, overview: Overview) -> list[object]:
         result.diagnosis and result.diagnosis.rerun,
         *(build_figure(result, name) for name in BUILD_FIGURES),
         result.diagnosis and result.diagnosis.cause,
+        *(getattr(result, name) for name in _OF_STRENGTH),
     ]
 
 

@@ -98,6 +98,7 @@ def _row(result: Result) -> list[object]:
     said = [result.reason] if result.status in BAD_STATUSES else []
     said += text.remarks(result) + [f"bound {result.bound}"] * (result.bound != "derived")
     said += text.compiler_remarks(result) if result.builds else []
+    said += [f"catches {caught}"] if (caught := text.caught(result)) else []
     return [
         *map(visible, names),
         *map(_number, figures),

@@ -7,7 +7,8 @@ from hwbench.core.text import visible
 from hwbench.report import text
 from hwbench.report.failures import failure_groups
 from hwbench.report.overview import SIMULATED, Overview, grouped
-from hwbench.results.records import BAD_STATUSES, Result
+from hwbench.report.scores import SCORE_HEADERS, fast_p, problem_scores
+from hwbench.results.records import BAD_STATUSES, Report, Result
 
 # GitHub refuses a comment of more than 65,536 characters.
 _SHORT, _FAILURES, _RESULTS = 4_000, 18_000, 30_000
@@ -23,6 +24,7 @@ def render(overview: Overview) -> str:
         _fitted(cautions, _SHORT),
         _fitted(_matrix(overview), _SHORT),
         _fitted((f"- {_code(count)}" for count in text.coverage(overview.results)), _SHORT),
+        *(block for run in overview.runs.values() for block in _scores(run)),
         "### Failures" * bool(overview.failures),
         _fitted(_failures(overview), _FAILURES),
         "### Results",
@@ -40,6 +42,17 @@ def _matrix(overview: Overview) -> Iterator[str]:
     yield _header(["Op", *names])
     for op, cells in rows.items():
         yield _row([_cell(op), *(_emphasised(text.tally(cell), cell) for cell in cells)])
+
+
+def _scores(report: Report) -> list[str]:
+    if len(report.environment.problem_set) < 2:
+        return []
+    scores = problem_scores(report)
+    rows = (_row(map(_cell, score.cells())) for score in scores)
+    return [
+        fast_p(scores),
+        _fitted([_header([h.capitalize() for h in SCORE_HEADERS]), *rows], _SHORT),
+    ]
 
 
 def _failures(overview: Overview) -> Iterator[str]:
@@ -62,7 +75,16 @@ def _results(overview: Overview) -> Iterator[str]:
     timed = any(result.timing for result in overview.results)
     figures = ["Time µs", "Rate", "Floor", "vs torch"] * timed
     yield _header(
-        ["Case", "Kernel", *["Device"] * several, "Status", "Err/bound", *figures, "Remarks"]
+        [
+            "Case",
+            "Kernel",
+            *["Device"] * several,
+            "Status",
+            "Err/bound",
+            "Catches",
+            *figures,
+            "Remarks",
+        ]
     )
     # Failures lead, so that they survive if the table has to be cut.
     for result in sorted(overview.results, key=lambda result: result.status not in BAD_STATUSES):
@@ -72,6 +94,7 @@ def _results(overview: Overview) -> Iterator[str]:
             cells += [show(timing) for show in (text.rate, text.floor_share, text.speedup)]
         names = [result.case, result.kernel, *[result.device] * several]
         verdict = [_emphasised(_status(result), [result]), text.error_share(result.error_ratio)]
+        verdict.append(text.caught(result))
         said = text.remarks(result) + (text.compiler_remarks(result) if result.builds else [])
         yield _row([*map(_cell, names), *verdict, *cells, _cell("; ".join(said))])
 

@@ -1,11 +1,13 @@
 """Text and figures as every format shows them."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 
 from hwbench.core.text import visible
 from hwbench.results.records import NOT_COMPILER_CHECKED, Build, CaseError, Result, Timing
 
+CATCHES = "the smallest relative error, throughout an output, that would have failed"
 BUILD_FIGURES = ("registers", "shared_bytes", "spills")
 
 
@@ -20,6 +22,14 @@ def figure(value: float) -> str:
 
 def error_share(ratio: float | None) -> str:
     return "" if ratio is None else f"{ratio:.2f}" if ratio < 1000 else f"{ratio:.0e}"
+
+
+def caught(result: Result) -> str:
+    """Rounded up, since a smaller figure would claim too much."""
+    if not (error := result.smallest_error_caught):
+        return ""
+    step = 10.0 ** math.floor(math.log10(error))
+    return "none" if error >= 1 else f"{math.ceil(error / step - 1e-9) * step:.0e}"
 
 
 def rate(timing: Timing) -> str:
@@ -79,6 +89,8 @@ def remarks(result: Result) -> list[str]:
         said.append("not deterministic: the same input gave different bits, all within the bound")
     if result.perturbed and result.bound == "derived":
         said.append(f"bounded by perturbation: {', '.join(result.perturbed)}")
+    if result.scaled_from:
+        said.append(f"scaled down from {result.scaled_from}")
     warnings = result.timing.warnings if result.timing else []
     notes = [note for note in result.notes if note not in _unchecked_notes(result)]
     return [*said, *notes, *(f"! {warning}" for warning in warnings)]

@@ -156,6 +156,10 @@ class Result(Record):
     error_ratio: AnyFloat | None = None
     bound: str = "derived"
     perturbed: list[str] = []
+    smallest_error_caught: float | None = None
+    also_passes: str | None = None
+    stated: bool = False
+    scaled_from: str | None = None
     deterministic: bool | None = None
     notes: list[str] = []
     diagnosis: Diagnosis | None = None
@@ -259,6 +263,7 @@ class Environment(DeviceInfo):
     reused: int = 0
     problems: dict[str, str] = {}
     notes: list[str] = []
+    problem_set: list[str] = []
     devices: dict[str, DeviceInfo] = {}
 
     def add_loaded(self, sources: Mapping[str, str], packages: Mapping[str, str]) -> None:

@@ -1,6 +1,7 @@
 """Describes a run, so that it can be repeated, and so that only the same run resumes it."""
 
 import hashlib
+import os
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,12 +28,18 @@ def describe_run(
     what = command_line(
         settings,
         {"backend": environment.backend} if placement.ray is None else {},
+        **selection.own.options(),
         op=selection.named_ops,
         case=[named.id for named in selection.cases],
         suite=selection.suites,
         kernel=selection.kernels,
         gguf=selection.gguf,
     )
+    what += " --tf32" * selection.tf32
+    environment.problem_set = selection.problem_set
+    origins = selection.catalogue.origins.values()
+    read = (path for origin in origins for path in origin.data())
+    environment.add_loaded({os.path.relpath(path): digest(path) or "" for path in read}, {})
     environment.command = f"{what} {shlex.join(placement.options())}".rstrip()
     environment.notes = [*notes, *selection.notes]
     environment.packages = {str(path): digest(path) or "" for path in registry().code_paths()}

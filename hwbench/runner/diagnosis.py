@@ -33,7 +33,10 @@ class Diagnoser:
             settled["test"] = "precision"
         kernels = step.kernels if settings.bitwise else [result.kernel]
         result.diagnosis = result.diagnosis or Diagnosis()
-        result.diagnosis.rerun = command_line(settings, settled, kernel=kernels, case=[result.case])
+        defined = step.origin.options() if step.origin else {}
+        result.diagnosis.rerun = command_line(
+            settings, settled, **defined, kernel=kernels, case=[result.case]
+        )
 
     def capture_and_shrink(self, worker: Worker, step: Step, result: Result) -> None:
         if not (diagnosis := result.diagnosis):

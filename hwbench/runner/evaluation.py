@@ -1,16 +1,15 @@
 """Gets verdicts from a worker, and decides whose fault it is when the worker dies."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from hwbench.core.errors import UsageError
-from hwbench.core.hard_cases import cases_called
 from hwbench.core.phases import Phase, PhaseError
 from hwbench.core.settings import Settings
 from hwbench.plan.steps import Step
-from hwbench.plugins.registry import registry
-from hwbench.results.records import Result, blank_result
+from hwbench.plan.user_ops.origins import Origin
+from hwbench.results.records import BAD_STATUSES, Result, blank_result
 from hwbench.runner.executor import NodeLost, Worker
 from hwbench.worker.process import WorkerLost
 from hwbench.worker.requests import CheckHealth, Evaluate, FindOps, Prepare, Rehearse
@@ -20,7 +19,11 @@ _HEALTH_S = 30.0
 
 
 def find_ops(
-    worker: Worker, settings: Settings, kernel: str, candidates: Sequence[str], chosen: bool
+    worker: Worker,
+    settings: Settings,
+    kernel: str,
+    candidates: Mapping[str, Origin | None],
+    chosen: bool,
 ) -> list[str]:
     timeout = max(settings.timeout, _LEAST_IMPORT_S)
     try:
@@ -52,6 +55,8 @@ def set_speedup(results: Sequence[Result], baseline: Result) -> None:
         if result.timing and baseline.timing:
             result.timing.baseline_us = baseline.timing.median_us
             result.timing.speedup = baseline.timing.median_us / result.timing.median_us
+        elif result.timing and baseline.status in BAD_STATUSES:
+            result.notes.append(f"no speed-up, since {baseline.kernel} itself {baseline.status}")
 
 
 def replace_if_unhealthy(worker: Worker) -> None:
@@ -73,8 +78,7 @@ def lost_results(
 def _results(
     worker: Worker, settings: Settings, request: Evaluate, killed: WorkerLost | None = None
 ) -> list[Result]:
-    case = request.step.case
-    timeout = settings.timeout * cases_called(registry().op(case.op), case)
+    timeout = settings.timeout * request.step.cases_called
     try:
         worker.ask(Prepare(request.step, request.kernels, request.timed))
         results = worker.ask(request, timeout)
@@ -105,7 +109,7 @@ def _require_sound_without_kernel(
         raise PhaseError(Phase.TIME, "measuring the device's ceilings", str(again)) from None
     culprit, started = f"{case.op}'s inputs or reference", time.monotonic()
     try:
-        worker.ask(Rehearse(case), settings.timeout)
+        worker.ask(Rehearse(request.step), settings.timeout)
     except WorkerLost as again:
         raise PhaseError(Phase.JUDGE, culprit, str(again)) from None
     if lost.status == "timeout" and (taken := time.monotonic() - started) > settings.timeout / 2:

@@ -1,30 +1,48 @@
 """What the user asked for by name, and the run did not show. A run with a gap is no success."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 
 from hwbench.plan.steps import Step
-from hwbench.plugins.registry import registry
 from hwbench.results.records import Result
 
 
-def gaps(outcomes: Sequence[tuple[Step, Sequence[Result]]], ops: Sequence[str]) -> list[str]:
-    """Of finished steps, each with its results. `ops` are those that the user named."""
-    results = [result for _, own in outcomes for result in own]
-    found = [gap for step, own in outcomes if step.named for gap in _of_named_case(step, own)]
+def gaps(
+    outcomes: Sequence[tuple[Step, Sequence[Result]]], ops: Sequence[str], own: Collection[str] = ()
+) -> list[str]:
+    """Of finished steps, each with its results. The user named `ops`, and holds `own` in memory."""
+    results = [result for _, its in outcomes for result in its]
+    found = [gap for step, its in outcomes if step.named for gap in _of_named_case(step, its)]
     for kernel in sorted({name for step, _ in outcomes for name in step.named_kernels}):
         found += _unless_checked(
             f"{kernel} took no case", [r for r in results if r.kernel == kernel]
         )
     for op in ops:
         found += _unless_checked(f"no case of {op} was checked", [r for r in results if r.op == op])
-    return found + _only_on_empty_tensors(outcomes)
+    # One case of a plugin's op may be trivial on purpose, such as a failure that was shrunk.
+    whole = {step.case.op for step, _ in outcomes if step.origin or not step.named}
+    filled = [result for step, its in outcomes if not step.is_empty for result in its]
+    return found + _only_on_empty_tensors(outcomes) + _showing_nothing(filled, whole.union(own))
+
+
+def _showing_nothing(results: Sequence[Result], ops: Collection[str]) -> list[str]:
+    checked: dict[tuple[str, str], list[Result]] = defaultdict(list)
+    for result in results:
+        if result.is_checked and result.op in ops:
+            checked[result.op, result.kernel].append(result)
+    found = []
+    for (op, _), its in checked.items():
+        if all(result.also_passes for result in its):
+            stand_ins = " or ".join(dict.fromkeys(str(result.also_passes) for result in its))
+            found.append(f"{op} shows nothing: {stand_ins} would pass every case that was checked")
+    return list(dict.fromkeys(found))
 
 
 def _only_on_empty_tensors(outcomes: Sequence[tuple[Step, Sequence[Result]]]) -> list[str]:
     """A kernel that returns early on those, and declines all else, has computed nothing."""
     shown: dict[str, bool] = {}
     for step, results in outcomes:
-        counts = step.named or not registry().op(step.case.op).is_empty(step.case)
+        counts = step.named or not step.is_empty
         for result in (result for result in results if result.is_checked):
             shown[result.kernel] = counts or shown.get(result.kernel, False)
     return [f"{kernel} took only empty tensors" for kernel, any_ in shown.items() if not any_]

@@ -48,7 +48,7 @@ class RunOutputs:
 
     def begin(self, record: RunRecord, selection: Selection) -> None:
         """Once the run is planned."""
-        read = [*record.environment.sources, *selection.suites]
+        read = [*record.environment.sources, *selection.suites, *selection.files()]
         self._outputs.check(inputs=[*map(Path, read), *weight_files(record.pools)])
         try:
             if self._earlier:

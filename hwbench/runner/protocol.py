@@ -33,6 +33,7 @@ from hwbench.runner.outputs import RunOutputs
 from hwbench.runner.placement import Placement
 from hwbench.runner.record import RunRecord
 from hwbench.runner.scheduler import Progress, Scheduler
+from hwbench.worker.requests import MeasureRoom
 
 
 class Interrupted(KeyboardInterrupt):
@@ -63,10 +64,12 @@ def execute(
         for pool in pools:
             backend = registry().backend(pool.environment.backend)
             find = partial(find_ops, pool.workers[0], settings)
-            pool.steps = plan(selection, settings, backend, find)
+            room = cache(partial(pool.workers[0].ask, MeasureRoom()))
+            pool.steps = plan(selection, settings, backend, find, room)
 
         environment = describe_run(settings, placement, selection, pools, executor.notes)
         record = RunRecord(environment, pools, placement.replicate, selection.chosen_ops)
+        record.unplanned = list(selection.gaps)
         outputs.begin(record, selection)
         try:
             run = partial(run_step, settings, Diagnoser(settings))
@@ -96,6 +99,7 @@ def run_step(
             yield from (CaseError.of(step.case, name, error) for name in kernels)
             continue
         for result in results:
+            result.stated, result.scaled_from = step.stated, step.scaled_from
             diagnoser.add_rerun(worker, step, result)
             yield result
             diagnoser.capture_and_shrink(worker, step, result)

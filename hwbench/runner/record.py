@@ -30,6 +30,8 @@ class RunRecord:
     ) -> None:
         self.environment, self.pools, self.replicate = environment, pools, replicate
         self.journal: Journal | None = None
+        self.unplanned: list[str] = []
+        """What was asked for, and could not be made into cases."""
         self._named_ops = named_ops
         self._results: dict[Slot, Result] = {}
         self._errors: dict[Slot, CaseError] = {}
@@ -121,7 +123,7 @@ class RunRecord:
         return sorted(slots, key=lambda slot: slot[1])
 
     def _gaps(self) -> list[str]:
-        found = []
+        found = list(self.unplanned)
         for number, pool in enumerate(self.pools):
             outcomes = [
                 (step, [self._results[number, index, name] for name in step.kernels])

@@ -3,18 +3,24 @@
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 from hwbench.capture.folders import captures_in
 from hwbench.capture.manifest import Manifest
-from hwbench.capture.manifest_file import read_manifest
+from hwbench.capture.manifest_file import OwnOp, read_manifest
 from hwbench.capture.native import is_native, located
 from hwbench.capture.outcome import Outcome
 from hwbench.core.backend import is_user_kernel
 from hwbench.core.case import Case
 from hwbench.core.errors import Unavailable, UsageError, unknown
+from hwbench.core.op import Op
 from hwbench.core.settings import Settings
+from hwbench.formats.kernelbench import SOLUTION_CLASS
+from hwbench.plan.catalogue import OwnOps
+from hwbench.plan.selection import Selection
+from hwbench.plan.user_ops.op import BASELINE
+from hwbench.plan.user_ops.origins import Origin
 from hwbench.plugins.opening import named_backend
 from hwbench.plugins.registry import registry
 from hwbench.report.terminal.output import line
@@ -27,10 +33,15 @@ from hwbench.worker.requests import LoadReplay, RunReplay
 _SOURCES = "FILE.py:FUNCTION, FILE.cu:ENTRY or FILE.hip:ENTRY"
 
 
-def replay_folder(root: Path, kernels: Sequence[str], settings: Settings) -> int:
+def replay_folder(
+    root: Path, kernels: Sequence[str], settings: Settings, own: OwnOps | None = None
+) -> int:
     """The exit status: 1 if any replay went wrong, else 2 if any compared nothing."""
     named_backend(settings)
     folders = captures_in(root.expanduser())
+    own_op = _finder(own) if own and (own.reference or own.problems) else None
+    if own and own.problems:
+        kernels = [f"{k}:{SOLUTION_CLASS}" if k.endswith(".py") else k for k in kernels]
     replays = [(folder, name) for folder in folders for name in dict.fromkeys(kernels) or [None]]
     verdicts: Counter[str] = Counter()
     statuses = set()
@@ -38,7 +49,7 @@ def replay_folder(root: Path, kernels: Sequence[str], settings: Settings) -> int
         replayer = _Replayer(worker)
         for folder, kernel in replays:
             try:
-                manifest = read_manifest(folder)
+                manifest = read_manifest(folder, own_op)
                 _require_runnable(manifest, kernel)
             except UsageError as error:
                 outcome: Outcome | UsageError = error
@@ -60,6 +71,15 @@ def replay_folder(root: Path, kernels: Sequence[str], settings: Settings) -> int
     if len(replays) > 1:
         line(", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common()), "bold")
     return 1 if 1 in statuses else max(statuses)
+
+
+def _finder(own: OwnOps) -> OwnOp:
+    @cache
+    def find(name: str) -> tuple[Op, Origin | None]:
+        catalogue = Selection(name, own=own).catalogue
+        return catalogue.own[name], catalogue.origins[name]
+
+    return find
 
 
 def _is_source(kernel: str) -> bool:
@@ -106,6 +126,8 @@ class _Replayer:
     def _candidates(self, manifest: Manifest, kernel: str | None, backend: str) -> list[str]:
         if kernel and _is_source(kernel):
             return [kernel]
+        if manifest.origin and kernel in (None, BASELINE):
+            return [BASELINE]
         offered = [
             k for k in registry().kernels(registry().backend(backend)) if k.op == manifest.op
         ]

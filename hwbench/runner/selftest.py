@@ -12,6 +12,7 @@ from hwbench.core.op import Op
 from hwbench.core.phases import KERNEL_OUTCOMES, Phase, phase
 from hwbench.core.settings import Settings
 from hwbench.core.suites import suite_cases
+from hwbench.plan.user_ops.op import UserOp
 from hwbench.plugins.opening import open_device
 from hwbench.verify.problem import Problem
 from hwbench.verify.trial import Trial
@@ -35,7 +36,8 @@ class SelfTest:
     def complaints(self) -> list[str]:
         found = [f"mutant {name} survived" for name, case in self.killed_by.items() if not case]
         found += [f"variant {name}: {why}" for name, why in self.false_alarms.items() if why]
-        if len(self.op.mutants) < LEAST_MUTANTS or len(self.op.variants) < LEAST_VARIANTS:
+        too_few = len(self.op.mutants) < LEAST_MUTANTS or len(self.op.variants) < LEAST_VARIANTS
+        if too_few and not isinstance(self.op, UserOp):
             found.append(f"an op needs {LEAST_MUTANTS} mutants and {LEAST_VARIANTS} variants")
         return found
 

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from hwbench.core.device import Device
 from hwbench.core.external import ExternalDevice
+from hwbench.plan.user_ops.op import UserOp
 from hwbench.results.records import Roof, Timing
 from hwbench.timing.ceilings import Ceilings
 from hwbench.timing.checked_calls import CheckedCalls, checked_timings
@@ -27,6 +28,8 @@ class Untimed:
 
 def least_traffic(problem: Problem) -> tuple[int, int]:
     """The bytes that any kernel must read, and must write."""
+    if isinstance(problem.op, UserOp):
+        return problem.op.least_traffic(problem.case)
     read = (
         spec if spec.elements_read is None else replace(spec, shape=(spec.elements_read,))
         for spec in problem.inputs.values()

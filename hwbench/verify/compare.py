@@ -56,6 +56,18 @@ def judge(
     return max((tally.ratio() for tally in tallies.values()), default=0.0)
 
 
+def bound_of(expected: Estimate, given: Tolerance | None, spread: Tensor | None = None) -> Tensor:
+    """Of each element. `spread` is the root of the noise, if that is at hand."""
+    if given:
+        return (expected.value.abs() * given.rtol + given.atol).nan_to_num(0.0, 0.0)
+    return expected.reach() if spread is None else expected.errors()[1] + DEVIATIONS * spread
+
+
+def allowed_bias(drift: float, noise: float, count: float, errors_cancel: bool) -> float:
+    """For the sum of `count` errors. All are in units of each element's own bound."""
+    return drift + DEVIATIONS * math.sqrt(noise * (1 if errors_cancel else max(1, count / _ALIKE)))
+
+
 def first_difference(one: Tensor, other: Tensor) -> str | None:
     """How many elements differ in their bytes, and where, if any do."""
     if torch.equal(bits(one), bits(other)):
@@ -99,10 +111,7 @@ class _Tally:
         got = piece.double()
         noise, drift = expected.errors()
         spread = noise.sqrt()
-        if self.tolerance:
-            bound = (want.abs() * self.tolerance.rtol + self.tolerance.atol).nan_to_num(0.0, 0.0)
-        else:
-            bound = drift + DEVIATIONS * spread
+        bound = bound_of(expected, self.tolerance, spread)
 
         error = got - want
         ordinary = error.isfinite()
@@ -162,16 +171,15 @@ class _Tally:
         sums = self.sums
         if not sums.count:
             return {}
-        noise = sums.noise * (1 if self.errors_cancel else max(1, sums.count / _ALIKE))
-        allowed_bias = sums.drift + DEVIATIONS * math.sqrt(noise)
+        bias = allowed_bias(sums.drift, sums.noise, sums.count, self.errors_cancel)
         # One element may be DEVIATIONS out. Many together stay near 0.6, and are allowed 1.
         allowed_rms = 1 + (DEVIATIONS - 1) / math.sqrt(self.independent)
         return {
             f"is biased {'away from' if sums.outward > 0 else 'towards'} zero: its mean error": (
-                abs(sums.outward) / allowed_bias
+                abs(sums.outward) / bias
             ),
             f"is biased {'upwards' if sums.upward > 0 else 'downwards'}: its mean error": (
-                abs(sums.upward) / allowed_bias
+                abs(sums.upward) / bias
             ),
             "is less precise than rounding explains: its root-mean-square error": (
                 math.sqrt(sums.squared_excess / sums.count) / allowed_rms

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from hwbench.core.dtypes import torch_dtype
-from hwbench.core.op import Input
+from hwbench.core.op import MADE, Input
 
 _CHUNK = 1 << 20
 _ACCELERATOR_CHUNK = 1 << 24
@@ -26,14 +26,21 @@ _GAMMA, _FIRST_MIX, _SECOND_MIX = (
 )
 
 
-def generate(spec: Input, key: str, device: str, portable: bool = True) -> Tensor:
+def generate(
+    spec: Input, key: str, device: str, portable: bool = True, given: Tensor | None = None
+) -> Tensor:
+    """`given` is what a user's input maker gave for it."""
     if not spec.numel:
         return torch.empty(spec.shape, dtype=torch_dtype(spec.dtype), device=device)
     if spec.made_by:
         turns = count()
-        made = spec.made_by(lambda part: generate(part, f"{key}/{next(turns)}", device, portable))
+        made = spec.made_by(
+            lambda part: generate(part, f"{key}/{next(turns)}", device, portable, given)
+        )
         return made.to(device, torch_dtype(spec.dtype)).reshape(spec.shape)
-    start = int.from_bytes(hashlib.sha256(key.encode()).digest()[:7])
+    if spec.values == MADE and given is not None:
+        return given.to(device)
+    start = seed_of(key)
     shaped = spec.values if callable(spec.values) else _pattern(spec.values, spec.numel, start)
     flat = torch.empty(spec.numel, dtype=torch_dtype(spec.dtype), device=device)
     normal: Callable[[Tensor], Tensor] = partial(_hashed_normal, start)
@@ -46,6 +53,10 @@ def generate(spec: Input, key: str, device: str, portable: bool = True) -> Tenso
         # Devices disagree on whether float64 narrows to a half type in one rounding or two.
         flat[first : first + chunk] = values.float() if flat.is_floating_point() else values
     return flat.view(spec.shape)
+
+
+def seed_of(key: str) -> int:
+    return int.from_bytes(hashlib.sha256(key.encode()).digest()[:7])
 
 
 def _pattern(name: str, size: int, start: int) -> Callable[[Tensor, Tensor], Tensor]:

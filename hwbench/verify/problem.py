@@ -13,9 +13,10 @@ from hwbench.core.dtypes import torch_dtype
 from hwbench.core.errors import Unavailable, UsageError
 from hwbench.core.op import Op
 from hwbench.core.phases import Phase, op_code
+from hwbench.plan.user_ops.op import UserOp
 from hwbench.verify.answers import Answers, Piece
 from hwbench.verify.degenerate import empty_answers, where_undefined
-from hwbench.verify.inputs import generate
+from hwbench.verify.inputs import generate, seed_of
 from hwbench.verify.tensors import CaseTensors, size_in_bytes
 
 FIRST_TIMED_DRAW = 2
@@ -56,14 +57,22 @@ class Problem(CaseTensors):
                 forget_timed_draws(held)
             key, device = f"{self.case.id}/{self.seed}/{draw}", self.device
             values = self._from_file(draw) if self.op.from_gguf and self.case["gguf"] else {}
-            for name, spec in self.inputs.items():
-                if name not in values:
-                    portable = draw < FIRST_TIMED_DRAW
-                    with op_code(Phase.INPUTS, f"{self.op.name}'s input maker"):
-                        made = generate(spec, f"{key}/{name}", device.reference_device, portable)
-                    values[name] = made.to(device.torch_device)
+            home, portable = device.reference_device, draw < FIRST_TIMED_DRAW
+            with op_code(Phase.INPUTS, f"{self.op.name}'s input maker"):
+                given = self._drawn_together(key, "cpu" if portable else home)
+                for name, spec in self.inputs.items():
+                    if name not in values:
+                        made = generate(
+                            spec, f"{key}/{name}", home, portable, given.pop(name, None)
+                        )
+                        values[name] = made.to(device.torch_device)
             self._values[draw] = values
         return self._values[draw]
+
+    def _drawn_together(self, key: str, device: str) -> dict[str, Tensor]:
+        if not isinstance(self.op, UserOp):
+            return {}
+        return self.op.draw(self.op.as_called(self.case), seed_of(key), device)
 
     def _from_file(self, draw: int) -> dict[str, Tensor]:
         # Each draw moves the rows on by one, so that an answer left from the last call is wrong.

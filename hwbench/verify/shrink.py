@@ -1,5 +1,7 @@
 """Looks for the smallest case that a kernel still fails."""
 
+import math
+import time
 from collections.abc import Callable
 
 from hwbench.core.case import Case
@@ -13,11 +15,13 @@ Fails = Callable[[Case], bool | None]
 _LONGEST_GAP = 1024
 
 
-def shrink(op: Op, case: Case, fails: Fails) -> tuple[Case, list[str]]:
+def shrink(op: Op, case: Case, fails: Fails, deadline: float = math.inf) -> tuple[Case, list[str]]:
     """The smallest failing case found, and the conditions that the failure turned out to need."""
     conditions: list[str] = []
 
     def fails_with(**changes: object) -> bool | None:
+        if time.monotonic() > deadline:
+            return None
         try:
             return fails(resolve_case(op, {**case.parameters, **changes}))
         except UsageError:
@@ -28,7 +32,9 @@ def shrink(op: Op, case: Case, fails: Fails) -> tuple[Case, list[str]]:
 
     def allowed(name: str, size: int) -> bool:
         try:
-            changed(**{name: size})
+            # A user's op runs its code to say, so this search has to end with the time too.
+            if time.monotonic() < deadline:
+                changed(**{name: size})
         except UsageError:
             return False
         return True

@@ -77,12 +77,14 @@ class CaseTensors:
 
     def _add_gradients(self) -> None:
         for name, spec in self.inputs.items():
-            if torch_dtype(spec.dtype).is_floating_point:
+            if torch_dtype(spec.dtype).is_floating_point and spec.differentiated:
                 self.differentiated.append(name)
                 self.judged[gradient_of(name)] = spec
         slack = max(spec.slack for spec in self.inputs.values())
         incoming, dtype = self.op.common(self.case, "incoming"), self.case["dtype"]
         for name, output in self.outputs.items():
+            if not torch_dtype(output.dtype).is_floating_point:
+                continue
             spec = Input(output.shape, output.dtype, slack=slack)
             if self.special and gradient_of(name) in self.op.made_special(self.case):
                 spec = with_special(spec, self.special, dtype)
@@ -105,4 +107,5 @@ class CaseTensors:
         if layout == "far" and only == "all":
             only = next(iter(self.inputs))
         chosen = only in ("all", name, whole_name(name))
-        return place(self.inputs[name].shape, layout if chosen else "contiguous")
+        spec, layout = self.inputs[name], layout if chosen else "contiguous"
+        return place(spec.shape, layout, spec.strides if layout == "contiguous" else None)

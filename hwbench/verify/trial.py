@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hwbench.core.case import Case
-from hwbench.core.device import Observation, TorchDevice
+from hwbench.core.device import Device, Observation, TorchDevice
 from hwbench.core.dtypes import torch_dtype
 from hwbench.core.errors import Declined, KernelFault, Unavailable, describe
 from hwbench.core.hard_cases import long_cases, neighbours
@@ -25,6 +25,7 @@ from hwbench.verify.autograd import lacks_a_formula, refused_by_autograd
 from hwbench.verify.buffers import HUGE_GUARD, NAN_GUARD, UNWRITTEN, Buffer, bits
 from hwbench.verify.compare import Mismatch, first_difference, judge
 from hwbench.verify.problem import Problem
+from hwbench.verify.strength import Strength
 from hwbench.verify.tensors import named_results, size_in_bytes, specified
 
 REPEATS = 2
@@ -47,6 +48,8 @@ class Trial:
         self.problem, self.function, self.tolerance = problem, function, tolerance
         self.device = problem.device
         self.error_ratio = 0.0
+        self.strength: Strength | None = None
+        """Set by a caller who wants to know it."""
         self.deterministic: bool | None = None
         self.observation: Observation | None = None
         """Of the first call, even if its outputs were wrong."""
@@ -216,6 +219,8 @@ class Trial:
             if self.problem.op.random_input:
                 randomness.require_repeated(self.problem, known, outputs)
         expected = self.problem.expected(self.draw, outputs)
+        if self.strength and not self.draw:
+            expected = self.strength.watching(expected)
         ratio = judge(outputs, expected, self.tolerance, self.problem.errors_cancel)
         self.error_ratio = max(self.error_ratio, ratio)
         # Draw 0 is used once, so its outputs matter only to show that a random op drew again.
@@ -266,8 +271,10 @@ class Trial:
         with phase(Phase.INPUTS):
             self.load(draw)
             self.device.synchronize()
+            # Not under the simulator's eye, since a user's op runs torch code to say.
+            is_long = _is_long(self.problem)
         with self.running(), allocations or nullcontext(), self.device.observe() as observation:
-            if observation and self.problem.case in long_cases(self.problem.op):
+            if observation and is_long:
                 observation.most_steps = _STEPS_OF_A_LONG_CASE
             returned = self.call()
             self.device.synchronize()
@@ -306,6 +313,7 @@ class Trial:
             raise Declined(f"it runs only without autograd: {describe(error)}") from None
 
     def _gradients(self, outputs: Mapping[str, Tensor]) -> tuple[Tensor | None, ...]:
+        outputs = {name: t for name, t in outputs.items() if t.is_floating_point()}
         if not all(output.requires_grad for output in outputs.values()):
             raise Declined("its outputs carry no gradient")
         try:
@@ -357,6 +365,12 @@ class Trial:
     def _poison_outputs(self) -> None:
         for name in self._given:
             self._buffers[name].fill(UNWRITTEN)
+
+
+def _is_long(problem: Problem) -> bool:
+    """Only a simulator asks, and finding the long cases takes time."""
+    is_observed = type(problem.device).observe is not Device.observe
+    return is_observed and problem.case in long_cases(problem.op)
 
 
 @contextmanager

@@ -5,28 +5,41 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from datetime import UTC, datetime
+from functools import partial
 from importlib.metadata import version
-from typing import Any
+from typing import Any, cast
 
 import torch
 
-from hwbench.core.backend import is_user_kernel
+from hwbench.core.backend import Kernel, is_user_kernel
 from hwbench.core.case import Case
-from hwbench.core.errors import Declined, Unavailable
+from hwbench.core.errors import Declined, KernelCrash, KernelFault, Unavailable
 from hwbench.core.global_state import GlobalState
+from hwbench.core.op import Op
 from hwbench.core.phases import KERNEL_OUTCOMES, Phase, PhaseError, kernel_code, phase
 from hwbench.core.settings import Settings, Tolerance
+from hwbench.plan.user_ops.calling import AdaptedKernel
+from hwbench.plan.user_ops.function import Scope
+from hwbench.plan.user_ops.op import BASELINE, UserOp
+from hwbench.plan.user_ops.origins import Origin
 from hwbench.plugins.opening import open_device
 from hwbench.plugins.registry import DISTRIBUTION, registry
+from hwbench.plugins.user_files import UserCode, UserFiles
 from hwbench.results.records import Environment, Result, Traffic, blank_result
 from hwbench.timing.trials import TrialTimer, least_traffic
 from hwbench.verify.allocations import warm_up_dispatch
 from hwbench.verify.bitwise import NotBitwise, require_same_bits
 from hwbench.verify.problem import Problem
 from hwbench.verify.shrink import shrink
+from hwbench.verify.strength import Strength
 from hwbench.verify.trial import Trial
-from hwbench.worker.loading import UserKernel, UserKernels
+from hwbench.worker.loading import load_kernel
+from hwbench.worker.native_runs import as_baseline, excuse_if_reference_fails
 from hwbench.worker.outcomes import note_observed, note_timing, recorded
+
+# How many elements a problem may hold. Time sets the first two, and memory the rest.
+_ROOM_IN_SIMULATION, _ROOM_ON_A_HOST = 1 << 16, 1 << 22
+_BYTES_PER_ELEMENT = 512
 
 
 class Bench:
@@ -43,10 +56,36 @@ class Bench:
         """Where the user's kernels lie on this machine, by the names that the user gave them."""
         self.last_draws: dict[str, int | None] = {}
         """The values of the current case that each kernel had last. None if they show no fault."""
-        self._user_kernels = UserKernels(self.device.torch_device)
+        self.files = UserFiles(self.device.torch_device)
+        self.own_ops: dict[str, Op] = {}
+        """The user's, which hide any plugin's of the same name."""
+        self._origins: dict[str, Origin | None] = {}
+        self._user_kernels: dict[str, UserCode] = {}
+        self._strengths: dict[Tolerance | None, Strength] = {}
         self._states: dict[tuple[str, str], GlobalState] = {}
         self._last_problem: Problem | None = None
         self._last_free = 0
+
+    def op(self, name: str) -> Op:
+        return self.own_ops.get(name) or registry().op(name)
+
+    def define(self, name: str, origin: Origin | None) -> None:
+        """From now on the name means the op that is defined there, or with None a plugin's."""
+        if self._origins.get(name) == origin:
+            return
+        self.own_ops = {
+            **self.own_ops,
+            name: origin.load(self.files) if origin else registry().op(name),
+        }
+        self._origins[name], self._last_problem = origin, None
+        self.functions = {key: f for key, f in self.functions.items() if key[0] != name}
+
+    def room(self) -> int:
+        """How many elements a problem may hold. A power of two, so that each run finds the same."""
+        if self.settings.simulated:
+            return _ROOM_IN_SIMULATION
+        most = 1 << (self.device.free_bytes() // _BYTES_PER_ELEMENT).bit_length() >> 1
+        return min(most, _ROOM_ON_A_HOST) if self.device.reference_device == "cpu" else most
 
     def evaluate(
         self, case: Case, kernel: str, timed: bool, tolerance: Tolerance | None = None
@@ -79,7 +118,7 @@ class Bench:
             if timed:
                 self.timer.measure_ceilings(self.problem(case))
             for kernel in kernels:
-                self.function(case.op, kernel)
+                self.ready(case, kernel)
 
     def rehearse(self, case: Case) -> None:
         """Make the inputs and the answers, with no kernel."""
@@ -94,8 +133,6 @@ class Bench:
         deadline = time.monotonic() + seconds
 
         def fails(candidate: Case) -> bool | None:
-            if time.monotonic() > deadline:
-                return None
             try:
                 status = self.evaluate(candidate, kernel, False, tolerance).status
             except PhaseError:
@@ -105,7 +142,7 @@ class Bench:
         # A fault that shows only while timing, or beside another kernel, cannot be shrunk here.
         if not fails(case):
             return None, []
-        smallest, conditions = shrink(registry().op(case.op), case, fails)
+        smallest, conditions = shrink(self.op(case.op), case, fails, deadline)
         return smallest.id, conditions
 
     def environment(self) -> Environment:
@@ -142,9 +179,9 @@ class Bench:
 
     def problem(self, case: Case) -> Problem:
         if self._last_problem is None or self._last_problem.case != case:
-            self._last_problem, self.last_draws = None, {}
+            self._last_problem, self.last_draws, self._strengths = None, {}, {}
             with phase(Phase.INPUTS):
-                problem = Problem(registry().op(case.op), case, self.settings.seed, self.device)
+                problem = Problem(self.op(case.op), case, self.settings.seed, self.device)
                 self.require_memory(problem.bytes_needed())
             self._last_problem = problem
         return self._last_problem
@@ -158,14 +195,22 @@ class Bench:
                     f"needs {needed / 2**30:,.1f} GiB of memory; {free / 2**30:,.1f} GiB is free"
                 )
 
-    def user_kernel(self, name: str) -> UserKernel:
-        return self._user_kernels.load(self.moved.get(name, name))
+    def user_kernel(self, name: str) -> UserCode:
+        if name not in self._user_kernels:
+            self._user_kernels[name] = load_kernel(self.files, self.moved.get(name, name))
+        return self._user_kernels[name]
 
     def function(self, op: str, name: str) -> Callable[..., Any]:
         if (op, name) not in self.functions:
             with kernel_code():
                 self.functions[op, name] = self._load(op, name)
         return self.functions[op, name]
+
+    def adapted(self, op: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        """In the form that a trial calls."""
+        if op and isinstance(definition := self.op(op), UserOp):
+            return definition.adapted(function, self.device.torch_device)
+        return function
 
     def scope(self, op: str, name: str) -> Callable[[], AbstractContextManager[None]]:
         """Puts in place what this kernel has done to the process, which nothing else may see."""
@@ -175,24 +220,51 @@ class Bench:
 
     def _load(self, op: str, name: str) -> Callable[..., Any]:
         if is_user_kernel(name):
-            return self.user_kernel(name).function
-        kernel = next(k for k in registry().kernels(self.backend) if (k.op, k.name) == (op, name))
-        if self.settings.simulated and not kernel.simulated:
+            return self.adapted(op, self.user_kernel(name).function)
+        kernel = self._offered(op, name)
+        if self.settings.simulated and not (kernel and kernel.simulated):
             raise Declined(f"the simulator cannot execute the {name} kernel")
+        if kernel is None:
+            return cast(UserOp, self.op(op)).baseline(self.device.torch_device)
         with self.scope(op, name)():
-            return kernel.load(self.device)
+            return self.adapted(op, kernel.load(self.device))
+
+    def _offered(self, op: str, name: str) -> Kernel | None:
+        offered = () if self._origins.get(op) else registry().kernels(self.backend)
+        return next((k for k in offered if (k.op, k.name) == (op, name)), None)
+
+    def ready(self, case: Case, name: str) -> tuple[Callable[..., Any], Scope]:
+        """The kernel and its scope, with any module that it needs for this case built."""
+        function, op = self.function(case.op, name), self.op(case.op)
+        scope: Scope = self.scope(case.op, name)
+        if isinstance(op, UserOp) and isinstance(function, AdaptedKernel):
+            if name == BASELINE and not self._offered(case.op, name):
+                scope = partial(as_baseline, op, case, self.device)
+            arguments = self.problem(case).arguments
+            with scope(), kernel_code():
+                function.prepare(arguments)
+        return function, scope
 
     def _verified(self, problem: Problem, result: Result, tolerance: Tolerance | None) -> Trial:
-        which = problem.op.name, result.kernel
-        trial = Trial(problem, self.function(*which), tolerance, self.scope(*which))
+        function, scope = self.ready(problem.case, result.kernel)
+        trial = Trial(problem, function, tolerance, scope)
+        strength = trial.strength = self._strengths.setdefault(
+            tolerance, Strength(problem, tolerance)
+        )
         try:
             trial.verify()
+        except (KernelFault, KernelCrash, PhaseError) as outcome:
+            if isinstance(problem.op, UserOp) and self.healthy():
+                excuse_if_reference_fails(trial, outcome, result, self.settings.simulated)
+            raise
         finally:
             result.deterministic = trial.deterministic
             result.perturbed = sorted(trial.problem.answers.perturbed)
             self.last_draws[result.kernel] = trial.draw
             note_observed(trial, result)
         result.error_ratio = trial.error_ratio
+        result.smallest_error_caught = strength.smallest_error()
+        result.also_passes = strength.also_passes(trial.accepted[1])
         if seen := trial.observation:
             result.traffic = Traffic(
                 launches=seen.launches,

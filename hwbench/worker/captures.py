@@ -9,36 +9,38 @@ from hwbench.capture.native import is_native, load_native
 from hwbench.capture.outcome import Outcome
 from hwbench.capture.replay import Replay, replay_of
 from hwbench.capture.saving import save
-from hwbench.core.case import Case
 from hwbench.core.errors import Declined, KernelCrash, Unavailable, UsageError
 from hwbench.core.phases import KERNEL_OUTCOMES, Phase, phase
-from hwbench.core.settings import Tolerance
+from hwbench.plan.steps import Step
+from hwbench.plan.user_ops.function import Scope
 from hwbench.results.records import Result
 from hwbench.verify.allocations import warm_up_dispatch
 from hwbench.worker.bench import Bench
 from hwbench.worker.outcomes import note_observed, note_timing, record_failure
 
 
-def capture(
-    bench: Bench, case: Case, result: Result, tolerance: Tolerance | None, folder: Path
-) -> None:
-    problem = bench.problem(case)
+def capture(bench: Bench, step: Step, result: Result, folder: Path) -> None:
+    problem = bench.problem(step.case)
     if (draw := bench.last_draws.get(result.kernel, 0)) is None:
         raise UsageError("each of the two kernels passes alone, as it would in a replay")
-    save(problem, draw, result, tolerance, bench.settings.target, folder)
+    save(problem, draw, result, step.tolerance, bench.settings.target, folder, step.origin)
 
 
 def load_replay(bench: Bench, manifest: Manifest, kernel: str) -> Replay:
     """Read the buffers and build the kernel, which does not count against its timeout."""
     warm_up_dispatch()
+    scope: Scope | None
     with _before_any_call():
         if is_native(kernel):
             function, scope = load_native(kernel, manifest, bench.device), None
         else:
             function = bench.function(manifest.op or "", kernel)
             scope = bench.scope(manifest.op or "", kernel)
+        own_op = bench.own_ops.get(manifest.op or "")
+        if manifest.origin and manifest.case and scope:
+            function, scope = bench.ready(manifest.case, kernel)
     replay = replay_of(
-        manifest, function, bench.device, bench.settings.tolerance, bench.require_memory
+        manifest, function, bench.device, bench.settings.tolerance, bench.require_memory, own_op
     )
     replay.scope = scope or nullcontext
     return replay

@@ -21,26 +21,30 @@ class Handler:
             self._bench = Bench(request.settings, request.backend, request.index)
             return self._bench.environment()
         bench = self._bench
+        for name, origin in request.ops.items():
+            bench.define(name, origin)
         match request:
             case requests.Prepare(step, kernels, timed):
                 bench.prepare(step.case, kernels, timed)
             case requests.Evaluate(step, kernels, timed):
                 return bench.evaluate_together(step.case, kernels, timed, step.tolerance)
-            case requests.Rehearse(case):
-                bench.rehearse(case)
+            case requests.Rehearse(step):
+                bench.rehearse(step.case)
             case requests.Shrink(step, kernel, seconds):
                 return bench.shrink(step.case, kernel, seconds, step.tolerance)
             case requests.FindOps(kernel, candidates, chosen):
                 function = bench.user_kernel(kernel).function
-                return ops_implemented(kernel, function, candidates, chosen)
-            case requests.Relocate(moved):
-                bench.moved = moved
+                return ops_implemented(kernel, function, list(map(bench.op, candidates)), chosen)
+            case requests.Relocate(moved, root):
+                bench.moved, bench.files.root = moved, root
+            case requests.MeasureRoom():
+                return bench.room()
             case requests.CheckHealth():
                 return bench.healthy()
             case requests.CountDevices():
                 return count_devices(bench.backend, bench.device)
             case requests.Capture(step, result, folder):
-                capture(bench, step.case, result, step.tolerance, folder)
+                capture(bench, step, result, folder)
             case requests.LoadReplay(manifest, kernel):
                 self._replays.append(load_replay(bench, manifest, kernel))
             case requests.RunReplay(kernel):

@@ -1,146 +1,43 @@
 """Loads a user's kernel, and finds the ops that it is for."""
 
-import hashlib
-import importlib
-import inspect
 import re
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from importlib.machinery import SourceFileLoader
-from importlib.util import module_from_spec, spec_from_loader
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-import torch
-
-from hwbench.core.errors import UsageError, describe, unknown
-from hwbench.core.global_state import GlobalState
-from hwbench.core.phases import innermost, module_of
-from hwbench.core.signature import misfit
-from hwbench.plugins.registry import registry
-from hwbench.worker.imports import Imports
-from hwbench.worker.loaded_files import loaded_files
+from hwbench.core.errors import UsageError
+from hwbench.core.op import Op
+from hwbench.formats.flashinfer import read_solution
+from hwbench.plan.user_ops.op import misfit_as
+from hwbench.plan.user_ops.solutions import TakesOutputs, unpacked
+from hwbench.plugins.loaded_files import loaded_files
+from hwbench.plugins.user_files import UserCode, UserFiles
 
 
-class UserKernel:
-    """The function named by FILE.py:FUNCTION or MODULE:FUNCTION, with the world that it made."""
-
-    function: Callable[..., Any]
-
-    def __init__(self, source: "UserSource", attribute: str) -> None:
-        self._imports, self._state = source.imports, GlobalState(source.torch_device)
-        self._state.changes = dict(source.state.changes)
-        self.function = source.function(attribute)
-
-    @contextmanager
-    def scope(self) -> Iterator[None]:
-        with self._imports.in_place(), loaded_files().watching(), self._state.in_place():
-            yield
-
-
-class UserSource:
-    """An imported file or module."""
-
-    def __init__(self, name: str, path: Path | None, imports: Imports, torch_device: str) -> None:
-        self.name, self.imports, self.torch_device = name, imports, torch_device
-        self.state = GlobalState(torch_device)
-        try:
-            self._module = self._imported(path)
-        finally:
-            if imports.missed_a_module:
-                imports.forget()
-                self._module = self._imported(path)
-
-    def function(self, attribute: str) -> Callable[..., Any]:
-        if callable(function := getattr(self._module, attribute, None)):
-            return function
-        defined = [
-            name
-            for name, value in vars(self._module).items()
-            if inspect.isfunction(value) and value.__module__ == self._module.__name__
-        ]
-        raise unknown(f"function in {self.name}", attribute, defined)
-
-    def _imported(self, path: Path | None) -> ModuleType:
-        try:
-            with self.imports.in_place(), loaded_files().watching(), self.state.in_place():
-                return _import_file(path) if path else importlib.import_module(self.name)
-        except (Exception, SystemExit) as error:
-            wants_a_gpu = module_of(innermost(error)) == "triton.runtime.driver"
-            hint = ". It asks for a GPU when imported" * wants_a_gpu
-            raise UsageError(f"{self.name} does not import: {describe(error)}{hint}") from None
-
-
-class UserKernels:
-    def __init__(self, torch_device: str) -> None:
-        self._torch_device = torch_device
-        self._imports: dict[Path, Imports] = {}
-        self._sources: dict[Path | str, UserSource] = {}
-        self._kernels: dict[str, UserKernel] = {}
-
-    def load(self, name: str) -> UserKernel:
-        if name not in self._kernels:
-            source, _, attribute = name.rpartition(":")
-            if not source or not attribute:
-                raise UsageError(
-                    f"name the kernel as FILE.py:FUNCTION or MODULE:FUNCTION, not {name!r}"
-                )
-            if re.search(r"\.(cu|hip):", name):
-                raise UsageError(
-                    f"{name} needs a grid and a block: `hwbench replay` runs such a file"
-                )
-            self._kernels[name] = UserKernel(self._source(source), attribute)
-        return self._kernels[name]
-
-    def _source(self, name: str) -> UserSource:
-        path = None
-        if name.endswith(".py") or "/" in name:
-            if not (given := Path(name).expanduser()).is_file():
-                raise unknown("kernel file", name, sorted(map(str, given.parent.glob("*.py")))[:20])
-            path = given.resolve()
-        if (path or name) not in self._sources:
-            folder = path.parent if path else Path.cwd()
-            if folder not in self._imports:
-                self._imports[folder] = Imports(folder)
-            operators = dict(torch._library.custom_ops.OPDEFS)
-            source = UserSource(name, path, self._imports[folder], self._torch_device)
-            if self._sources:
-                _require_unchanged(operators, name)
-            self._sources[path or name] = source
-        return self._sources[path or name]
-
-
-def _require_unchanged(operators: dict[str, Any], source: str) -> None:
-    """torch lets a second `custom_op` replace the first, so both kernels would run the second."""
-    for name, definition in operators.items():
-        if torch._library.custom_ops.OPDEFS.get(name) is not definition:
-            raise UsageError(
-                f"{source} defines the operator {name} again, and one process cannot hold both: "
-                "give one of them another namespace"
-            )
-
-
-def _import_file(path: Path) -> ModuleType:
-    # The file may be called anything, even torch.py, so its module gets a name of its own.
-    name = f"hwbench_user_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
-    loader = SourceFileLoader(name, str(path))
-    spec = spec_from_loader(name, loader)
-    assert spec is not None
-    sys.modules[name] = module = module_from_spec(spec)
-    exec(loader.source_to_code(path.read_bytes(), str(path)), vars(module))
-    return module
+def load_kernel(files: UserFiles, name: str) -> UserCode:
+    if re.search(r"\.(cu|hip):", name):
+        raise UsageError(f"{name} needs a grid and a block: `hwbench replay` runs such a file")
+    if not name.endswith(".json"):
+        return files.load(name, "kernel")
+    path = Path(name).expanduser()
+    solution = read_solution(path)
+    loaded_files().add(path.resolve())
+    try:
+        kernel = files.load(unpacked(solution), "kernel")
+    except UsageError as error:
+        raise UsageError(f"{name}: {error}") from None
+    if solution.spec.destination_passing_style:
+        kernel.function = TakesOutputs(kernel.function)
+    return kernel
 
 
 def ops_implemented(
-    name: str, function: Callable[..., Any], op_names: Sequence[str], chosen: bool
+    name: str, function: Callable[..., Any], candidates: Sequence[Op], chosen: bool
 ) -> list[str]:
     """Which of these ops a user's kernel is for. `chosen` says that the user named them."""
-    candidates = [registry().op(op) for op in op_names]
-    fitting = [op.name for op in candidates if not misfit(function, op)]
+    fitting = [op.name for op in candidates if not misfit_as(function, op)]
     if not fitting and len(candidates) == 1:
-        raise UsageError(f"{name} has the wrong parameters: {misfit(function, candidates[0])}")
+        raise UsageError(f"{name} has the wrong parameters: {misfit_as(function, candidates[0])}")
     if not fitting:
         calls = "; ".join(f"{op.name}({', '.join(op.argument_names)})" for op in candidates)
         raise UsageError(f"the parameters of {name} fit none of these ops: {calls}")

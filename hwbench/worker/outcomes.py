@@ -22,7 +22,7 @@ def recorded(*results: Result) -> Iterator[None]:
 
 
 def record_failure(result: Result, outcome: Exception) -> None:
-    result.timing = result.error_ratio = None
+    result.timing = result.error_ratio = result.smallest_error_caught = result.also_passes = None
     result.reason = storable(" ".join(str(outcome).split()))
     if isinstance(outcome, Declined):
         result.status = "unsupported"

@@ -52,6 +52,8 @@ class WorkerProcess:
         self.loaded: dict[str, str] = {}
         self.folder: Path | None = None
         self.default_variables: dict[str, str] = {}
+        self.root: Path | None = None
+        """Where another machine's files are copied to, if the user's are on one."""
         self.moved: dict[str, str] = {}
         """The user's kernels that were copied here from another machine, and where to."""
         self._process: subprocess.Popen[bytes] | None = None
@@ -100,8 +102,8 @@ class WorkerProcess:
         if wanted and not self._user_kernels <= wanted:
             self.restart()
         self.open()
-        if wanted - self._user_kernels and self.moved:
-            self._exchange(Relocate(self.moved), PATIENCE_S)
+        if self.root and (wanted - self._user_kernels or any(request.ops.values())):
+            self._exchange(Relocate(self.moved, self.root), PATIENCE_S)
         self._user_kernels |= wanted
         return self._exchange(request, timeout)
 

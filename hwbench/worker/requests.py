@@ -7,10 +7,10 @@ from typing import Generic, TypeVar
 
 from hwbench.capture.manifest import Manifest
 from hwbench.capture.outcome import Outcome
-from hwbench.core.case import Case
 from hwbench.core.errors import UsageError
 from hwbench.core.settings import Settings
 from hwbench.plan.steps import Step
+from hwbench.plan.user_ops.origins import Origin
 from hwbench.results.records import Environment, Result
 
 Answer = TypeVar("Answer")
@@ -21,6 +21,20 @@ class Request(Generic[Answer]):
     def loads(self) -> Sequence[str]:
         """The kernels that are to share the process. No other kernel of the user's may."""
         return ()
+
+    @property
+    def ops(self) -> Mapping[str, Origin | None]:
+        """The ops that it is about, each with where it is defined unless a plugin offers it."""
+        return {}
+
+
+@dataclass(frozen=True)
+class StepRequest(Request[Answer]):
+    step: Step
+
+    @property
+    def ops(self) -> Mapping[str, Origin | None]:
+        return {self.step.case.op: self.step.origin}
 
 
 @dataclass(frozen=True)
@@ -43,6 +57,10 @@ class CountDevices(Request[int]):
     pass
 
 
+class MeasureRoom(Request[int]):
+    """How many elements a problem may hold, to be checked on this device."""
+
+
 class CheckHealth(Request[bool]):
     pass
 
@@ -52,6 +70,8 @@ class Relocate(Request[None]):
     """Where the user's kernels lie on this machine, by the names that the user gave them."""
 
     moved: Mapping[str, str]
+    root: Path
+    """The folder that stands for the root of the user's machine."""
 
 
 @dataclass(frozen=True)
@@ -59,8 +79,12 @@ class FindOps(Request[list[str]]):
     """Which of these ops a user's kernel is for. `chosen` says that the user named them."""
 
     kernel: str
-    candidates: Sequence[str]
+    candidates: Mapping[str, Origin | None]
     chosen: bool
+
+    @property
+    def ops(self) -> Mapping[str, Origin | None]:
+        return self.candidates
 
     @property
     def loads(self) -> Sequence[str]:
@@ -68,10 +92,9 @@ class FindOps(Request[list[str]]):
 
 
 @dataclass(frozen=True)
-class Prepare(Request[None]):
+class Prepare(StepRequest[None]):
     """Load these kernels, and measure any ceilings that are not yet known."""
 
-    step: Step
     kernels: Sequence[str]
     timed: bool
 
@@ -81,33 +104,28 @@ class Prepare(Request[None]):
 
 
 @dataclass(frozen=True)
-class Evaluate(Request[list[Result]]):
+class Evaluate(StepRequest[list[Result]]):
     """Make the inputs, call, judge and time: one kernel, or two that must give the same bytes."""
 
-    step: Step
     kernels: Sequence[str]
     timed: bool
 
 
 @dataclass(frozen=True)
-class Rehearse(Request[None]):
+class Rehearse(StepRequest[None]):
     """Make the inputs and the answers, with no kernel."""
-
-    case: Case
 
 
 @dataclass(frozen=True)
-class Shrink(Request[tuple[str | None, list[str]]]):
+class Shrink(StepRequest[tuple[str | None, list[str]]]):
     """The smallest case that still fails, and the conditions that the failure needs."""
 
-    step: Step
     kernel: str
     seconds: float
 
 
 @dataclass(frozen=True)
-class Capture(Request[None]):
-    step: Step
+class Capture(StepRequest[None]):
     result: Result
     folder: Path
 
@@ -116,6 +134,10 @@ class Capture(Request[None]):
 class LoadReplay(Request[None]):
     manifest: Manifest
     kernel: str
+
+    @property
+    def ops(self) -> Mapping[str, Origin | None]:
+        return {self.manifest.op: self.manifest.origin} if self.manifest.op else {}
 
     @property
     def loads(self) -> Sequence[str]:

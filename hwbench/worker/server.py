@@ -9,8 +9,8 @@ from multiprocessing.connection import Connection
 
 from hwbench.core.errors import UsageError, describe
 from hwbench.core.phases import KERNEL_OUTCOMES, Phase, phase
+from hwbench.plugins.loaded_files import loaded_files
 from hwbench.plugins.registry import registry
-from hwbench.worker.loaded_files import loaded_files
 from hwbench.worker.requests import Reply
 
 

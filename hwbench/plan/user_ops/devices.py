@@ -1,7 +1,7 @@
 """Runs a user's torch code on the device and under the seed that hwbench chooses."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import _device_constructors
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
 
 
 class OnDevice(TorchFunctionMode):
@@ -21,7 +22,8 @@ class OnDevice(TorchFunctionMode):
         super().__init__()
         self.device, self._by_default = torch.device(device), by_default
         self.named: set[str] = set()
-        """The kinds of device that the code asked for."""
+        """The kinds of device that the code asked for, or would have had by default."""
+        self._moved = WeakIdKeyDictionary()
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -37,20 +39,30 @@ class OnDevice(TorchFunctionMode):
         if kwargs.get("device") is not None:
             kwargs["device"] = self._instead_of(kwargs["device"])
         elif self._by_default and func in _device_constructors():
-            kwargs["device"] = self.device
+            kwargs["device"] = self._instead_of("cpu")
         return func(*args, **kwargs)
+
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self:
+            return function(*args, **kwargs)
 
     def _instead_of(self, device: str | torch.device | int) -> torch.device:
         kind = "an index" if isinstance(device, int) else str(device).partition(":")[0]
-        self.named |= {kind} - {self.device.type}
+        self.named |= {kind} - {"meta"}
         return self.device
 
     def _together(self, given: Any) -> Any:
         """A global constant has to join the tensors that it is used with."""
         kinds = {leaf.device.type for leaf in tree_leaves(given) if isinstance(leaf, Tensor)}
-        return (
-            tree_map_only(Tensor, lambda t: t.to(self.device), given) if len(kinds) > 1 else given
-        )
+        return tree_map_only(Tensor, self._here, given) if len(kinds) > 1 else given
+
+    def _here(self, tensor: Tensor) -> Tensor:
+        """Each is copied once, so that a timed call does not pay for it."""
+        if tensor.device.type == self.device.type or (tensor.is_cpu and not tensor.dim()):
+            return tensor
+        if self._moved.get(tensor, (None,))[0] != tensor._version:
+            self._moved[tensor] = tensor._version, tensor.to(self._instead_of(tensor.device))
+        return self._moved[tensor][1]
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -15,8 +16,16 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 _LOOKUPS = {"embedding", "index", "index_select", "gather", "take"}
-_MOVES = {"_to_copy", "clone", "copy_", "cat", "stack", "repeat", "flip", "roll", *_LOOKUPS}
+_MOVES = {"cat", "stack", "repeat", "flip", "roll", *_LOOKUPS}
+_COPIES = {"_to_copy", "clone"}
+_OVERWRITES = {"copy_", "fill_", "zero_"}
+_SCATTERS = {"index_put_", "index_copy_", "index_add_", "scatter_", "scatter_add_"}
 _MULTIPLY_AND_ADD = {"mv", "addmv", "dot"}
+_BY_VALUE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+class NeedsValues(Exception):
+    """The code looks at its tensors' values, so it does not run on the meta device."""
 
 
 @dataclass
@@ -30,43 +39,65 @@ class Work:
     largest_tensor: int = 0
     elements_read: Counter[str] = field(default_factory=Counter)
     """Of each input, counting those that are read twice as two."""
+    elements_written: Counter[str] = field(default_factory=Counter)
 
 
 @contextmanager
-def counting(inputs: Mapping[str, Tensor]) -> Iterator[Work]:
+def counting(inputs: Mapping[str, Tensor]) -> Iterator["Operations"]:
     """The tensors may be on the meta device."""
-    work = Work()
-    with sdpa_kernel(SDPBackend.MATH), _CausalAttention(work), _Operations(work, inputs):
-        yield work
+    operations = Operations(inputs)
+    with sdpa_kernel(SDPBackend.MATH), _CausalAttention(operations.work), operations:
+        yield operations
 
 
-class _Operations(TorchDispatchMode):
-    def __init__(self, work: Work, inputs: Mapping[str, Tensor]) -> None:
+class Operations(TorchDispatchMode):
+    def __init__(self, inputs: Mapping[str, Tensor]) -> None:
         super().__init__()
-        self._work = work
-        self._names = {tensor.untyped_storage(): name for name, tensor in inputs.items()}
+        self.work = Work()
+        self._inputs = {tensor.untyped_storage(): name for name, tensor in inputs.items()}
+        # A reference may cast a whole table, and then look up a few rows.
+        self._copies = WeakKeyDictionary(self._inputs)
+
+    def note_read(self, tensor: Tensor, elements: int | None = None) -> None:
+        if source := self._copies.get(tensor.untyped_storage()):
+            self.work.elements_read[source] += tensor.numel() if elements is None else elements
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        result, work = func(*args, **(kwargs or {})), self._work
-        name = func.overloadpacket.__name__
+        try:
+            result = func(*args, **(kwargs or {}))
+        except RuntimeError as error:
+            if _BY_VALUE.intersection(func.tags):
+                raise NeedsValues from error
+            raise
+        name, work = func.overloadpacket.__name__, self.work
         if func.is_view or name == "_unsafe_view":
             return result
         made = max((tensor.numel() for tensor in _tensors(result)), default=0)
         work.largest_tensor = max(work.largest_tensor, made)
-        only_shapes = name.endswith("_like") or name.startswith("new_")
-        read = [] if only_shapes else _tensors((args, kwargs))
-        for tensor in read:
-            if source := self._names.get(tensor.untyped_storage()):
-                looked_up = name in _LOOKUPS and tensor is args[0]
-                work.elements_read[source] += made if looked_up else tensor.numel()
+        if name.endswith("_like") or name.startswith("new_"):
+            return result
+        given = _tensors((args, kwargs))
+        if name in _COPIES and (source := self._copies.get(args[0].untyped_storage())):
+            self._copies[result.untyped_storage()] = source
+        elif given:
+            self._note_traffic(name, given, made)
         if count := flop_registry.get(func.overloadpacket):
             work.matrix_flops += count(*args, **(kwargs or {}), out_val=result)
-        elif read and name not in _MOVES:
-            elements = max(made, *(tensor.numel() for tensor in read))
+        elif given and name not in _MOVES | _COPIES | _OVERWRITES | _SCATTERS:
+            elements = max(made, *(tensor.numel() for tensor in given))
             work.other_flops += elements * (2 if name in _MULTIPLY_AND_ADD else 1)
         return result
+
+    def _note_traffic(self, name: str, given: Sequence[Tensor], made: int) -> None:
+        first, *others = given
+        if name not in _OVERWRITES | _SCATTERS:
+            self.note_read(first, made if name in _LOOKUPS else None)
+        for tensor in others:
+            self.note_read(tensor)
+        if name.endswith("_") and (target := self._inputs.get(first.untyped_storage())):
+            self.work.elements_written[target] += given[-1 if name in _SCATTERS else 0].numel()
 
 
 class _CausalAttention(TorchFunctionMode):

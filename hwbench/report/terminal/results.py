@@ -7,8 +7,9 @@ from hwbench.core.text import visible
 from hwbench.report import text
 from hwbench.report.failures import failure_groups
 from hwbench.report.overview import Overview, grouped
+from hwbench.report.scores import SCORE_HEADERS, fast_p, problem_scores
 from hwbench.report.terminal.layout import case_table, wrapped
-from hwbench.report.terminal.output import line
+from hwbench.report.terminal.output import line, table
 from hwbench.results.records import BAD_STATUSES, Report, Result
 
 _STYLES = {"passed": "green", "unsupported": "yellow", "skipped": "yellow"}
@@ -42,6 +43,8 @@ def show(report: Report) -> None:
     _errors(report)
     if several:
         _devices(report)
+    if len(environment.problem_set) > 1:
+        _scores(report)
     line("")
     if environment.reused:
         line(f"{environment.reused} of these results were reused from the earlier run.")
@@ -59,7 +62,7 @@ def show(report: Report) -> None:
 
 
 def _table(results: Sequence[Result], several: bool) -> None:
-    headers = ["case", "kernel", "status", "err/bound"]
+    headers = ["case", "kernel", "status", "err/bound", "catches"]
     if any(result.timing for result in results):
         headers += ["time µs", "host µs", "rate", "floor", "extra", "vs torch"]
     elif results[0].mode == "sim":
@@ -88,8 +91,9 @@ def _build_columns(results: Sequence[Result]) -> dict[str, list[str]]:
 
 def _cells(result: Result) -> list[str]:
     cells = [result.case, result.kernel, result.status, text.error_share(result.error_ratio)]
+    cells.append(text.caught(result))
     if traffic := result.traffic:
-        moved = (traffic.bytes_loaded + traffic.bytes_stored) / traffic.least_bytes
+        moved = (traffic.bytes_loaded + traffic.bytes_stored) / max(traffic.least_bytes, 1)
         cells += [_size(traffic.bytes_loaded), _size(traffic.bytes_stored), f"{moved:.2f}×"]
     if timing := result.timing:
         cells += [
@@ -103,6 +107,13 @@ def _cells(result: Result) -> list[str]:
     return cells
 
 
+def _scores(report: Report) -> None:
+    scores = problem_scores(report)
+    line("")
+    table(SCORE_HEADERS, [score.cells() for score in scores])
+    wrapped(fast_p(scores), "bold")
+
+
 def _devices(report: Report) -> None:
     relative = Overview({"": report}).relative_times()
     line("")
@@ -114,6 +125,8 @@ def _devices(report: Report) -> None:
 
 def _legend(results: Sequence[Result]) -> None:
     line("")
+    if any(result.smallest_error_caught for result in results):
+        wrapped(f"catches: {text.CATCHES}.", "dim")
     timings = [result.timing for result in results if result.timing]
     if timings:
         timers = " or ".join(dict.fromkeys(timing.timer for timing in timings))

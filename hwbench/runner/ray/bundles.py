@@ -2,12 +2,14 @@
 
 import ast
 import hashlib
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from hwbench.core.errors import UsageError
 from hwbench.core.sources import native_sources_under
+from hwbench.plan.user_ops.origins import Origin
 
 MOST_BYTES = 64 << 20
 
@@ -30,6 +32,8 @@ def source_files(kernel: str) -> list[Path]:
 
     Nothing for a module that is installed, and not under the current folder.
     """
+    if kernel.endswith(".json"):
+        return list(filter(Path.is_file, [Path(kernel).expanduser().resolve()]))
     if file := _file_of(kernel):
         root, waiting = file.parent, [file] if file.is_file() else []
     else:
@@ -43,14 +47,22 @@ def source_files(kernel: str) -> list[Path]:
     return sorted(found.union(*map(native_sources_under, {path.parent for path in found})))
 
 
-def bundle(kernel: str) -> Bundle:
+def bundle(kernel: str | Origin) -> Bundle:
+    if isinstance(kernel, Origin):
+        code = [path for function in kernel.code() for path in source_files(function)]
+        named = next(iter(kernel.options().values()))[0]
+        return Bundle("", "", _contents([*code, *kernel.data()], named))
     paths, file = source_files(kernel), _file_of(kernel)
     if file and not paths:
-        raise UsageError(f"unknown kernel file {kernel.rpartition(':')[0]!r}")
+        raise UsageError(f"unknown kernel file {_source_of(kernel)!r}")
+    located = f"{file}{kernel.removeprefix(_source_of(kernel))}" if file else kernel
+    return Bundle(kernel, located, _contents(paths, kernel))
+
+
+def _contents(paths: list[Path], owner: str) -> dict[str, bytes]:
     if sum(path.stat().st_size for path in paths) > MOST_BYTES:
-        raise UsageError(f"{kernel} has over {MOST_BYTES >> 20} MiB of sources: install it instead")
-    located = f"{file}:{kernel.rpartition(':')[2]}" if file else kernel
-    return Bundle(kernel, located, {str(path): _read(path) for path in paths})
+        raise UsageError(f"{owner} has over {MOST_BYTES >> 20} MiB of sources: install it instead")
+    return {os.path.normpath(path.absolute()): _read(path) for path in paths}
 
 
 def _read(path: Path) -> bytes:
@@ -60,9 +72,14 @@ def _read(path: Path) -> bytes:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
 
 
+def _source_of(kernel: str) -> str:
+    return kernel if kernel.endswith(".json") else kernel.rpartition(":")[0]
+
+
 def _file_of(kernel: str) -> Path | None:
-    source = kernel.rpartition(":")[0]
-    return Path(source).expanduser().resolve() if source.endswith(".py") or "/" in source else None
+    source = _source_of(kernel)
+    is_file = source.endswith((".py", ".json")) or "/" in source
+    return Path(source).expanduser().resolve() if is_file else None
 
 
 def _imported_files(path: Path, root: Path) -> Iterator[Path]:

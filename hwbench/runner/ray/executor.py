@@ -22,6 +22,7 @@ from ray.exceptions import GetTimeoutError, RayError
 from hwbench.core.backend import is_user_kernel
 from hwbench.core.errors import Unavailable, UsageError, describe
 from hwbench.core.settings import Settings
+from hwbench.plan.user_ops.origins import Origin
 from hwbench.plugins.registry import DISABLED_VARIABLE, DISTRIBUTION, registry
 from hwbench.results.records import Environment
 from hwbench.runner.executor import NodeLost, Pool
@@ -46,7 +47,11 @@ class RayWorker:
     preemptible = True
 
     def __init__(
-        self, settings: Settings, pool: str, demand: Demand, bundle_of: Callable[[str], Bundle]
+        self,
+        settings: Settings,
+        pool: str,
+        demand: Demand,
+        bundle_of: Callable[[str | Origin], Bundle],
     ) -> None:
         self._settings, self._pool, self._demand = settings, pool, demand
         self._bundle_of = bundle_of
@@ -54,7 +59,7 @@ class RayWorker:
         self.loaded: dict[str, str] = {}
         self._actor: Any = None
         self._environment: Environment | None = None
-        self._sent: set[str] = set()
+        self._sent: set[str | Origin] = set()
         self._placed = self._abandoned = False
 
     def open(self) -> Environment:
@@ -68,7 +73,8 @@ class RayWorker:
         return self._environment
 
     def ask(self, request: Request[Answer], timeout: float = PATIENCE_S) -> Answer:
-        for kernel in filter(is_user_kernel, request.loads):
+        needed: list[str | Origin] = [name for name in request.loads if is_user_kernel(name)]
+        for kernel in [*needed, *filter(None, request.ops.values())]:
             if kernel not in self._sent:
                 files = self._bundle_of(kernel)
                 self._await(self._actor.receive.remote(files))

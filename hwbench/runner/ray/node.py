@@ -38,6 +38,7 @@ class Node:
         sys.path[:] = [folder for folder in sys.path if folder not in unwanted]
         self._copies = TemporaryDirectory(prefix="hwbench-")
         self._worker = WorkerProcess(settings, backend)
+        self._worker.root = Path(self._copies.name)
         self._worker.folder = self._copy_of(users_folders[0])
         self._worker.folder.mkdir(parents=True, exist_ok=True)
 

@@ -29,7 +29,8 @@ class LoadedFiles:
     def watching(self) -> Iterator[None]:
         if not self._hooked:
             sys.addaudithook(self._audit)
-        before, self._watching, self._hooked = set(sys.modules), True, True
+        before, was_watching = set(sys.modules), self._watching
+        self._watching = self._hooked = True
         try:
             yield
         finally:
@@ -38,6 +39,7 @@ class LoadedFiles:
                 if isinstance(file := vars(sys.modules[name] or sys).get("__file__"), str):
                     self._add_module(Path(file).resolve())
             self._add_touched()
+            self._watching = was_watching
 
     def take_fresh(self) -> dict[str, str]:
         """The digest of each file, or installed package, that was loaded since the last time."""
@@ -65,14 +67,14 @@ class LoadedFiles:
 
     def _add_module(self, file: Path) -> None:
         if package := _installed_package(file):
-            self._add(package)
+            self.add(package)
         elif not file.is_relative_to(_STANDARD_LIBRARY):
-            self._add(file)
+            self.add(file)
             if file.parent not in self._own_folders:
                 self._own_folders.add(file.parent)
                 # A compiler reads these out of our sight.
                 for native in native_sources_under(file.parent):
-                    self._add(native)
+                    self.add(native)
 
     def _add_touched(self) -> None:
         touched, self._touched = dict.fromkeys(self._touched), []
@@ -83,14 +85,14 @@ class LoadedFiles:
             is_data = any(not _is_cache(inside) for inside in beside)
             is_source = path.suffix in (".py", *NATIVE_SUFFIXES) and not _is_cache(path)
             if (is_data or is_source) and not _is_a_library(path) and path.is_file():
-                self._add(path.resolve())
+                self.add(path.resolve())
 
-    def _add(self, path: Path) -> None:
+    def add(self, path: Path) -> None:
         if path not in self._known and (found := digest(path)):
             self._known.add(path)
             self._fresh[str(path)] = found
             for header in included_by(path):
-                self._add(header)
+                self.add(header)
 
 
 @cache

@@ -50,6 +50,8 @@ class Imports:
         self._modules, self.missed_a_module = {}, False
 
     def _take_modules(self) -> dict[str, ModuleType]:
+        if not any(name in sys.modules for name in self._names):
+            return {}
         own = [name for name in list(sys.modules) if name.partition(".")[0] in self._names]
         return {name: sys.modules.pop(name) for name in own}
 
