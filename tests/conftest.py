@@ -112,12 +112,13 @@ def user(_with_wheel, tmp_path_factory, tmp_path):
 @pytest.fixture(scope="session")
 def _warm_command(_with_wheel):
     with warm_python(_with_wheel.python, _with_wheel.variables()) as python:
-        shell_script(python.with_name("hwbench"), python, _with_wheel.prefix / "bin/hwbench")
+        for name in ("hwbench", "pytest"):
+            shell_script(python.with_name(name), python, _with_wheel.prefix / "bin" / name)
         yield python.parent
 
 
 @pytest.fixture
 def quick_user(_with_wheel, _warm_command, tmp_path):
-    """As `user`, for commands that install nothing. The hwbench command starts as a fork."""
+    """As `user`, for commands that install nothing. hwbench and pytest start as forks."""
     copy_of(ROOT / "examples", tmp_path / "examples")
     return partial(_with_wheel.shell, cwd=tmp_path, first_on_path=_warm_command)

@@ -22,6 +22,12 @@ def edge_parts(ops=None, chosen=lambda place: True, marks=(), label=""):
     return parts
 
 
+def some_quick_and_the_rest_slow(every):
+    """`make test` takes one case in `every`, and `make test-slow` the others."""
+    quick = edge_parts(chosen=lambda place: place % every == 0, label="quick-")
+    return quick + edge_parts(chosen=lambda place: place % every, marks=pytest.mark.slow)
+
+
 def assert_status(case, result, *expected):
     """Of one of our own kernels, which has few excuses."""
     op, allowed, simulated = registry().op(case.op), list(expected), result.mode == "sim"

@@ -163,6 +163,7 @@ HELPERS = """
 """
 
 
+@pytest.mark.slow
 def test_files_and_modules_are_checked_with_their_neighbours(npu, tmp_path):
     kinds = {"fits": (8, ""), "large": (65536, ""), "newer": (8, ", map_elementwise")}
     for name, (block, imported) in kinds.items():

@@ -152,6 +152,7 @@ def test_help_does_not_import_torch():
     assert "torch" not in done.stderr
 
 
+@pytest.mark.slow
 def test_broken_packages_are_named_and_the_rest_run(tmp_path):
     missing_library = "raise ImportError('libhccl.so: cannot open shared object file')"
     install(tmp_path, "torch_npu", missing_library, "torch.backends", "torch_npu:_autoload")

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import hwbench
-from edge_parts import assert_status, edge_parts
+from edge_parts import assert_status, some_quick_and_the_rest_slow
 from hwbench.plugins.registry import registry
 from hwbench.verify.problem import Problem
 from support import bench, case_of, evaluate
@@ -16,7 +16,7 @@ ACCELERATORS = [
 ]
 
 
-@pytest.mark.parametrize("cases", edge_parts())
+@pytest.mark.parametrize("cases", some_quick_and_the_rest_slow(every=5))
 @pytest.mark.parametrize("backend", ["cpu", *ACCELERATORS])
 def test_every_default_kernel_passes_the_edge_suite(backend, cases):
     kernels = registry().kernels(registry().backend(backend))

@@ -8,6 +8,7 @@ def _no_npu(monkeypatch):
     monkeypatch.setenv("TILE_FWK_DEVICE_ID", "99")
 
 
+@pytest.mark.cold_start
 def test_an_unrelated_project_is_left_alone(pytester):
     pytester.makeini("[pytest]\nmarkers = npu: ours, not hwbench's")
     pytester.makepyfile(
@@ -22,6 +23,8 @@ def test_an_unrelated_project_is_left_alone(pytester):
     pytester.runpytest_subprocess("-p", "no:hypothesispytest").assert_outcomes(passed=1)
 
 
+@pytest.mark.slow
+@pytest.mark.cold_start
 @pytest.mark.sim
 def test_markers_and_the_fixture_under_xdist(pytester):
     pytester.makepyfile(

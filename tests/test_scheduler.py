@@ -69,6 +69,7 @@ def run_on_two(tmp_path, *options, **environment):
     return done, results_in(tmp_path / "out.json")
 
 
+@pytest.mark.slow
 def test_all_cases_on_each_device_find_the_odd_card(tmp_path):
     options = ("--device", "all", "--replicate", "--test", "precision")
     done, results = run_on_two(tmp_path, *options, ODD_CARD="1")
@@ -99,6 +100,7 @@ def test_jobs_work_at_once_and_keep_the_order(tmp_path):
 
 
 @pytest.mark.cold_start
+@pytest.mark.slow
 def test_resume_after_a_kill_loses_and_repeats_nothing(tmp_path):
     source = """
         import os, signal

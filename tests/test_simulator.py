@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import hwbench
-from edge_parts import assert_status, edge_parts
+from edge_parts import assert_status, some_quick_and_the_rest_slow
 from hwbench.core.suites import suite_cases
 from hwbench.plugins.registry import registry
 from support import bench, evaluate, softmax
@@ -39,11 +39,7 @@ def users_softmax(bug=0):
     return kernel
 
 
-A_TENTH = edge_parts(chosen=lambda place: place % 10 == 0, label="tenth-")
-THE_REST = edge_parts(chosen=lambda place: place % 10, marks=pytest.mark.slow)
-
-
-@pytest.mark.parametrize("cases", A_TENTH + THE_REST)
+@pytest.mark.parametrize("cases", some_quick_and_the_rest_slow(every=13))
 def test_the_portable_kernels_pass_the_edge_cases(cases):
     for case in cases:
         assert_status(case, evaluate(case.id, "triton", sim()), "passed")

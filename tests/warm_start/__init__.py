@@ -1,7 +1,7 @@
 """Starts hwbench's processes as forks of one that has imported torch, which saves seconds each.
 
-During a test, `sys.executable` is `stand_in.py`. Asked for the hwbench command or a worker, it
-hands its arguments, folder, variables and open files to `server.py`, and ends as the fork does.
+During a test, `sys.executable` is `stand_in.py`. Asked for the hwbench command, a worker or pytest,
+it hands its arguments, folder, variables and open files to `server.py`, and ends as the fork does.
 Asked for anything else, it becomes the real Python. None of hwbench is imported ahead.
 
 A fork is not its caller's child. So mark a test `cold_start` if it is about the process tree, or

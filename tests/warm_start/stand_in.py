@@ -7,12 +7,12 @@ import socket
 import sys
 
 
-def is_hwbench(option="", what="", *_):
+def needs_torch(option="", what="", *_):
     if option == "-c":
         return "hwbench.worker" in what
     if option == "-m":
-        return what.partition(".")[0] == "hwbench"
-    return option.endswith("/bin/hwbench")
+        return what.partition(".")[0] in ("hwbench", "pytest")
+    return option.endswith(("/bin/hwbench", "/bin/pytest"))
 
 
 def open_files():
@@ -40,7 +40,9 @@ def run_forked(address, arguments):
 
 
 _, address, *arguments = sys.argv
-code = run_forked(address, arguments) if is_hwbench(*arguments) else None
+if arguments[:1] == ["-mpytest"]:
+    arguments[:1] = ["-m", "pytest"]
+code = run_forked(address, arguments) if needs_torch(*arguments) else None
 if code is None:
     os.execv(sys.executable, [sys.executable, *arguments])
 if code < 0:
