@@ -40,7 +40,8 @@ def _facts(op: Op) -> Iterator[tuple[str, list[str]]]:
     yield "Further values", [f"`{name}`" for name in op.extra_values if name not in VALUES]
     yield "Gradients", ["with `grad=true`" if op.differentiable else "none"]
     yield "Real weights", ["with `gguf=FILE,tensor=NAME`"] if op.from_gguf else []
-    yield "Cases", [f"{len(suite_cases(op, suite))} in `{suite}`" for suite in SUITES]
+    counts = {suite: len(suite_cases(op, suite)) for suite in SUITES}
+    yield "Cases", [f"{count} in `{suite}`" for suite, count in counts.items() if count]
     for title, functions in (("Mutants", op.mutants), ("Honest variants", op.variants)):
         yield title, [function.__name__.replace("_", " ") for function in functions]
 

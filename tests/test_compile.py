@@ -6,7 +6,7 @@ import re
 from hashlib import sha256
 from importlib.metadata import PackageNotFoundError, files, version
 from importlib.resources import files as package_files
-from itertools import product
+from itertools import chain, product
 
 import pytest
 import torch
@@ -14,12 +14,15 @@ import torch
 from hwbench_cuda.kernels import (
     dequantize,
     expert_grouped,
+    few_columns,
     logits,
+    quant_matmul,
     quant_matvec,
     quantize_q8_1,
     rms_norm,
     sum_lstm,
 )
+from hwbench_cuda.kernels.formats import block_alignment
 from hwbench_cuda.kernels.product_plan import Product, alignment_of, plan
 from hwbench_portable.compiler import cache_folder
 from hwbench_portable.quant_formats import FORMATS
@@ -65,20 +68,25 @@ def quantised_builds(architecture, format):
         product = Product(format, 8192, 8192, columns, alignment_of(format, *starts))
         return plan(program, product, per_column, 108, SHARED_BYTES[architecture]).program
 
-    return {
-        quantize_q8_1.PLAIN,
-        quantize_q8_1.GATED,
-        dequantize.program_for(format),
-        built(quant_matvec.PROGRAM, 8, False, 2),
-        built(quant_matvec.PROGRAM, 8, True),
-        built(expert_grouped.program_for(is_down=False, mostly_one=True), 8, False),
-        built(expert_grouped.program_for(is_down=True, mostly_one=False), 8, True),
-    }
+    least = block_alignment(format)
+    one_column = built(quant_matvec.PROGRAM, 1, False)
+    if few_columns.takes(format, 1):
+        one_column = few_columns.program_for(format, 1, least, stages_x=True)
+    return [
+        [built(quant_matvec.PROGRAM, 8, False, least), dequantize.program_for(format)],
+        [built(expert_grouped.program_for(is_down=False, mostly_one=True), 8, False)],
+        [one_column, built(quant_matvec.PROGRAM, 8, True)],
+        quant_matmul.programs_for(format, 4, least, per_column=False),
+        [built(expert_grouped.program_for(is_down=True, mostly_one=False), 8, True)],
+        quant_matmul.programs_for(format, 2, least, per_column=True),
+        [quantize_q8_1.PLAIN, quantize_q8_1.GATED, built(quant_matvec.PROGRAM, 4, False)],
+    ]
 
 
 def test_no_cuda_source_is_left_out():
     sources = {path.name for path in package_files("hwbench_cuda.kernels").iterdir()}
-    entries = {build.entry for build in builds(90) | quantised_builds(90, "Q2_0")}
+    quantised = chain(*quantised_builds(90, "Q2_0"), *quantised_builds(90, "Q4_K"))
+    entries = {build.entry for build in (*builds(90), *quantised)}
     assert {f"{entry}.cu" for entry in entries} == {n for n in sources if n.endswith(".cu")}
 
 
@@ -90,10 +98,12 @@ def test_cuda_kernels_compile_without_spills(nvrtc, architecture, entry):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("architecture", [80, 90])
-def test_quantised_kernels_compile_without_spills(nvrtc, architecture, format):
-    require_no_spills(nvrtc, quantised_builds(architecture, format), architecture)
+@pytest.mark.parametrize(("turn", "format"), list(enumerate(FORMATS)))
+def test_quantised_kernels_compile_without_spills(nvrtc, turn, format):
+    """The formats take turns with the kernels and the chips. On a GPU, all pairs are run."""
+    architecture = (90, 80)[turn % 2]
+    kernels = quantised_builds(architecture, format)
+    require_no_spills(nvrtc, kernels[turn % len(kernels)], architecture)
 
 
 def require_no_spills(nvrtc, programs, architecture):

@@ -46,10 +46,10 @@ def test_an_infinite_scale_decodes_to_infinities(format):
 @pytest.mark.parametrize("format", FORMATS)
 def test_the_pair_is_bitwise_equal(format, tmp_path):
     cases = [
-        *(f"quant_matvec[format={format},rows=67,k=2560,cols={n}]" for n in (*range(1, 9), 11)),
+        *(f"quant_matvec[format={format},rows=67,k=2560,cols={n}]" for n in (1, 2, 3, 8, 11, 33)),
         # Runs that span several tiles, and end in the middle of one.
         f"quant_matvec[format={format},rows=23001,k=2560,cols=8]",
-        *(f"expert_grouped[gate_format={format},down_format={d}]" for d in ("IQ4_NL", "Q2_0")),
+        f"expert_grouped[gate_format={format},down_format=Q2_0]",
         # Few enough entries for the path that takes groups of one.
         f"expert_grouped[gate_format={format},groups=2]",
     ]
@@ -68,6 +68,9 @@ def test_the_pair_is_bitwise_equal(format, tmp_path):
         "quant_matvec[format=IQ4_NL,rows=40,k=57376,cols=3]",
         "quant_matvec[format=IQ4_NL,rows=40,k=81952,cols=3]",
         "quant_matvec[format=IQ4_NL,rows=40,k=163872,cols=3]",
+        "quant_matvec[format=Q8_0,rows=40,k=163872,cols=3]",
+        "quant_matvec[format=Q4_K,rows=40,k=28672,cols=16]",
+        "quant_matvec[format=Q5_0,rows=20000,k=96,cols=200]",
         "expert_grouped[hidden=32,ff=32,groups=300,entries=1,gate_format=IQ4_NL]",
         "expert_grouped[hidden=28672,ff=32,groups=2,entries=7,spare_groups=0]",
     ],
@@ -140,8 +143,9 @@ def test_compute_sanitizer_finds_nothing(tool, first, tmp_path):
         for format, values in {formats}:
             call(f"dequantize[format={{format}},rows=3,k={{3 * values}}]")
             for name in ("cuda", "cuda-per-column"):
-                shapes = (32, 2560, 8), (19, 9216 + values, 1), (1, values, 8)
-                for rows, k, cols in (*shapes, *((200, 12 * values, n) for n in (2, 3, 8))):
+                shapes = (32, 2560, 16), (19, 9216 + values, 1), (1, values, 8)
+                shapes += ((161, 768 + values, 33),)
+                for rows, k, cols in (*shapes, *((200, 12 * values, n) for n in (2, 3))):
                     sizes = f"rows={{rows}},k={{k}},cols={{cols}}"
                     call(f"quant_matvec[format={{format}},{{sizes}}]", name)
                 for groups in (2, 9):

@@ -4,7 +4,9 @@ import random
 
 import pytest
 
+from hwbench_cuda.kernels.formats import block_alignment
 from hwbench_cuda.kernels.product_plan import Product, alignment_of, plan
+from hwbench_cuda.kernels.quant_matmul import shared_bytes, tiling
 from hwbench_cuda.kernels.quant_matvec import PROGRAM
 from hwbench_portable.quant_formats import FORMATS
 
@@ -19,12 +21,12 @@ def test_a_plan_fits_the_chip_and_covers_the_work(chip):
         format = draw.choice(list(FORMATS.values()))
         k = format.block_values * draw.randint(1, 28672 // format.block_values)
         rows, columns = int(2 ** draw.uniform(0, 18)), draw.randint(1, 20)
-        product = Product(format.name, rows, k, columns, 2, draw.choice([1, 3, 200]))
+        product = Product(format.name, rows, k, columns, 2, draw.choice([1, 3, 200]), rows % 2 == 0)
         fast, plain = (plan(PROGRAM, product, per_column, *chip) for per_column in (False, True))
         tiles, run, longer = fast.sharing
         assert plain.sharing == fast.sharing
         assert fast.shared_bytes <= chip[1]
-        assert fast.columns in (1, 2, 4, 8)
+        assert fast.columns in (1, 2, 4, 8, 16)
         assert (fast.blocks - 1) * tiles * 16 < rows <= fast.blocks * tiles * 16
         assert run * fast.threads // 32 + longer >= tiles * -(-k // 512)
         assert plain.blocks * plain.threads >= 2 * rows
@@ -33,6 +35,16 @@ def test_a_plan_fits_the_chip_and_covers_the_work(chip):
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_large_layer_takes_eight_columns_in_one_pass_on_an_h100(format):
     assert plan(PROGRAM, Product(format, 28672, 8192, 8, 2), False, *CHIPS[0]).columns == 8
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_prompts_tile_fits_the_smallest_chip(format):
+    assert shared_bytes(format, 4, block_alignment(format)) <= CHIPS[-1][1]
+
+
+def test_k_is_cut_into_slices_only_where_blocks_are_few():
+    assert tiling(row_tiles=96, units=16, cols=512, multiprocessors=132) == (4, 16)
+    assert tiling(row_tiles=32, units=48, cols=32, multiprocessors=132)[1] <= 12
 
 
 def test_columns_that_cannot_fit_are_declined():
@@ -44,5 +56,7 @@ def test_wide_reads_need_the_address_the_stride_and_the_unit_to_allow_them():
     assert alignment_of("IQ4_NL", 512, 1440) == 16
     assert alignment_of("IQ4_NL", 512, 360) == 8
     assert alignment_of("IQ4_NL", 514, 1440) == 2
+    assert alignment_of("Q6_K", 512, 3360) == 4
+    assert alignment_of("MXFP4", 512, 17) == 1
     assert alignment_of("IQ4_XS", 512, 1360) == 8
     assert alignment_of("IQ2_XXS", 512, 2112) == 2

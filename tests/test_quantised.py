@@ -35,6 +35,7 @@ def test_the_decoders_equal_ggml_bit_for_bit(ops, format):
 
 
 @pytest.mark.parametrize("format", [format for format in FORMATS if format != "Q2_0"])
+@pytest.mark.filterwarnings("ignore:overflow encountered")
 def test_the_reference_equals_the_gguf_package_at_any_scale(format):
     given = arguments_of(f"dequantize[format={format},values=any]")
     wanted = torch.from_numpy(by_gguf(**given)).double()
@@ -43,7 +44,7 @@ def test_the_reference_equals_the_gguf_package_at_any_scale(format):
 
 @pytest.mark.parametrize("format", ["IQ1_M", "Q2_0"])
 def test_scales_are_drawn_from_the_stated_range(format):
-    scales = factored(arguments_of(f"dequantize[format={format}]")["blocks"], format)[0]
+    scales = factored(arguments_of(f"dequantize[format={format}]")["blocks"], format).scales
     assert 2**-13 <= scales.abs().min() < 2**-12
     assert 2**-7 < scales.abs().max() <= 2**-6
     assert 0.18 < (scales < 0).float().mean() < 0.32
@@ -87,10 +88,21 @@ def test_ggmls_truncation_passes_and_a_small_bias_does_not(format):
     case = f"quant_matvec[rows=300,cols=8,format={format}]"
     given = arguments_of(case)
     exact = hwbench.reference("quant_matvec", **given)
-    error = (quant_matvec.truncated_as_in_ggml(**given) - exact).abs().sum() / exact.abs().sum()
+    error = (quant_matvec.as_in_ggml(**given) - exact).abs().sum() / exact.abs().sum()
     assert 5e-6 < error < 5e-5
-    assert evaluate(case, quant_matvec.truncated_as_in_ggml).status == "passed"
+    assert evaluate(case, quant_matvec.as_in_ggml).status == "passed"
     assert evaluate(case, lambda **a: kernels.quant_matvec(**a) * 1.0003).status == "failed"
+
+
+@pytest.mark.parametrize("format", ["Q4_0", "Q4_1", "Q5_1", "Q4_K", "Q5_K", "IQ1_S"])
+def test_using_the_sum_as_ggml_does_passes_and_half_way_there_does_not(format):
+    def half_way(**given):
+        return (quant_matvec.as_in_ggml(**given) + kernels.quant_matvec(**given)) / 2
+
+    case = f"quant_matvec[rows=40,k=1024,cols=2,format={format}]"
+    assert evaluate(case, quant_matvec.as_in_ggml).status == "passed"
+    assert evaluate(case, kernels.quant_matvec).status == "passed"
+    assert evaluate(case, half_way).status == "failed"
 
 
 @pytest.mark.parametrize(("distance", "status"), [(1e-3, "passed"), (0.2, "failed")])
@@ -108,6 +120,26 @@ def test_a_code_in_the_middle_may_flip_only_at_a_tie(distance, status):
     case = "expert_grouped[hidden=256,ff=256,groups=2,entries=16]"
     assert evaluate(case, lambda **a: expert_grouped._layer(a, middle=middle)).status == status
     assert sum(flipped) > 0
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize(
+    ("format", "byte"), [("Q8_0", 0x80), ("Q6_K", 0), ("Q5_0", 0), ("Q4_K", 255)]
+)
+@pytest.mark.parametrize("code", [-128, 127])
+def test_the_largest_codes_overflow_no_packed_sum_in_triton(format, byte, code):
+    layout = FORMATS[format]
+    weights = torch.full((256 // layout.block_values, layout.block_bytes), byte, dtype=torch.uint8)
+    one = torch.ones(1).half().view(torch.uint8)
+    weights[:, layout.scale_at : layout.scale_at + 2] = one
+    if layout.minimums:
+        weights[:, 2:4] = 0
+    if format == "Q6_K":
+        weights[:, 192:208] = 1
+    x = _q8_1.packed(torch.ones(1, 8, 1), torch.zeros(1, 8, 1), torch.full((1, 8, 32), code))
+    given = {"weights": weights.view(1, -1), "x": x, "format": format}
+    y = hwbench.open_backend("npu", mode="sim").ops.quant_matvec(**given)
+    assert y.item() == hwbench.reference("quant_matvec", **given).item() != 0
 
 
 def test_another_nan_in_a_row_that_must_keep_its_bytes_fails():
@@ -142,7 +174,7 @@ def test_the_triton_expert_kernel_reads_no_count_on_the_host_and_no_stray_row(mo
 def test_operands_that_do_not_fit_are_refused(ops):
     given = arguments_of("quant_matvec[rows=2,k=512]")
     for change, message in (
-        ({"format": "Q4_K"}, "unknown format 'Q4_K'"),
+        ({"format": "Q4_K_M"}, "unknown format 'Q4_K_M'"),
         ({"format": "IQ3_S"}, "a multiple of 110 bytes"),
         ({"x": given["x"][:, :36]}, "512 values, and a row of x has 32"),
     ):
@@ -168,7 +200,7 @@ def test_a_kernel_that_fills_its_output_can_be_called_with_bytes_alone():
     ("text", "message"),
     [
         ("quant_matvec[k=300]", "k must be a multiple of 256, the block of IQ2_XXS"),
-        ("dequantize[format=Q4_K]", "unknown format 'Q4_K'"),
+        ("dequantize[format=Q4_K_M]", "unknown format 'Q4_K_M'"),
         ("quantize_q8_1[k=33]", "multiple of 32"),
         ("expert_grouped[down_format=IQ4_XS]", "ff must be a multiple of 256"),
         ("expert_grouped[groups=1e9]", "at most 1024"),

@@ -112,7 +112,8 @@ class Op:
     """For an op whose bound cannot be derived from its reference. It takes the kernel's arguments,
     and gives each output's right values and their largest errors. An error of 0 means bit for bit.
     Where several answers are right, it names the outputs as parameters too, and gives the answer
-    nearest to the kernel's, or raises `KernelFault`. They are None if there is no kernel."""
+    nearest to the kernel's, or raises `KernelFault`. They are None if there is no kernel. An op
+    that writes into an argument takes `got` instead: all the outputs by name, or None."""
     random_input: str | None = None
     """The input that is a kernel's only source of randomness. The outputs must repeat while it
     stays, and change with it. The second is judged in cases whose other inputs are not random."""
@@ -150,7 +151,8 @@ class Op:
     of such, or raise `NotImplementedError`."""
     from_gguf: Callable[[int, int, int], Mapping[str, Any]] | None = None
     """Lets the first input be a matrix from a GGUF file, whose rows the first size counts. From its
-    ggml type id, rows and row length, this gives parameters or raises `NotImplementedError`."""
+    ggml type id, rows and row length, this gives parameters or raises `NotImplementedError`.
+    If the op has a second input, its time counts towards a decoding step's."""
 
     in_float32 = staticmethod(in_float32)
 

@@ -10,7 +10,7 @@ from hwbench.core.hard_cases import Parameters, hard_cases
 from hwbench.core.op import Op
 from hwbench.core.parameters import make_case
 
-SUITES = ("smoke", "edge", "models")
+SUITES = ("smoke", "edge", "models", "sweep")
 
 
 def suite_cases(op: Op, suite: str) -> list[Case]:

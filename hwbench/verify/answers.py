@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
 from functools import cached_property, partial
+from inspect import signature
 from operator import itemgetter
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -40,7 +41,9 @@ class Answers:
     def __init__(self, specs: CaseTensors, home: str) -> None:
         """`home` is the torch device that computes in float64."""
         self.specs, self.op, self.home = specs, specs.op, home
-        self.are_many = self.op.answer is not None and fills_outputs(self.op.answer, self.op)
+        answer = self.op.answer
+        self._takes_got = answer is not None and "got" in signature(answer).parameters
+        self.are_many = answer is not None and (self._takes_got or fills_outputs(answer, self.op))
         """Whether several answers are right, so that the op picks the nearest to a kernel's."""
         self.perturbed: set[str] = set()
         """The reference's operations so far that have no rule, and were bounded by perturbation."""
@@ -186,7 +189,9 @@ class Answers:
         arguments = substituted(self.specs.arguments, tensors)
         if self.are_many:
             found = {name: got[name].to(self.home) if got else None for name in self.specs.outputs}
-            arguments = {**substituted(self.specs.listed_outputs, found), **arguments}
+            outputs = substituted(self.specs.listed_outputs, found)
+            seen = {"got": outputs if got else None} if self._takes_got else outputs
+            arguments = {**seen, **arguments}
         estimates = {}
         with self._reference_code(judges=bool(got) and self.are_many):
             answers = self.op.answer(**arguments, **keywords)

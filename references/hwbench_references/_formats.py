@@ -1,108 +1,30 @@
-"""ggml's weight formats: the references' own decoder, and random blocks."""
+"""ggml's weight formats: their layouts, their values, and random blocks."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from enum import Enum, auto
 
 import torch
 from torch import Tensor
 
 from hwbench import Input
+from hwbench_references import _decoders as read
 from hwbench_references._arithmetic import drawn_below
 
 Draw = Callable[[Input], Tensor]
+Decoder = Callable[[Tensor], Tensor]
 # The exponent fields of the float16 scales that are drawn. The usual ones are 2^-13 to 2^-6.
 USUAL_SCALES, SUBNORMAL_SCALES, ANY_SCALES = range(2, 9), range(1), range(31)
+# Up to 2^-11, as in real models, for formats whose values reach thousands of times the scale.
+_SMALL_SCALES = range(4)
 
 
-@cache
-def _table(name: str, device: torch.device) -> Tensor:
-    from gguf import quants
-
-    if name == "signs":
-        patterns = torch.tensor(list(quants.IQ2_XXS.ksigns))
-        return _signs(patterns[:, None]).to(device)
-    if name == "IQ4":
-        return torch.tensor(quants.IQ4_NL.kvalues).float()[:, None].to(device)
-    if name == "delta":
-        return (torch.tensor([[1.0], [-1.0]]) * float(quants.IQ1_M.delta)).to(device)
-    source = getattr(quants, name)
-    source.init_grid()
-    return torch.tensor(source.grid[0, 0]).to(device)
-
-
-def _looked_up(name: str, indices: Tensor) -> Tensor:
-    return torch.nn.functional.embedding(indices, _table(name, indices.device)).flatten(1)
-
-
-def _split(words: Tensor, width: int, count: int) -> Tensor:
-    """The lowest `count` fields of `width` bits in each word, lowest first."""
-    shifts = torch.arange(0, width * count, width, device=words.device, dtype=words.dtype)
-    return (words[..., None] >> shifts & (1 << width) - 1).flatten(1)
-
-
-def _words(data: Tensor, size: int) -> Tensor:
-    """Little-endian integers of `size` bytes."""
-    shifts = torch.arange(0, 8 * size, 8, device=data.device)
-    return (data.flatten(1).unflatten(1, (-1, size)).long() << shifts).sum(-1)
-
-
-def _signs(bits: Tensor) -> Tensor:
-    return 1.0 - 2 * _split(bits, 1, 8).float()
-
-
-def _scaled(values: Tensor, factors: Tensor) -> Tensor:
-    """Each factor serves an equal share of a block."""
-    return (values.unflatten(1, (factors.shape[1], -1)) * factors[..., None].float()).flatten(1)
-
-
-# Each takes int32 [blocks, bytes], and gives the values in units of the block's float16 scale.
-
-
-def _iq2_xxs(b: Tensor) -> Tensor:
-    indices, rest = b[:, 2:].unflatten(1, (8, 2, 4)).unbind(2)
-    return _with_signs_and_scale(_looked_up("IQ2_XXS", indices), _words(rest, 4)) / 4
-
-
-def _iq3_xxs(b: Tensor) -> Tensor:
-    return _with_signs_and_scale(_looked_up("IQ3_XXS", b[:, 2:66]), _words(b[:, 66:], 4)) / 2
-
-
-def _with_signs_and_scale(entries: Tensor, words: Tensor) -> Tensor:
-    return _scaled(entries * _looked_up("signs", _split(words, 7, 4)), (words >> 28) + 0.5)
-
-
-def _iq2_xs(b: Tensor) -> Tensor:
-    words = _words(b[:, 2:66], 2)
-    entries = _looked_up("IQ2_XS", words % 512) * _looked_up("signs", words // 512)
-    return _scaled(entries, (_split(b[:, 66:], 4, 2) + 0.5) / 4)
-
-
-def _iq2_s(b: Tensor) -> Tensor:
-    entries = _looked_up("IQ2_S", b[:, 2:34] + 256 * _split(b[:, 66:74], 2, 4))
-    return _scaled(entries * _signs(b[:, 34:66]), (_split(b[:, 74:], 4, 2) + 0.5) / 4)
-
-
-def _iq3_s(b: Tensor) -> Tensor:
-    entries = _looked_up("IQ3_S", b[:, 2:66] + 256 * _split(b[:, 66:74], 1, 8))
-    return _scaled(entries * _signs(b[:, 74:106]), 2 * _split(b[:, 106:], 4, 2) + 1)
-
-
-def _iq1_m(b: Tensor) -> Tensor:
-    nibbles = _split(b[:, 32:48], 4, 2)
-    entries = _looked_up("IQ1_M", b[:, :32] + 256 * (nibbles % 8)).unflatten(1, (32, 8))
-    shifted = entries + _looked_up("delta", nibbles // 8)[..., None]
-    return _scaled(shifted.flatten(1), 2 * _split(_words(b[:, 48:], 2), 3, 4) + 1)
-
-
-def _iq4(codes: Tensor) -> Tensor:
-    """Of each 16 bytes, the low nibbles come first."""
-    runs = codes.unflatten(1, (-1, 16))
-    return _looked_up("IQ4", torch.cat([runs & 15, runs >> 4], -1))
-
-
-def _iq4_xs(b: Tensor) -> Tensor:
-    return _scaled(_iq4(b[:, 8:]), _split(b[:, 4:8], 4, 2) + 16 * _split(b[:, 2:4], 2, 4) - 32)
+class Scale(Enum):
+    FLOAT16 = auto()
+    SCATTERED = auto()
+    """A float16 in the top nibbles of the last four 16-bit words."""
+    E8M0 = auto()
+    """A byte e for 2^(e − 127), which is halved because the levels are stored doubled."""
 
 
 @dataclass(frozen=True)
@@ -110,27 +32,61 @@ class Format:
     ggml_id: int
     block_values: int
     block_bytes: int
-    steps: Callable[[Tensor], Tensor]
+    steps: Decoder
+    minimums: Decoder | None = None
+    """Their own float16 scale follows the block's."""
+    scale: Scale = Scale.FLOAT16
+    scale_at: int = 0
+    usual_scales: range = USUAL_SCALES
+    lowest: Decoder | None = None
+    """For each 32 values, the step from which ggml's CUDA kernel counts their codes."""
     truncated: bool = False
     """Whether ggml's CUDA kernel applies its fractional sub-block scales by integer division."""
-    scattered_scale: bool = False
-    """Whether the scale is the top nibbles of the last four words, and not the first word."""
+    float16_products: bool = False
+    """Whether it multiplies the block's two scales by q8_1's d and s in float16."""
 
     def row_bytes(self, k: int) -> int:
         return k // self.block_values * self.block_bytes
 
+    @property
+    def uses_sums(self) -> bool:
+        """Whether a kernel of ggml's takes q8_1's s. Q2_K's minimums serve too few values."""
+        return bool(self.lowest) or self.minimums not in (None, read.q2_k_minimums)
 
-FORMATS = {
-    "IQ2_XXS": Format(16, 256, 66, _iq2_xxs, truncated=True),
-    "IQ2_XS": Format(17, 256, 74, _iq2_xs, truncated=True),
-    "IQ3_XXS": Format(18, 256, 98, _iq3_xxs, truncated=True),
-    "IQ4_NL": Format(20, 32, 18, lambda b: _iq4(b[:, 2:])),
-    "IQ3_S": Format(21, 256, 110, _iq3_s),
-    "IQ2_S": Format(22, 256, 82, _iq2_s, truncated=True),
-    "IQ4_XS": Format(23, 256, 136, _iq4_xs),
-    "IQ1_M": Format(29, 256, 56, _iq1_m, scattered_scale=True),
-    "Q2_0": Format(42, 64, 18, lambda b: _split(b[:, 2:], 2, 4).float() - 1),
+
+def _centred(ggml_id: int, block_bytes: int, codes: Decoder, middle: int) -> Format:
+    def lowest(b: Tensor) -> Tensor:
+        return -middle * read.one_minimum(b)
+
+    return Format(ggml_id, 32, block_bytes, lambda b: codes(b) - middle, lowest=lowest)
+
+
+RARE_FORMATS = {
+    "IQ2_XXS": Format(16, 256, 66, read.iq2_xxs, truncated=True),
+    "IQ2_XS": Format(17, 256, 74, read.iq2_xs, truncated=True),
+    "IQ3_XXS": Format(18, 256, 98, read.iq3_xxs, truncated=True),
+    "IQ4_NL": Format(20, 32, 18, read.iq4_nl),
+    "IQ3_S": Format(21, 256, 110, read.iq3_s),
+    "IQ2_S": Format(22, 256, 82, read.iq2_s, truncated=True),
+    "IQ4_XS": Format(23, 256, 136, read.iq4_xs),
+    "IQ1_M": Format(29, 256, 56, read.iq1_m, scale=Scale.SCATTERED),
+    "Q2_0": Format(42, 64, 18, read.q2_0),
 }
+COMMON_FORMATS = {
+    "Q4_0": _centred(2, 18, read.q4, 8),
+    "Q4_1": Format(3, 32, 20, read.q4, read.one_minimum, float16_products=True),
+    "Q5_0": _centred(6, 22, read.q5, 16),
+    "Q5_1": Format(7, 32, 24, read.q5, read.one_minimum, float16_products=True),
+    "Q8_0": Format(8, 32, 34, read.q8_0),
+    "Q2_K": Format(10, 256, 84, read.q2_k, read.q2_k_minimums, scale_at=80),
+    "Q3_K": Format(11, 256, 110, read.q3_k, scale_at=108),
+    "Q4_K": Format(12, 256, 144, read.q4_k, read.six_bit_minimums, usual_scales=_SMALL_SCALES),
+    "Q5_K": Format(13, 256, 176, read.q5_k, read.six_bit_minimums, usual_scales=_SMALL_SCALES),
+    "Q6_K": Format(14, 256, 210, read.q6_k, scale_at=208, usual_scales=_SMALL_SCALES),
+    "IQ1_S": Format(19, 256, 50, read.iq1_s, lowest=read.iq1_s_lowest),
+    "MXFP4": Format(39, 32, 17, read.mxfp4, scale=Scale.E8M0),
+}
+FORMATS = RARE_FORMATS | COMMON_FORMATS
 
 
 def format_named(name: str) -> Format:
@@ -153,23 +109,60 @@ def half_from(words: Tensor) -> Tensor:
     return words.to(torch.int16).view(torch.float16).float()
 
 
-def factored(blocks: Tensor, name: str) -> tuple[Tensor, Tensor]:
-    """float32 scales [rows, k/32, 1] and steps [rows, k/32, 32], whose product is exact."""
+@dataclass(frozen=True)
+class Factors:
+    """A value is scale·step + minimum, in float32. Only the sum is rounded."""
+
+    scales: Tensor
+    """[rows, k/32, 1]"""
+    steps: Tensor
+    """[rows, k/32, 32]"""
+    minimums: Tensor | None
+    """[rows, k/32, 1 or 2], for equal shares of the 32."""
+    offsets: Tensor | None
+    """[rows, k/32, 1]: the part of all 32 values that ggml multiplies by q8_1's s."""
+
+    def values(self) -> Tensor:
+        values = self.scales * self.steps
+        if self.minimums is not None:
+            shares = values.unflatten(2, (self.minimums.shape[2], -1))
+            values = shares + self.minimums[..., None]
+        return values.flatten(1)
+
+
+def factored(blocks: Tensor, name: str) -> Factors:
     format = format_named(name)
     b = in_blocks(blocks, name, format.block_bytes).int()
-    if format.scattered_scale:
-        nibbles = b[:, -7::2] >> 4
-        scales = half_from(_words(nibbles[:, ::2] + 16 * nibbles[:, 1::2], 2))
-    else:
-        scales = half_from(_words(b[:, :2], 2))
+
+    def by_32(numbers: Tensor) -> Tensor:
+        parts = blocks.shape[1] // format.block_bytes * format.block_values // 32
+        return numbers.reshape(len(blocks), parts, numbers.shape[1] * 32 // format.block_values)
+
+    scales, minimums, offsets = _scales(b, format), None, None
+    if format.minimums:
+        minimums = by_32(_half_at(b, format.scale_at + 2) * format.minimums(b))
+    if format.uses_sums:
+        offsets = by_32(scales * format.lowest(b)) if format.lowest else minimums
     scales = scales.expand(-1, format.block_values // 32)
-    units = len(blocks), blocks.shape[1] // format.block_bytes * format.block_values // 32
-    return scales.reshape(*units, 1), format.steps(b).reshape(*units, 32)
+    return Factors(by_32(scales), by_32(format.steps(b)), minimums, offsets)
+
+
+def _half_at(b: Tensor, at: int) -> Tensor:
+    return half_from(read.words(b[:, at : at + 2], 2))
+
+
+def _scales(b: Tensor, format: Format) -> Tensor:
+    if format.scale is Scale.E8M0:
+        # By way of float64's bits, because the two smallest are subnormal in float32.
+        return (b[:, :1].long() + 1023 - 128 << 52).view(torch.float64).float()
+    if format.scale is Scale.SCATTERED:
+        nibbles = b[:, -7::2] >> 4
+        return _half_at(nibbles[:, ::2] + 16 * nibbles[:, 1::2], 0)
+    return _half_at(b, format.scale_at)
 
 
 def decoded(blocks: Tensor, name: str) -> Tensor:
-    scales, steps = factored(blocks, name)
-    return (scales * steps).flatten(1)
+    return factored(blocks, name).values()
 
 
 def misfit(size: str, k: int, name: str) -> str | None:
@@ -184,8 +177,10 @@ def stored_matrix(ggml_id: int, rows: int, k: int) -> dict[str, int | str]:
     raise NotImplementedError(f"its format is not one of {', '.join(FORMATS)}")
 
 
-def random_blocks(draw: Draw, name: str, rows: int, k: int, exponents: range) -> Tensor:
+def random_blocks(draw: Draw, name: str, rows: int, k: int, scales: range | None = None) -> Tensor:
     """Random codes. A quarter of the scales are negative."""
+    format = FORMATS[name]
+    exponents = scales or format.usual_scales
 
     def word(normal: Tensor, _: Tensor) -> Tensor:
         return drawn_below(normal, 1 << 16) - (1 << 15)
@@ -197,20 +192,23 @@ def random_blocks(draw: Draw, name: str, rows: int, k: int, exponents: range) ->
         magnitude *= (number // 4 % 16 != 0) | (exponents.start > 0)
         return magnitude + (number % 4 == 0) * (1 << 15)
 
-    format = FORMATS[name]
     count = rows * k // format.block_values
-    blocks = draw(Input((count, format.block_bytes // 2), "int16", word)).view(torch.uint8)
-    scales = draw(Input((count, 1), "int32", scale))
-    if format.scattered_scale:
-        blocks[:, -7::2] = blocks[:, -7::2] % 16 + 16 * _split(scales, 4, 4)
-    else:
-        blocks[:, :2] = _split(scales, 8, 2)
+    words = draw(Input((count, (format.block_bytes + 1) // 2), "int16", word))
+    blocks = words.view(torch.uint8)[:, : format.block_bytes].contiguous()
+    halves = draw(Input((count, 2 if format.minimums else 1), "int32", scale))
+    if format.scale is Scale.FLOAT16:
+        blocks.narrow(1, format.scale_at, 2 * halves.shape[1])[:] = read.split(halves, 8, 2)
+    elif format.scale is Scale.SCATTERED:
+        blocks[:, -7::2] = blocks[:, -7::2] % 16 + 16 * read.split(halves, 4, 4)
+    elif exponents != ANY_SCALES:
+        # The float16's own power of two. Any byte is a scale already.
+        blocks[:, :1] = half_from(halves).frexp().exponent.where(halves % (1 << 15) > 0, -24) + 127
     return blocks.view(rows, -1)
 
 
-def weights_input(name: str, rows: int, k: int, exponents: range) -> Input:
+def weights_input(name: str, rows: int, k: int, scales: range | None) -> Input:
     return Input(
         (rows, FORMATS[name].row_bytes(k)),
         "uint8",
-        made_by=lambda draw: random_blocks(draw, name, rows, k, exponents),
+        made_by=lambda draw: random_blocks(draw, name, rows, k, scales),
     )

@@ -1,5 +1,6 @@
 """dequantize(blocks, format) -> values"""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -7,10 +8,10 @@ from torch import Tensor
 
 from hwbench import Case, Op, Output
 from hwbench_references import _formats
-from hwbench_references._formats import FORMATS, decoded, factored
+from hwbench_references._formats import COMMON_FORMATS, FORMATS, RARE_FORMATS, decoded, factored
 
 _SCALES = {
-    "normal": _formats.USUAL_SCALES,
+    "normal": None,
     "subnormal": _formats.SUBNORMAL_SCALES,
     "any": _formats.ANY_SCALES,
 }
@@ -44,13 +45,25 @@ def sign_of_zero_lost(blocks: Tensor, format: str) -> Tensor:
 
 
 def subnormal_scales_flushed(blocks: Tensor, format: str) -> Tensor:
-    scales, steps = factored(blocks, format)
-    return (scales * (scales.abs() >= 2**-14) * steps).flatten(1)
+    own = factored(blocks, format)
+    return replace(own, scales=own.scales * (own.scales.abs() >= 2**-14)).values()
 
 
 def scales_assumed_positive(blocks: Tensor, format: str) -> Tensor:
-    scales, steps = factored(blocks, format)
-    return (scales.abs() * steps).flatten(1)
+    own = factored(blocks, format)
+    return replace(own, scales=own.scales.abs()).values()
+
+
+def minimums_rounded_to_float16(blocks: Tensor, format: str) -> Tensor:
+    own = factored(blocks, format)
+    minimums = None if own.minimums is None else own.minimums.half().float()
+    return replace(own, minimums=minimums).values()
+
+
+def e8m0_shifted_into_a_float(blocks: Tensor, format: str) -> Tensor:
+    """The byte 0 then gives 0."""
+    own = factored(blocks, format)
+    return replace(own, scales=own.scales.masked_fill(own.scales == 2**-128, 0)).values()
 
 
 def nibbles_interleaved(blocks: Tensor, format: str) -> Tensor:
@@ -72,9 +85,10 @@ def in_float32(blocks: Tensor, format: str) -> Tensor:
 
 
 def signs_applied_last(blocks: Tensor, format: str) -> Tensor:
-    scales, steps = factored(blocks, format)
-    sizes = (scales.double() * steps.abs()).float()
-    return torch.where(steps.signbit(), -sizes, sizes).flatten(1)
+    own = factored(blocks, format)
+    sizes = (own.scales.double() * own.steps.abs()).float()
+    signed = torch.where(own.steps.signbit(), -sizes, sizes)
+    return replace(own, scales=torch.ones_like(own.scales), steps=signed).values()
 
 
 OP = Op(
@@ -90,16 +104,29 @@ OP = Op(
     flops=lambda case: case["rows"] * case["k"],
     suites={
         "smoke": [{"format": format, "rows": 5, "k": 1024} for format in FORMATS],
-        "models": [{"format": format, "rows": 8192, "k": 2560} for format in FORMATS],
+        "models": [
+            {"format": format, "rows": 8192, "k": 2560}
+            for format in ("Q4_K", "Q6_K", "Q8_0", "IQ4_XS", "IQ2_XXS")
+        ],
+        "sweep": [{"format": format, "rows": 8192, "k": 2560} for format in FORMATS],
         "edge": [
-            {"format": name, "rows": rows, "k": k, **more}
-            for name, format in FORMATS.items()
-            for rows, k, more in (
-                (1, format.block_values, {}),
-                # Enough blocks to reach every entry of the largest codebook.
-                (67, 2560, {"values": "any"}),
-                (9, 9 * format.block_values, {"values": "subnormal", "layout": "misaligned"}),
-            )
+            *(
+                {"format": name, "rows": rows, "k": k, **more}
+                for name, format in RARE_FORMATS.items()
+                for rows, k, more in (
+                    (1, format.block_values, {}),
+                    # Enough blocks to reach every entry of the largest codebook.
+                    (67, 2560, {"values": "any"}),
+                    (9, 9 * format.block_values, {"values": "subnormal", "layout": "misaligned"}),
+                )
+            ),
+            # Enough blocks for each kind of scale, in rows that end at awkward addresses.
+            *(
+                {"format": name, "rows": rows, "k": k, "values": "any", "layout": "misaligned"}
+                for name, format in COMMON_FORMATS.items()
+                for rows in [67 if name in ("IQ1_S", "MXFP4") else 11]
+                for k in [2560 + format.block_values]
+            ),
         ],
     },
     edge_sizes={"rows": [7, 1, 33, 257], "k": [768, 256, 8448]},
@@ -108,6 +135,8 @@ OP = Op(
         sign_of_zero_lost,
         subnormal_scales_flushed,
         scales_assumed_positive,
+        minimums_rounded_to_float16,
+        e8m0_shifted_into_a_float,
         nibbles_interleaved,
         row_stride_ignored,
     ],

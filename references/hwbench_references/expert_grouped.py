@@ -1,7 +1,7 @@
 """expert_grouped(blobs, starts, n_groups, tokens, dest, x, out, gate_format, down_format)"""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from itertools import accumulate, cycle, islice
 from typing import Any
 
@@ -12,9 +12,9 @@ from torch.nn.functional import silu
 from hwbench import Case, Input, Op, Output
 from hwbench_references import _formats, _q8_1, quant_matvec
 from hwbench_references._arithmetic import FLUSHED, drawn_below
-from hwbench_references._formats import FORMATS, Draw, format_named
+from hwbench_references._formats import FORMATS, RARE_FORMATS, Draw, format_named
+from hwbench_references._product import Activations, Answer, Product, Way, nearest
 from hwbench_references._q8_1 import CODE_ERROR, FLOAT32_STEP, as_half, grouped, in_steps
-from hwbench_references.quant_matvec import Product
 
 _UNEVEN = (1, 3, 4, 5, 0, 8, 2, 11, 1)
 _MOST_GROUPS, _MOST_SPARE = 1024, 1024
@@ -72,21 +72,26 @@ def reference(**arguments: Any) -> Tensor:
     return out
 
 
-def answer(**arguments: Any) -> dict[str, tuple[Tensor, Tensor]]:
+def answer(got: Mapping[str, Tensor] | None, **arguments: Any) -> dict[str, Answer]:
     out = arguments["out"].double()
     bound = torch.zeros_like(out)
     for group in _groups(**arguments):
-        d, _, codes = _q8_1.unpacked(group.x)
-        h, h_error = _activated(*Product(group.gate_and_up, arguments["gate_format"])(d, codes))
-        d, d_error, codes, flips = _requantised(grouped(h), grouped(h_error))
-        down = Product(group.down, arguments["down_format"])
-        out[group.dest] = (d * codes).flatten(1) @ down.values
-        error = down(d + d_error, codes)[1]
-        error += (flips * (d + d_error)).flatten(1) @ down.values.abs()
-        by_block = down.values.unflatten(0, (-1, _q8_1.VALUES))
-        moved = torch.einsum("ebj,bjr->ebr", codes * d_error, by_block)
-        bound[group.dest] = error + moved.abs().sum(1)
+        answers = _answers(group, arguments["gate_format"], arguments["down_format"])
+        out[group.dest], bound[group.dest] = nearest(
+            answers, got["out"][group.dest] if got else None
+        )
     return {"out": (out, bound)}
+
+
+def _answers(group: _Group, gate_format: str, down_format: str) -> Iterator[Answer]:
+    """Each way of taking the first product, with each way of taking the second."""
+    down = Product(group.down, down_format)
+    for both in Product(group.gate_and_up, gate_format).answers(Activations.of(group.x)):
+        middles = _requantised(*map(grouped, _activated(*both)))
+        for way in down.ways:
+            for x, errors in middles[:1] if way is Way.DECODED else middles:
+                bound = down.answer(replace(x, d=x.d + errors.d), Way.DECODED)[1]
+                yield down.answer(x, way)[0], bound + down.moved_by(x, errors, way)
 
 
 def _activated(both: Tensor, errors: Tensor) -> tuple[Tensor, Tensor]:
@@ -103,8 +108,11 @@ def _activated(both: Tensor, errors: Tensor) -> tuple[Tensor, Tensor]:
     return act * up, error + FLUSHED
 
 
-def _requantised(h: Tensor, error: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """d and the codes, each with how far it can be off. That is 0 unless it is near a tie."""
+def _requantised(h: Tensor, error: Tensor) -> list[tuple[Activations, Activations]]:
+    """q8_1's fields and how far each can be off, which is 0 unless it is near a tie.
+
+    With s as Σh, and then as d·Σcodes, from d before and after it is rounded to float16.
+    """
     d, size = _q8_1.scale_of(h), h.abs()
     least, most = (size - error).clamp(min=0), size + error
     least_d, most_d = (
@@ -117,8 +125,26 @@ def _requantised(h: Tensor, error: Tensor) -> tuple[Tensor, Tensor, Tensor, Tens
         for scale in (least_d, most_d)
     ]
     flips = (torch.stack(ends) - codes).abs().amax(0)
-    d = as_half(d)
-    return d, (as_half(most_d) - d).maximum(d - as_half(least_d)), codes, flips
+    stored_d, d_error = _stored(d, least_d, most_d)
+
+    def summed(terms: Tensor) -> Tensor:
+        return terms.sum(-1, keepdim=True)
+
+    sums = [(summed(h), summed(error + size * _q8_1.VALUES * FLOAT32_STEP / 2))]
+    for scale, off in ((d, most_d - least_d), (stored_d, d_error + stored_d * CODE_ERROR)):
+        sums.append(
+            (scale * summed(codes), off * summed(codes).abs() + (scale + off) * summed(flips))
+        )
+    return [
+        (Activations(stored_d, s, codes), Activations(d_error, s_error, flips))
+        for s, s_error in (_stored(s, s - off, s + off) for s, off in sums)
+    ]
+
+
+def _stored(value: Tensor, least: Tensor, most: Tensor) -> tuple[Tensor, Tensor]:
+    """As a float16, and how far from that anything between the two ends is stored."""
+    half = as_half(value)
+    return half, (as_half(most) - half).maximum(half - as_half(least))
 
 
 def _counts(case: Case) -> list[int]:
@@ -142,7 +168,7 @@ def arguments(case: Case) -> dict[str, Any]:
 
     def blob(draw: Draw) -> Tensor:
         shapes = ((gate, 2 * ff, hidden), (down, hidden, ff))
-        parts = (_formats.random_blocks(draw, *shape, _formats.USUAL_SCALES) for shape in shapes)
+        parts = (_formats.random_blocks(draw, *shape) for shape in shapes)
         return torch.cat([part.flatten() for part in parts])
 
     def shuffled(draw: Draw) -> Tensor:
@@ -202,6 +228,14 @@ def gate_and_up_swapped(**arguments: Any) -> None:
     _layer(arguments, middle=lambda g, u: _q8_1.quantised(silu(u) * g))
 
 
+def sum_in_the_middle_left_at_zero(**arguments: Any) -> None:
+    def middle(gate: Tensor, up: Tensor) -> Tensor:
+        d, s, codes = _q8_1.unpacked(_q8_1.quantised(silu(gate) * up))
+        return _q8_1.packed(d, torch.zeros_like(s), codes)
+
+    _layer(arguments, quant_matvec.as_in_ggml, middle)
+
+
 def spare_groups_run(**arguments: Any) -> None:
     _layer({**arguments, "n_groups": len(arguments["blobs"])})
 
@@ -225,15 +259,20 @@ def in_float32(**arguments: Any) -> None:
     _layer(arguments)
 
 
-def truncated_as_in_ggml(**arguments: Any) -> None:
+def as_in_ggml(**arguments: Any) -> None:
     def middle(gate: Tensor, up: Tensor) -> Tensor:
         return _q8_1.quantised(gate / (1 + (-gate).exp()) * up, torch.round)
 
-    _layer(arguments, quant_matvec.truncated_as_in_ggml, middle)
+    _layer(arguments, quant_matvec.as_in_ggml, middle)
 
 
 _DOWN = ("IQ4_NL", *(name for name in FORMATS if name != "IQ4_NL"))
 _SMALL = {"hidden": 256, "ff": 64, "tokens": 5}
+# Gate and down, so that each of the common formats is one of the two.
+_COMMON_PAIRS = (
+    *(("Q4_K", "Q6_K"), ("Q5_K", "Q5_1"), ("Q3_K", "Q4_0")),
+    *(("Q2_K", "Q5_0"), ("IQ1_S", "MXFP4"), ("Q4_1", "Q8_0")),
+)
 
 OP = Op(
     name="expert_grouped",
@@ -263,6 +302,16 @@ OP = Op(
             for gate, down in (("IQ2_XXS", "Q2_0"), ("IQ3_S", "IQ4_NL"), ("IQ1_M", "Q2_0"))
         ],
         "models": [
+            # Qwen3-30B-A3B in Q4_K_M, for one token and for a batch.
+            *(
+                {"gate_format": "Q4_K", "down_format": "Q6_K", "hidden": 2048, "ff": 768, **load}
+                for load in ({"groups": 8, "entries": 1, "tokens": 1}, {})
+            ),
+            {"gate_format": "MXFP4", "down_format": "MXFP4", "groups": 4, "entries": 1},
+            {"gate_format": "IQ3_S", "down_format": "IQ4_NL"},
+            *({"down_format": "Q2_0", "groups": 16, "entries": entries} for entries in (1, 8)),
+        ],
+        "sweep": [
             *(
                 {"gate_format": gate, "down_format": down, **shape}
                 for down, shape in (
@@ -282,7 +331,10 @@ OP = Op(
             {**_SMALL, "tokens": 8},
             *(
                 {**_SMALL, "ff": 256, "groups": 1, "entries": 3, "spare_groups": 0, **formats}
-                for gate, down in zip(FORMATS, reversed(FORMATS), strict=True)
+                for gate, down in (
+                    *zip(RARE_FORMATS, reversed(RARE_FORMATS), strict=True),
+                    *_COMMON_PAIRS,
+                )
                 for formats in [{"gate_format": gate, "down_format": down}]
             ),
             {**_SMALL, "groups": 2, "entries": 17, "spare_groups": 0, "spare_rows": 0},
@@ -299,10 +351,11 @@ OP = Op(
         middle_through_bfloat16,
         result_through_bfloat16,
         gate_and_up_swapped,
+        sum_in_the_middle_left_at_zero,
         spare_groups_run,
         entries_past_8_skipped,
         zero_added_to_the_other_rows,
     ],
-    variants=[in_float32, truncated_as_in_ggml],
+    variants=[in_float32, as_in_ggml],
     invalid=invalid,
 )

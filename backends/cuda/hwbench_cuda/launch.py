@@ -57,7 +57,8 @@ def _with_headers(name: str, seen: set[str]) -> str:
     if name in seen:
         return ""
     seen.add(name)
-    text = files("hwbench_cuda.kernels").joinpath(name).read_text("utf-8")
+    package, _, file = name.rpartition("/")
+    text = files(package or "hwbench_cuda.kernels").joinpath(file).read_text("utf-8")
     return _INCLUDE.sub(lambda line: _with_headers(line[1], seen), text)
 
 

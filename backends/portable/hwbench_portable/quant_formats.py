@@ -17,6 +17,13 @@ class Format:
     name: str
     block_values: int
     block_bytes: int
+    scale_values: int
+    """How many neighbouring values share a scale."""
+    largest_code: int
+    """The largest size of the whole number that a scale multiplies."""
+    packed: bool = False
+    """Whether packed_blocks.h has its decoder."""
+    has_minimums: bool = False
 
     def row_bytes(self, k: int) -> int:
         return k // self.block_values * self.block_bytes
@@ -25,34 +32,46 @@ class Format:
 FORMATS = {
     format.name: format
     for format in (
-        Format("IQ2_XXS", 256, 66),
-        Format("IQ2_XS", 256, 74),
-        Format("IQ3_XXS", 256, 98),
-        Format("IQ4_NL", 32, 18),
-        Format("IQ3_S", 256, 110),
-        Format("IQ2_S", 256, 82),
-        Format("IQ4_XS", 256, 136),
-        Format("IQ1_M", 256, 56),
-        Format("Q2_0", 64, 18),
+        Format("IQ2_XXS", 256, 66, 32, 43),
+        Format("IQ2_XS", 256, 74, 16, 43),
+        Format("IQ3_XXS", 256, 98, 32, 62),
+        Format("IQ4_NL", 32, 18, 32, 127),
+        Format("IQ3_S", 256, 110, 32, 15),
+        Format("IQ2_S", 256, 82, 16, 43),
+        Format("IQ4_XS", 256, 136, 32, 127),
+        Format("IQ1_M", 256, 56, 16, 9),
+        Format("Q2_0", 64, 18, 32, 2),
+        Format("Q4_0", 32, 18, 32, 8, packed=True),
+        Format("Q4_1", 32, 20, 32, 15, packed=True, has_minimums=True),
+        Format("Q5_0", 32, 22, 32, 16, packed=True),
+        Format("Q5_1", 32, 24, 32, 31, packed=True, has_minimums=True),
+        Format("Q8_0", 32, 34, 32, 128, packed=True),
+        Format("Q2_K", 256, 84, 16, 3, packed=True, has_minimums=True),
+        Format("Q3_K", 256, 110, 16, 4, packed=True),
+        Format("Q4_K", 256, 144, 32, 15, packed=True, has_minimums=True),
+        Format("Q5_K", 256, 176, 32, 31, packed=True, has_minimums=True),
+        Format("Q6_K", 256, 210, 16, 32, packed=True),
+        Format("IQ1_S", 256, 50, 32, 9),
+        Format("MXFP4", 32, 17, 32, 12, packed=True),
     )
 }
-Q8_1 = Format("Q8_1", 32, 36)
+Q8_1 = Format("Q8_1", 32, 36, 32, 128)
 """The activations' format: float16 d, float16 s, and 32 int8 codes."""
-IQ1_M_DELTA = float(quants.IQ1_M.delta)
-"""What IQ1_M adds to a codebook entry, or takes from it."""
+IQ1_DELTA = float(quants.IQ1_M.delta)
+"""What IQ1_S and IQ1_M add to a codebook entry, or take from it."""
 
 
 @cache
 def codebook(name: str, device: str = "cpu") -> Tensor:
-    """int8 [entries, values in an entry]."""
-    if name == "Q2_0":
-        entries = np.arange(4)[:, None] - 1
-    elif name.startswith("IQ4"):
-        entries = np.array(quants.IQ4_NL.kvalues)[:, None]
-    else:
-        source = getattr(quants, name)
+    """int8 [entries, values in an entry]. A format whose codes are their own values has one 0."""
+    source = getattr(quants, "IQ4_NL" if name == "IQ4_XS" else name, None)
+    if source and hasattr(source, "kvalues"):
+        entries = np.array(source.kvalues)[:, None]
+    elif source and source.grid_hex:
         source.init_grid()
         entries = source.grid.reshape(source.grid_shape)
+    else:
+        entries = np.zeros((1, 1))
     return torch.from_numpy(entries.astype(np.int8)).to(device)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+import hwbench_portable
 from hwbench import Device, KernelFault
 from hwbench_rocm.targets import MOST_THREADS, MOST_THREADS_A_SIDE, Target
 
@@ -25,15 +26,20 @@ class HipProgram:
     path: Path
     entry: str
     macros: tuple[str, ...] = ()
+    include_folders: tuple[Path, ...] = ()
 
     def options(self) -> list[str]:
-        return ["-std=c++17", f"-I{self.path.parent}", *self.macros]
+        folders = self.path.parent, *self.include_folders
+        return ["-std=c++17", *(f"-I{folder}" for folder in folders), *self.macros]
 
 
 def own_program(op: str, **macros: object) -> HipProgram:
     """The function `op` in kernels/`op`.hip."""
     defined = tuple(f"-D{name}={value}" for name, value in macros.items())
-    return HipProgram(Path(__file__).parent / "kernels" / f"{op}.hip", op, defined)
+    shared_headers = Path(hwbench_portable.__file__).parent
+    return HipProgram(
+        Path(__file__).parent / "kernels" / f"{op}.hip", op, defined, (shared_headers,)
+    )
 
 
 def packed(argument: Argument) -> bytes:

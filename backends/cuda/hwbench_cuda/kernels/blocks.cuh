@@ -1,10 +1,8 @@
-// ggml's block formats, as they lie in memory. Each decoder gives the lane's side of part n of a unit.
+// The formats that are decoded in registers: those with a codebook, and Q2_0.
+// Each decoder gives the lane's side of part n of a unit.
 // Unless it names another order, that is octets 0 and 2, or on side 1 octets 1 and 3.
 #include "tables.cuh"
 #include "units.cuh"
-
-// threadIdx.y is 0. A known constant would be moved into a register again before every use.
-__device__ inline unsigned in_register(unsigned constant) { return constant ^ threadIdx.y; }
 
 // One of a side's two octets, from eight nibbles that each pick one of the format's levels.
 template <class S> __device__ inline void set_picked(S& side, int octet, unsigned picks) {
@@ -148,6 +146,20 @@ __device__ inline auto IQ4_XS(const Unit& unit, int n, const Tables&) {
   return from_nibbles(unit, 8 + 16 * n, unit.half(0) / 4 * from_byte(scales, n / 2));
 }
 
+// d; 32 low bytes of indices; for each part, a half of 4×3 high bits, a 3-bit scale and the sign of a
+// small offset. The levels have the offset added, and count in eighths.
+__device__ inline Side<1> IQ1_S(const Unit& unit, int n, const Tables& tables) {
+  const unsigned low = unit.word(2 + 4 * n, 8), halves = unit.word(34 + n / 2 * 4);
+  // For two parts at once: a byte for each of the side's octets, with its three bits and the sign.
+  const unsigned own = halves >> 3 * unit.side, signs = (halves >> 15 & 0x00010001) * 0x0808;
+  const unsigned high = masked_or(own << 2, 0x07000700, masked_or(own, 0x00070007, signs));
+  const unsigned indices = pick(low, high, n % 2 ? 0x7260 : 0x5240);
+  Side<1> side{{}, {unit.half(0) / 8 * odd_number(halves, n % 2 * 16 + 12, 7)}};
+#pragma unroll
+  for (int j = 0; j < 2; ++j) set_picked(side, j, tables.codebook.by_half(indices, j));
+  return side;
+}
+
 // 32 low bytes of indices; 32 nibbles of three high bits and the sign of a small offset; four halves
 // of four 3-bit scales and a nibble of d. The levels have the offset added, and count in eighths.
 __device__ inline Side<2> IQ1_M(const Unit& unit, int n, const Tables& tables) {
@@ -188,6 +200,7 @@ __device__ inline TwoBitSide Q2_0(const Unit& unit, int n, const Tables&) {
 }
 
 using Decoded = decltype(FORMAT(Unit{}, 0, Tables(nullptr)));
+using Order = Decoded::Order;
 static_assert(Decoded::TERMS == 1 || LEVELS_CHANGE_SIGN,
               "terms need eight levels under 0, and then eight from 0 to 126");
 static_assert(Decoded::SCALES == 1 || BLOCK_PARTS == UNIT_PARTS, "two scales need one block to a unit");
@@ -205,6 +218,6 @@ struct Part {
 #pragma unroll
       for (int i = 0; i < 4; ++i) codes[4 * which + i] = side.codes[i];
     }
-    shuffle<Decoded::Order, true>(codes);
+    shuffle<Order, true>(codes);
   }
 };

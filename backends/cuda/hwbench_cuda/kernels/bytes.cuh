@@ -2,6 +2,9 @@
 
 using Byte = unsigned char;
 
+// threadIdx.y is 0. A known constant would be moved into a register again before every use.
+__device__ inline unsigned in_register(unsigned constant) { return constant ^ threadIdx.y; }
+
 // Nibble i of `picks` chooses byte i of the result from the eight of `low` and `high`.
 // A nibble with its top bit set gives that byte's top bit eight times instead.
 __device__ inline unsigned pick(unsigned low, unsigned high, unsigned picks) {
@@ -64,6 +67,13 @@ __device__ inline float unflushed_fma(float a, float b, float c) {
   float result;
   asm("fma.rn.f32 %0, %1, %2, %3;" : "=f"(result) : "f"(a), "f"(b), "f"(c));
   return result;
+}
+
+// The compiler would select after adding, with one more instruction.
+__device__ inline void add_product_if(bool wanted, float a, float b, float& total) {
+  asm("{ .reg .pred p; setp.ne.s32 p, %3, 0; @p fma.rn.f32 %0, %1, %2, %0; }"
+      : "+f"(total)
+      : "f"(a), "f"(b), "r"(int(wanted)));
 }
 
 __device__ inline float from_half(unsigned short bits) {

@@ -1,7 +1,7 @@
 // The totals of eight columns, for a format whose codes are plain nibbles: a word for each octet of
-// values. Lane 4g + t decodes octet t of every part of rows g and g + 8, so one matrix instruction
+// values. Lane 4g + t decodes octet t of every part of rows g and g + 8, so one mma
 // serves all the columns. With a total for each unit, the order of the sum is that of DiagonalTotals.
-#include "totals.cuh"
+#include "diagonal_totals.cuh"
 
 class DenseTotals {
  public:
@@ -40,7 +40,7 @@ class DenseTotals {
 #pragma unroll
         for (int second = 0; second < 2; ++second) {
           const int i = 2 * lower + second, sum[SCALES] = {sums[i]};
-          const float d = groups[t / 2][n].d[u][t % 2 * 2 + second];
+          const float d = *groups[t / 2][n].fields(u, t % 2 * 2 + second);
           totals[u][i].add(n, rows[lower], sum, d, counts(n, parts - u * UNIT_PARTS));
         }
       }

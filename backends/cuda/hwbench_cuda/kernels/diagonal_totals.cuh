@@ -1,11 +1,17 @@
-// The totals for any format. Lane 4g + t decodes side t % 2 of unit t / 2, in the tile's rows g and g + 8.
+// The totals for any format of blocks.cuh. Lane 4g + t decodes side t % 2 of unit t / 2, in the tile's rows g and g + 8.
 //
-// The int8 matrix instruction adds over t, which would mix the two units and their scales. So its eight
+// The int8 mma adds over t, which would mix the two units and their scales. So its eight
 // columns are four columns of x for each unit, zero outside that unit's values. Each lane then gets
 // back sums of its own unit, and no scale or code ever has to cross between lanes.
 #include "totals.cuh"
 
-// One part of four columns, as the matrix instruction takes it. Only the lanes with g / 4 = t / 2 ever
+__device__ inline void start_sums(int (&sums)[4]) {
+  // The indices are 0. They keep the start in four registers, which would else be set for each product.
+  const int y = threadIdx.y, z = threadIdx.z;
+  sums[0] = SUM_START + y, sums[1] = SUM_START - y, sums[2] = SUM_START + z, sums[3] = SUM_START - z;
+}
+
+// One part of four columns, as the mma takes it. Only the lanes with g / 4 = t / 2 ever
 // load, so the others keep their zeros at no cost.
 struct Diagonal {
   unsigned codes[4] = {};
@@ -55,7 +61,7 @@ template <int COLUMNS> class DiagonalTotals {
       }
 #pragma unroll
       for (int i = 0; i < EACH; ++i) {
-        const float d = x.d[unit()][side() * (WIDTH / 2) + i];
+        const float d = *x.fields(unit(), side() * (WIDTH / 2) + i);
 #pragma unroll
         for (int lower = 0; lower < 2; ++lower)
           totals[group * EACH + i][lower].add(n, rows[lower], sums[2 * lower + i], d, is_real);

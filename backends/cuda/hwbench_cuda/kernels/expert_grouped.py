@@ -67,7 +67,8 @@ def expert_grouped(
         k = parts * Q8_1.block_values
         alignment = alignment_of(format, offset, format_named(format).row_bytes(k), *addresses)
         product = Product(format, rows, k, columns, alignment, busy)
-        program = program_for(is_down, mostly_one)
+        # In a packed format that path sums in another order, which would then depend on the group.
+        program = program_for(is_down, mostly_one and not format_named(format).packed)
         chosen = plan(program, product, per_column, device.multiprocessors, device.shared_bytes)
         tensors = *indices, source, y, tables(format, device.torch_device)
         strides, counts = (source.stride(0), y.stride(0)), (len(x), len(out), entries)

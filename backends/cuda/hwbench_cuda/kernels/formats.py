@@ -1,4 +1,4 @@
-"""The tables and constants that the decoders in blocks.cuh work from."""
+"""The tables and constants that the decoders work from."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from hwbench_portable.quant_formats import FORMATS, IQ1_M_DELTA, Q8_1, codebook, sign_patterns
+from hwbench_portable.quant_formats import FORMATS, IQ1_DELTA, Q8_1, codebook, sign_patterns
 
 UNIT_VALUES = 256
 _Numbers = NDArray[np.int64]
@@ -50,7 +50,7 @@ def _signed_picks(entries: _Numbers, stored: int) -> Decoding:
 
 def _offset_picks(entries: _Numbers) -> Decoding:
     # In units of the offset, every value is a whole number.
-    levels, picks = _picks(entries * round(1 / IQ1_M_DELTA))
+    levels, picks = _picks(entries * round(1 / IQ1_DELTA))
     lowered = picks + _SECOND_LEVELS * _NIBBLES.sum()
     return Decoding(np.r_[levels + 1, levels - 1], np.r_[picks, lowered])
 
@@ -77,12 +77,15 @@ _FROM_CODEBOOK: dict[str, Callable[[_Numbers], Decoding]] = {
     "IQ4_NL": _levels,
     "IQ4_XS": _levels,
     "IQ1_M": _offset_picks,
-    "Q2_0": lambda _: Decoding(),
+    "IQ1_S": _offset_picks,
+    "MXFP4": _levels,
 }
 
 
 @cache
 def decoding(name: str) -> Decoding:
+    if name not in _FROM_CODEBOOK:
+        return Decoding()
     return _FROM_CODEBOOK[name](codebook(name).numpy().astype(np.int64))
 
 
@@ -102,6 +105,7 @@ def macros(name: str, codebook_copies: int = 1, sign_copies: int = 1) -> dict[st
     levels = _bytes(np.pad(own.levels % 256, (0, 16 - len(own.levels))).reshape(4, 4))
     return {
         "FORMAT": name,
+        "PACKED": int(FORMATS[name].packed),
         "UNIT_BYTES": unit_bytes(name),
         **{f"LEVELS_{at}": f"{word:#x}u" for at, word in enumerate(levels)},
         "BLOCK_PARTS": FORMATS[name].block_values // Q8_1.block_values,
@@ -110,6 +114,11 @@ def macros(name: str, codebook_copies: int = 1, sign_copies: int = 1) -> dict[st
         "SIGN_ENTRIES": len(own.signs),
         "SIGN_COPIES": sign_copies,
     }
+
+
+def block_alignment(name: str) -> int:
+    """What the address of a block must be a multiple of."""
+    return 2 - FORMATS[name].block_bytes % 2
 
 
 def on_multiples(blocks: Tensor, alignment: int) -> Tensor:

@@ -15,27 +15,13 @@ __device__ void multiply_per_column(const Matrix& matrix, const Byte* table_byte
     for (int start = 0, end, warp = 0; start < chunks; start = end) {
       while (sharing.start_of(warp) <= before + start) ++warp;
       end = min(sharing.start_of(warp) - before, chunks);
-      Total total;
+      PlainTotal total;
       for (int chunk = start; chunk < end; ++chunk) {
         const int index = chunk * CHUNK_UNITS + threadIdx.x % CHUNK_UNITS;
-        Unit unit;
-        unit.read(weights + index * UNIT_BYTES, matrix.row_bytes() - index * UNIT_BYTES);
-#pragma unroll
-        for (int n = 0; n < UNIT_PARTS; ++n) {
-          if (index * UNIT_PARTS + n >= matrix.parts) break;
-          const auto* x =
-              reinterpret_cast<const unsigned*>(columns.x(column) + (index * UNIT_PARTS + n) * Q8_1_BYTES);
-          const Part part(unit, n, tables);
-          int sums[SCALES];
-#pragma unroll
-          for (int i = 0; i < 8; ++i) {
-            int& sum = sums[i * SCALES / 8];
-            sum = __dp4a(int(part.codes[i]), int(x[1 + i]), i % (8 / SCALES) ? sum : SUM_START);
-          }
-          total.add(n, part.side, sums, x_scale(x[0]), true);
-        }
+        total.add_unit(weights + index * UNIT_BYTES, matrix.parts - index * UNIT_PARTS,
+                       columns.x(column) + index * UNIT_PARTS * Q8_1_BYTES, tables);
       }
-      const float of_run = __fadd_rn(total.all, __shfl_xor_sync(~0u, total.all, 1));
+      const float of_run = __fadd_rn(total.all(), __shfl_xor_sync(~0u, total.all(), 1));
       all = start ? __fadd_rn(all, of_run) : of_run;
     }
     if (row < matrix.rows && threadIdx.x % CHUNK_UNITS == 0) columns.target(column).store(row, all);

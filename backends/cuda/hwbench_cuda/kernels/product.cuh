@@ -4,7 +4,13 @@
 // chunks go to its warps in runs. Within a run, a row has a total for the chunks' first units and one
 // for their second, and each adds up its parts in order. Those two are added, and then the runs.
 // `Columns` gives count, x(column) and target(column).
+#include "parts.cuh"
+#include "tables.cuh"
+#if PACKED
+#include "packed_sums.cuh"
+#else
 #include "sums.cuh"
+#endif
 
 constexpr int TILE_ROWS = 16, CHUNK_UNITS = 2;
 constexpr int CHUNK_PARTS = CHUNK_UNITS * UNIT_PARTS, CHUNK_BYTES = CHUNK_UNITS * UNIT_BYTES;

@@ -1,14 +1,19 @@
+"""quant_matvec, by the kernel that suits the format and the number of columns."""
+
 import torch
 from torch import Tensor
 
 from hwbench_cuda.device import CudaDevice
-from hwbench_cuda.kernels.formats import on_multiples, tables
+from hwbench_cuda.kernels import few_columns
+from hwbench_cuda.kernels.formats import block_alignment, on_multiples, tables
 from hwbench_cuda.kernels.product_plan import Product, alignment_of, plan
+from hwbench_cuda.kernels.quant_matmul import multiply_prompt
 from hwbench_cuda.launch import Program, run
 from hwbench_portable.quant_formats import Q8_1, format_named, matvec_shape, require_present
 
 PROGRAM = Program("quant_matvec")
-_MOST_PASSES = 65535
+# With more, a pass over the weights for every eight is slower than the kernel for prompts.
+_MOST_IN_PASSES = 24
 # Offsets within a tile have 32 bits.
 _MOST_STRIDE = 2**27
 
@@ -16,23 +21,33 @@ _MOST_STRIDE = 2**27
 def quant_matvec(
     device: CudaDevice, weights: Tensor, x: Tensor, format: str, *, per_column: bool = False
 ) -> Tensor:
-    rows, k, cols = matvec_shape(weights, x, format_named(format))
+    rows, _, cols = matvec_shape(weights, x, format_named(format))
     require_present(device, weights, x)
-    weights, x = on_multiples(weights, 2), on_multiples(x, 4)
+    if rows >= 2**24 or weights.shape[1] >= _MOST_STRIDE:
+        raise NotImplementedError("needs fewer than 2^24 rows, of fewer than 2^27 bytes")
+    weights, x = on_multiples(weights, block_alignment(format)), on_multiples(x, 4)
     # A read may run on into the next row, so that must lie after this one.
     if not weights.shape[1] <= weights.stride(0) < _MOST_STRIDE:
         weights = weights.clone(memory_format=torch.contiguous_format)
-    alignment = alignment_of(format, weights.data_ptr(), weights.stride(0))
-    product = Product(format, rows, k, cols, alignment)
-    chosen = plan(PROGRAM, product, per_column, device.multiprocessors, device.shared_bytes)
-    passes = -(-cols // chosen.columns)
-    if passes > _MOST_PASSES:
-        raise NotImplementedError("it has too many columns for one launch")
     y = x.new_empty((cols, rows), dtype=torch.float32)
+    if few_columns.takes(format, cols):
+        multiply = few_columns.multiply_few
+    else:
+        multiply = _multiply_in_passes if cols <= _MOST_IN_PASSES else multiply_prompt
+    multiply(device, weights, x, y, format, per_column)
+    return y
+
+
+def _multiply_in_passes(
+    device: CudaDevice, weights: Tensor, x: Tensor, y: Tensor, format: str, per_column: bool
+) -> None:
+    (cols, rows), parts = y.shape, x.shape[1] // Q8_1.block_bytes
+    alignment = alignment_of(format, weights.data_ptr(), weights.stride(0))
+    product = Product(format, rows, parts * Q8_1.block_values, cols, alignment, passes_at_once=True)
+    chosen = plan(PROGRAM, product, per_column, device.multiprocessors, device.shared_bytes)
     run(
-        *(device, chosen.program, (chosen.blocks, passes), chosen.threads),
+        *(device, chosen.program, (chosen.blocks, -(-cols // chosen.columns)), chosen.threads),
         *(weights, x, y, tables(format, device.torch_device), weights.stride(0), x.stride(0)),
-        *(rows, k // Q8_1.block_values, cols, *chosen.sharing),
+        *(rows, parts, cols, *chosen.sharing),
         shared_bytes=chosen.shared_bytes,
     )
-    return y

@@ -16,7 +16,9 @@ __device__ inline float larger(float a, float b) {
   return result;
 }
 
-__device__ inline float gated(float gate, float up) { return gate / (1 + expf(-gate)) * up; }
+// silu gives numbers so small that an exact division would take its slow path.
+__device__ inline float quotient(float a, float b) { return GATED ? __fdividef(a, b) : a / b; }
+__device__ inline float gated(float gate, float up) { return quotient(gate, 1 + expf(-gate)) * up; }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     quantize_q8_1(const float4* x, unsigned* blocks, long long quads, long long width) {
@@ -36,7 +38,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
   unsigned codes = 0;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) codes |= (int(roundf(values[i] / (d > 0 ? d : 1))) & 255u) << 8 * i;
+  for (int i = 0; i < 4; ++i) codes |= (int(roundf(quotient(values[i], d > 0 ? d : 1))) & 255u) << 8 * i;
   if (own >= quads) return;
   unsigned* block = blocks + own / 8 * 9;
   block[1 + own % 8] = codes;

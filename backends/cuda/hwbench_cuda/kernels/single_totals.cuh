@@ -1,4 +1,4 @@
-// The totals of one column, for which plain dot products take fewer cycles than a matrix instruction.
+// The totals of one column, for which plain dot products take fewer cycles than an mma.
 // Lane 4g + t decodes both sides of unit t / 2, in the tile's row g, or row g + 8 if t is odd.
 #include "totals.cuh"
 
@@ -33,7 +33,7 @@ class SingleTotals {
           sum = __dp4a(int(decoded.term(term)[i]), int(codes[i]), sum);
       }
     }
-    total.add(n, decoded, sums, x.d[u][0], counts(n, parts - u * UNIT_PARTS));
+    total.add(n, decoded, sums, *x.fields(u, 0), counts(n, parts - u * UNIT_PARTS));
   }
 
   __device__ Results<1> take() {

@@ -1,16 +1,17 @@
-// A warp's own room in shared memory for one chunk of a tile. Rows are fetched in aligned runs of
-// 16 bytes, so each keeps the skew that it has in memory.
+// A warp's own room in shared memory, with SLOTS places for a chunk of a tile. Rows are fetched in
+// aligned runs of 16 bytes, so each keeps the skew that it has in memory.
 #include "staging.cuh"
 
 __device__ inline int skew_of(const Byte* at) {
   return ALIGNMENT == 16 ? 0 : reinterpret_cast<unsigned long long>(at) % 16;
 }
 __device__ inline const Byte* rounded_down(const Byte* at) {
-  return reinterpret_cast<const Byte*>(reinterpret_cast<unsigned long long>(at) & ~15ull);
+  return ALIGNMENT == 16 ? at : reinterpret_cast<const Byte*>(reinterpret_cast<unsigned long long>(at) & ~15ull);
 }
 
-// The lanes that share a row. Long rows measured faster with more, but skewed reads need those registers.
-constexpr int FETCH_LANES = CHUNK_BYTES > 256 && ALIGNMENT > 2 ? 16 : 8;
+// The lanes that share a row. The fewer instructions a row takes, the fewer cache lines are asked for
+// twice. But their addresses cost registers and cycles, which the formats of blocks.cuh cannot spare.
+constexpr int FETCH_LANES = PACKED ? (CHUNK_BYTES >= 288 ? 32 : 16) : CHUNK_BYTES > 256 && ALIGNMENT > 2 ? 16 : 8;
 
 // A chunk that is still to be asked for, in steps.
 struct Request {
@@ -20,16 +21,16 @@ struct Request {
   unsigned stride;
   int bytes;
 
-  // The stride is even, so rows that are eight apart have the same skew.
   __device__ void send(int step) const {
-    const Byte* row = from + step * ROWS * stride;
-    const int wanted = bytes - threadIdx.x % FETCH_LANES * 16 + skew_of(row);
 #pragma unroll
     for (int lower = 0; lower < TILE_ROWS; lower += 8) {
+      // With an even stride, rows that are eight apart have the same skew.
+      const int apart = ALIGNMENT > 1 ? lower : 0;
+      const Byte* row = from + (step * ROWS + lower - apart) * stride;
+      const int wanted = bytes - threadIdx.x % FETCH_LANES * 16 + skew_of(row);
 #pragma unroll
       for (int at = 0; at < 16 - ALIGNMENT + CHUNK_BYTES; at += 16 * FETCH_LANES)
-        fetch_16(to + (step * ROWS + lower) * PITCH + at, rounded_down(row) + lower * stride + at,
-                 at < wanted);
+        fetch_16(to + (step * ROWS + lower) * PITCH + at, rounded_down(row) + apart * stride + at, at < wanted);
     }
   }
 
@@ -42,7 +43,7 @@ struct Request {
 // It walks along the matrix's chunks, tile after tile.
 class Slot {
  public:
-  static constexpr int BYTES = TILE_ROWS * PITCH;
+  static constexpr int PLACE_BYTES = TILE_ROWS * PITCH, BYTES = SLOTS * PLACE_BYTES;
   static_assert(PITCH % 16 == 0 && PITCH >= 14 + CHUNK_BYTES + 2, "a skewed chunk must fit");
   int tile, chunk;
   // What unit() gives, modulo 4. It never changes.
@@ -56,7 +57,7 @@ class Slot {
     from = start + (lane / FETCH_LANES * matrix.stride + lane % FETCH_LANES * 16);
     skew = skew_of(start + lane / 4 * matrix.stride);
     to = kept(lane / FETCH_LANES * PITCH + lane % FETCH_LANES * 16 + (rows - room));
-    own_row = kept(lane / 4 * PITCH + lane % 4 / 2 * UNIT_BYTES + (rows - room));
+    own_row = kept(lane / 4 * PITCH + (PACKED ? 0 : lane % 4 / 2 * UNIT_BYTES) + (rows - room));
     past_word = kept((own_row + skew) % 4);
     // Only in the last row could a whole run reach past the matrix.
     const Byte* end = matrix.bytes + ((matrix.rows - 1) * matrix.stride + matrix.row_bytes());
@@ -68,6 +69,7 @@ class Slot {
     if (++chunk == matrix.chunks())
       step += TILE_ROWS * matrix.stride - chunk * CHUNK_BYTES, chunk = 0, ++tile;
     from += step;
+    if (SLOTS > 1) place = place == BYTES - PLACE_BYTES ? 0 : place + PLACE_BYTES;
     skew = (skew + step) % 16;
   }
 
@@ -75,7 +77,7 @@ class Slot {
     const int left = matrix.row_bytes() - chunk * CHUNK_BYTES, bytes = min(left, CHUNK_BYTES);
     if (exists && tile >= safe_tiles)
       fetch_last_rows(from, matrix.stride, bytes, left, min(matrix.rows - tile * TILE_ROWS, TILE_ROWS));
-    return {from, room + to, matrix.stride, exists && tile < safe_tiles ? bytes : Request::NOTHING};
+    return {from, room + (to + place), matrix.stride, exists && tile < safe_tiles ? bytes : Request::NOTHING};
   }
 
   // Where unit t / 2 of row g starts for lane 4g + t.
@@ -83,11 +85,17 @@ class Slot {
     return room + (own_row + (ALIGNMENT == 16 ? 0 : skew));
   }
 
+  // For a packed format: where row g starts, or row g + 8.
+  __device__ const Byte* row(int lower) const {
+    const unsigned own_skew = ALIGNMENT == 1 ? (skew + 8 * lower * matrix.stride) % 16 : skew;
+    return room + (own_row + place + 8 * lower * PITCH + (ALIGNMENT == 16 ? 0 : own_skew));
+  }
+
  private:
   const Matrix& matrix;
   Byte* rows;
   const Byte* from;
-  unsigned skew, to, own_row;
+  unsigned skew, to, own_row, place = 0;
   int safe_tiles;
 
   // Fetches `count` rows at once. The last has `left` bytes to go, and nothing past those is touched.
@@ -97,7 +105,7 @@ class Slot {
          row += Request::ROWS, from += Request::ROWS * stride) {
       const int own = threadIdx.x % FETCH_LANES * 16, skew = reinterpret_cast<unsigned long long>(from) % 16;
       const Byte* run = from - skew - own;
-      Byte* to = rows + row * PITCH;
+      Byte* to = rows + place + row * PITCH;
 #pragma unroll 1
       for (int at = own; at < skew + bytes; at += 16 * FETCH_LANES) {
         if (row < count - 1 || at + 16 <= skew + left) {
@@ -105,8 +113,7 @@ class Slot {
           continue;
         }
 #pragma unroll 1
-        for (int i = at; i < skew + left; i += 2)
-          *reinterpret_cast<short*>(to + i) = *reinterpret_cast<const short*>(run + i);
+        for (int i = at; i < skew + left; ++i) to[i] = run[i];
       }
     }
   }

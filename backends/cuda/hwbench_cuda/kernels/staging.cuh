@@ -1,9 +1,10 @@
 // Brings the tables and the activations into shared memory, without waiting for them.
+#include "async_copies.cuh"
 #include "product.cuh"
 
 constexpr int WARPS = THREADS / 32;
 
-// The tables, a target for each column, the activations, and a slot for each warp that has work.
+// The tables, a target for each column, the activations, and slots for each warp that has work.
 extern __shared__ __align__(16) Byte room[];
 
 // The compiler cannot see through a shuffle, so it keeps the value rather than work it out again.
@@ -11,24 +12,6 @@ __device__ inline unsigned kept(unsigned value) { return __shfl_xor_sync(~0u, va
 
 // By way of a shuffle, from which the compiler learns that all the lanes agree.
 __device__ inline int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
-__device__ inline unsigned shared_address(const void* at) { return __cvta_generic_to_shared(at); }
-
-__device__ inline void fetch_word(void* to, const void* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
-}
-
-// Under an `if`, the compiler would work both addresses out again for every copy.
-__device__ inline void fetch_16(void* to, const void* from, bool wanted = true) {
-  asm volatile("{ .reg .pred p; setp.ne.s32 p, %2, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16; }"
-               :
-               : "r"(shared_address(to)), "l"(from), "r"(int(wanted))
-               : "memory");
-}
-
-__device__ inline void close_batch() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-template <int LATER_BATCHES> __device__ inline void await() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(LATER_BATCHES) : "memory");
-}
 
 // Each entry comes from memory once, and the thread that fetched it makes its copies.
 template <int ENTRIES, int COPIES> struct StagedTable {
@@ -63,11 +46,16 @@ template <int ENTRIES, int COPIES> struct StagedTable {
   }
 };
 
-// Part n of a chunk's two units, for WIDTH columns. Its size is an odd multiple of 16, which takes
-// a spare row of d at four columns, so that the next n lies in other banks.
+// Part n of a chunk's two units, for WIDTH columns. Its size is an odd multiple of 16, so that the
+// next n lies in other banks.
 template <int WIDTH> struct alignas(16) Activations {
   uint4 codes[CHUNK_UNITS][2][WIDTH];
-  float d[CHUNK_UNITS + WIDTH / 4][WIDTH];
+  float all_fields[4 * ((CHUNK_UNITS * WIDTH * X_FIELDS + 3) / 4 | 1)];
+
+  __device__ float* fields(int unit, int column) { return all_fields + (unit * WIDTH + column) * X_FIELDS; }
+  __device__ const float* fields(int unit, int column) const {
+    return all_fields + (unit * WIDTH + column) * X_FIELDS;
+  }
 };
 
 // The columns, in groups of up to four, as [chunk][group][part]. A warp fetches a chunk of a group as it
@@ -111,23 +99,24 @@ template <int COLUMNS> struct StagedColumns {
 #pragma unroll 1
     for (unsigned i = warp_index(); i < chunks * GROUPS; i += WARPS) {
       unsigned codes[EACH][8];
-      float d[EACH];
+      float fields[EACH][X_FIELDS];
       __syncwarp();
 #pragma unroll
       for (int j = 0; j < EACH; ++j) {
         const auto* block =
             reinterpret_cast<const unsigned*>(as_fetched(i, (first + 2 * j) % WIDTH) + part * Q8_1_BYTES);
-        d[j] = x_scale(block[0]);
 #pragma unroll
         for (int word = 0; word < 8; ++word) codes[j][word] = block[1 + word];
-        shuffle<Decoded::Order, false>(codes[j]);
+        find_x_fields(block[0], codes[j], fields[j]);
+        shuffle<Order, false>(codes[j]);
       }
       __syncwarp();
       if (first >= WIDTH) continue;
       Activations<WIDTH>& own = all[i][part % UNIT_PARTS];
 #pragma unroll
       for (int j = 0; j < EACH; ++j) {
-        own.d[part / UNIT_PARTS][first + 2 * j] = d[j];
+#pragma unroll
+        for (int f = 0; f < X_FIELDS; ++f) own.fields(part / UNIT_PARTS, first + 2 * j)[f] = fields[j][f];
 #pragma unroll
         for (int side = 0; side < 2; ++side) {
           const unsigned* four = codes[j] + 4 * side;

@@ -1,7 +1,8 @@
-// From a part's integer sums to a float total. Every product shares this, down to the roundings.
+// From a part's integer sums to a float total, in a format of blocks.cuh. Every product shares this,
+// down to the roundings.
 #include "blocks.cuh"
 
-constexpr int SCALES = Decoded::SCALES;
+constexpr int SCALES = Decoded::SCALES, X_FIELDS = 1;
 
 // An integer sum that starts here is also a float, and needs no conversion. With one scale that is
 // 1.5·2^23 + sum. With two it is the subnormal (2^17 + sum)·2^-149, whose start is small enough to be
@@ -10,6 +11,9 @@ constexpr int SUM_START = SCALES == 1 ? 0x4B400000 : 1 << 17;
 
 // x's scale, as Total takes it. This and the factor's 2^49 undo the 2^-149.
 __device__ inline float x_scale(unsigned short d) { return from_half(d) * (SCALES == 1 ? 1 : 0x1p100f); }
+__device__ inline void find_x_fields(unsigned short d, const unsigned (&)[8], float* fields) {
+  fields[0] = x_scale(d);
+}
 
 // Of one row and one column.
 struct Total {
@@ -25,16 +29,34 @@ struct Total {
     for (int s = 0; s < SCALES; ++s) sum = unflushed_fma(part.scales[s], less_start, sum);
 #pragma unroll
     for (int s = 0; s < SCALES; ++s) sum = unflushed_fma(__int_as_float(sums[s]), part.scales[s], sum);
-    if (SCALES == 1) return add_to_all(sum, d, counts);
+    if (SCALES == 1) return add_product_if(counts, sum, d, all);
     of_unit = unflushed_fma(sum, d, n ? of_unit : 0);
-    if (n == UNIT_PARTS - 1) add_to_all(of_unit, part.factor * 0x1p49f, counts);
+    if (n == UNIT_PARTS - 1) add_product_if(counts, of_unit, part.factor * 0x1p49f, all);
   }
+};
 
- private:
-  __device__ void add_to_all(float sum, float factor, bool counts) {
-    // The compiler would select after adding, with one more instruction.
-    asm("{ .reg .pred p; setp.ne.s32 p, %3, 0; @p fma.rn.f32 %0, %1, %2, %0; }"
-        : "+f"(all)
-        : "f"(sum), "f"(factor), "r"(int(counts)));
+// The plain kernel's.
+struct PlainTotal {
+  Total total;
+
+  __device__ float all() const { return total.all; }
+
+  // For a unit of which `parts` exist.
+  __device__ void add_unit(const Byte* weights, int parts, const Byte* x, const Tables& tables) {
+    Unit unit;
+    unit.read(weights, parts * UNIT_BYTES / UNIT_PARTS);
+#pragma unroll
+    for (int n = 0; n < UNIT_PARTS; ++n) {
+      if (n >= parts) break;
+      const auto* block = reinterpret_cast<const unsigned*>(x + n * Q8_1_BYTES);
+      const Part part(unit, n, tables);
+      int sums[SCALES];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        int& sum = sums[i * SCALES / 8];
+        sum = __dp4a(int(part.codes[i]), int(block[1 + i]), i % (8 / SCALES) ? sum : SUM_START);
+      }
+      total.add(n, part.side, sums, x_scale(block[0]), true);
+    }
   }
 };

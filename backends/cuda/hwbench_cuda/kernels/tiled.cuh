@@ -1,19 +1,27 @@
-// The fast product, which decodes each weight once for up to eight columns.
+// The fast product, which decodes each weight once for all the columns of a pass.
 //
-// A warp works through its run alone: it moves a chunk from its slot to registers, asks for the next,
-// and decodes while that travels. The build also defines THREADS, PITCH and ALIGNMENT.
+// A warp works through its run alone. In a packed format it decodes one chunk where it lies in the slot,
+// while the next ones travel. In the others it moves a chunk to registers, asks for the next, and decodes
+// while that travels. The build also defines THREADS, SLOTS, PITCH and ALIGNMENT.
+#include "slot.cuh"
+#include "totals.cuh"
+
+constexpr int MOST_COLUMNS = 16;
+
+#if PACKED
+#include "packed_single_totals.cuh"
+#include "packed_totals.cuh"
+#else
 #include "dense_totals.cuh"
 #include "diagonal_totals.cuh"
 #include "single_totals.cuh"
-#include "slot.cuh"
-
-constexpr int MOST_COLUMNS = 8;
 
 // The formats with terms are those of plain nibbles. With fewer columns, the dense way measured slower.
-template <int COLUMNS, bool IS_DENSE = (Decoded::TERMS > 1 && ALIGNMENT > 2 && COLUMNS == MOST_COLUMNS)>
+template <int COLUMNS, bool IS_DENSE = (Decoded::TERMS > 1 && ALIGNMENT > 2 && COLUMNS == 8)>
 struct Totals : DiagonalTotals<COLUMNS> {};
 template <int COLUMNS> struct Totals<COLUMNS, true> : DenseTotals {};
 template <> struct Totals<1, false> : SingleTotals {};
+#endif
 
 template <int COLUMNS, class Columns>
 __device__ void multiply_tiled(const Matrix& matrix, const Byte* table_bytes, const Columns& columns,
@@ -41,15 +49,20 @@ __device__ void multiply_tiled(const Matrix& matrix, const Byte* table_bytes, co
   const int run = min(sharing.start_of(warp + 1), tiles * chunks) - int(before);
   Slot slot(slots + warp * Slot::BYTES, matrix, first_tile + before / chunks, before % chunks);
   int &tile = slot.tile, &chunk = slot.chunk, left = run;
-  slot.request(left > 0).send_all();
-  close_batch();
+  Slot ahead = slot;
+#pragma unroll 1
+  for (int place = 0; place < SLOTS; ++place) {
+    if (place) ahead.move_on();
+    ahead.request(left > place).send_all();
+    close_batch();
+  }
 
   if (const int column = THREADS - 1 - threadIdx.x; column < MOST_COLUMNS)
     targets[column] = column < columns.count ? columns.target(column) : Target{};
-  await<2>();
+  await<SLOTS + 1>();
   codebook.finish();
   signs.finish();
-  await<1>();
+  await<SLOTS>();
   staged.finish();
   __syncthreads();
 
@@ -69,8 +82,15 @@ __device__ void multiply_tiled(const Matrix& matrix, const Byte* table_bytes, co
     do {
       const int parts = matrix.parts - chunk * CHUNK_PARTS;
       const auto* x = groups + chunk * Staged::GROUPS;
-      await<0>();
+      await<SLOTS - 1>();
       __syncwarp();
+#if PACKED
+      totals.add_chunk(slot.row(0), slot.row(1), x, parts);
+      __syncwarp();
+      slot.move_on();
+      ahead.move_on();
+      ahead.request(--left >= SLOTS).send_all();
+#else
       totals.read(slot.unit(), slot.past_word);
       __syncwarp();
       slot.move_on();
@@ -81,8 +101,10 @@ __device__ void multiply_tiled(const Matrix& matrix, const Byte* table_bytes, co
         // Where the steps are few, starting a part later measured faster.
         const int step = n - (Request::STEPS < 4);
         if (step >= 0 && step < Request::STEPS) next.send(step);
+        if (BLOCKS_A_UNIT > 1 && n == UNIT_PARTS / 2 && parts <= n) break;
         totals.add(n, Tables(room), x, parts);
       }
+#endif
       close_batch();
     } while (chunk > 0 && left > 0);
     latest = totals.take();

@@ -1,19 +1,14 @@
-// What the three ways of multiplying a warp's chunk by the staged columns share.
+// What the ways of multiplying a warp's chunk by the staged columns share.
 //
-// Each has read(), which moves the lane's rows from the slot to registers; add(), which multiplies part n
-// of both units, of the `parts` that the row has from this chunk on; and take(), which gives a tile's
-// results and starts again from zero. row_of() and column_of() say where those belong.
+// Each has take(), which gives a tile's results and starts again from zero; row_of() and column_of() say
+// where those belong. A packed format's has add_chunk(). The others have read(), which moves the lane's
+// rows from the slot to registers, and add(), which multiplies part n of both units. `parts` is how many
+// the row has from this chunk on.
 #include "staging.cuh"
 
 template <int COUNT> struct Results {
   float of[COUNT];
 };
-
-__device__ inline void start_sums(int (&sums)[4]) {
-  // The indices are 0. They keep the start in four registers, which would else be set for each product.
-  const int y = threadIdx.y, z = threadIdx.z;
-  sums[0] = SUM_START + y, sums[1] = SUM_START - y, sums[2] = SUM_START + z, sums[3] = SUM_START - z;
-}
 
 __device__ inline void add_products(int (&sums)[4], const unsigned* upper, const unsigned* lower,
                                     const unsigned* x) {

@@ -1,13 +1,10 @@
-// What a decoder reads and gives.
+// What a decoder in blocks.cuh reads and gives.
 //
-// A unit is the blocks of 256 neighbouring values, and has eight parts of 32. Two lanes hold the same
-// unit in registers, and a decoder turns each one's side of a part into 16 signed bytes. The build
-// defines FORMAT (the decoder), UNIT_BYTES, BLOCK_PARTS and LEVELS_0 to LEVELS_3, all from formats.py.
-#include "bytes.cuh"
+// Two lanes hold the same unit in registers, and a decoder turns each one's side of a part into 16
+// signed bytes. The build defines FORMAT (the decoder) and LEVELS_0 to LEVELS_3, from formats.py.
+#include "parts.cuh"
 
-constexpr int UNIT_PARTS = 8, Q8_1_BYTES = 36;
-
-// The order of a part's codes, side 0 first. It is cheaper to shuffle the activations once than every weight.
+// The order of a part's codes, side 0 first.
 struct OctetsInTurn {
   __device__ static constexpr int value_at(int byte) { return byte % 16 / 8 * 16 + byte / 16 * 8 + byte % 8; }
 };
@@ -24,30 +21,6 @@ template <int COUNT, class CodeOrder = OctetsInTurn> struct Side {
 
   __device__ const unsigned* term(int) const { return codes; }
 };
-
-// Puts 32 bytes into that order, or back.
-template <class Order, bool BACK> __device__ inline void shuffle(unsigned (&words)[8]) {
-  int from[32];
-#pragma unroll
-  for (int byte = 0; byte < 32; ++byte)
-    from[BACK ? Order::value_at(byte) : byte] = BACK ? byte : Order::value_at(byte);
-  unsigned moved[8];
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    const int* four = from + 4 * i;
-    // Right for those of the four bytes that lie in the same words as bytes a and b.
-    const auto gathered = [&](int a, int b) {
-      unsigned picks = 0;
-#pragma unroll
-      for (int j = 0; j < 4; ++j) picks |= (four[j] % 4 + (four[j] / 4 == four[a] / 4 ? 0 : 4)) << 4 * j;
-      return picks == 0x3210 ? words[four[a] / 4] : pick(words[four[a] / 4], words[four[b] / 4], picks);
-    };
-    const auto in_outer = [&](int j) { return four[j] / 4 == four[0] / 4 || four[j] / 4 == four[3] / 4; };
-    moved[i] = in_outer(1) && in_outer(2) ? gathered(0, 3) : pick(gathered(0, 3), gathered(1, 2), 0x3650);
-  }
-#pragma unroll
-  for (int i = 0; i < 8; ++i) words[i] = moved[i];
-}
 
 // Offsets must be known at compile time, or the words would leave the registers.
 class Unit {
@@ -90,6 +63,14 @@ class Unit {
     skew = words[WORDS] = 0;
 #pragma unroll
     for (int i = 0; i < WORDS; ++i) words[i] = two(HEAD + 4 * i) | two(HEAD + 4 * i + 2) << 16;
+  }
+
+  // From registers, with one word to spare.
+  __device__ void take(const unsigned* held) {
+    head = held[0];
+    skew = words[WORDS] = 0;
+#pragma unroll
+    for (int i = 0; i < WORDS; ++i) words[i] = __funnelshift_r(held[i], held[i + 1], 8 * HEAD);
   }
 
   // The 32 bits from `offset` on. On side 1 they start `later` bits after it, which is less than 16.

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hwbench_portable import quant_formats
-from hwbench_portable.quant_formats import IQ1_M_DELTA, Q8_1, format_named
+from hwbench_portable.quant_formats import IQ1_DELTA, Q8_1, format_named
 from hwbench_portable.torch_kernels import _full_precision
 
 # Eager decoding holds several temporaries of this many values.
@@ -42,8 +42,14 @@ class _Blocks:
         word = self.bytes[:, byte] | self.bytes[:, following] << 8
         return word >> (bit % 8).int() & (1 << width) - 1
 
-    def scale(self) -> Tensor:
-        return _half(self.bytes[:, :1, None] | self.bytes[:, 1:2, None] << 8)
+    def scale(self, at: int = 0) -> Tensor:
+        return _half(self.bytes[:, at, None, None] | self.bytes[:, at + 1, None, None] << 8)
+
+    def codes(self, start: int, width: int, run: int) -> Tensor:
+        """Each value's field. Bytes come in runs, which give all their lowest fields first."""
+        value, fields = 8 * self.octet + self.lane, 8 // width
+        byte = start + value // (run * fields) * run + value % run
+        return self.bytes[:, byte] >> (value // run % fields * width).int() & (1 << width) - 1
 
     def entry(self, index: Tensor) -> Tensor:
         return _codebook(self.name, str(index.device))[index].flatten(2).float()
@@ -98,17 +104,67 @@ def _iq1_m(b: _Blocks) -> Tensor:
     high = b.field(8 * 32 + 4 * b.octet, 4)
     entry = b.entry(b.field(8 * b.octet, 8) | (high & 7) << 8)
     factor = 2 * b.field(8 * 48 + 16 * (b.octet // 8) + 3 * (b.octet // 2 % 4), 3) + 1
-    return scale * factor * (entry + torch.where(high < 8, IQ1_M_DELTA, -IQ1_M_DELTA))
+    return scale * factor * (entry + torch.where(high < 8, IQ1_DELTA, -IQ1_DELTA))
+
+
+def _iq1_s(b: _Blocks) -> Tensor:
+    word = 8 * 34 + 16 * (b.octet // 4)
+    entry = b.entry(b.field(16 + 8 * b.octet, 8) | b.field(word + 3 * (b.octet % 4), 3) << 8)
+    delta = torch.where(b.field(word + 15, 1) == 0, IQ1_DELTA, -IQ1_DELTA)
+    return b.scale() * (2 * b.field(word + 12, 3) + 1) * (entry + delta)
 
 
 def _iq4(b: _Blocks, start: int) -> Tensor:
-    byte = start + 16 * (b.octet // 4) + 8 * (b.octet % 2) + b.lane
-    return b.entry(b.bytes[:, byte] >> (4 * (b.octet // 2 % 2)).int() & 15)
+    return b.entry(b.codes(start, 4, 16))
 
 
 def _iq4_xs(b: _Blocks) -> Tensor:
     factor = b.field(32 + 4 * (b.octet // 4), 4) | b.field(16 + 2 * (b.octet // 4), 2) << 4
     return b.scale() * (factor - 32) * _iq4(b, 8)
+
+
+def _mxfp4(b: _Blocks) -> Tensor:
+    e = b.bytes[:, :1, None]
+    # 2^(e − 128), which is subnormal for the two smallest.
+    return torch.maximum(e - 1 << 23, e + 1 << 21).view(torch.float32) * _iq4(b, 1)
+
+
+def _q5(b: _Blocks, start: int) -> Tensor:
+    return b.codes(start + 4, 4, 16) | b.codes(start, 1, 1) << 4
+
+
+def _signed_byte(byte: Tensor) -> Tensor:
+    return byte - (byte >> 7 << 8)
+
+
+def _q2_k(b: _Blocks) -> Tensor:
+    both = b.bytes[:, b.octet // 2]
+    return b.scale(80) * (both & 15) * b.codes(16, 2, 32) - b.scale(82) * (both >> 4)
+
+
+def _q3_k(b: _Blocks) -> Tensor:
+    i = b.octet // 2
+    low = b.field(8 * (96 + i % 8) + 4 * (i // 8), 4)
+    factor = (low | b.field(8 * (104 + i % 4) + 2 * (i // 4), 2) << 4) - 32
+    return b.scale(108) * factor * ((b.codes(32, 2, 32) | b.codes(0, 1, 32) << 2) - 4)
+
+
+def _with_six_bit_scales(b: _Blocks, codes: Tensor) -> Tensor:
+    part = b.octet // 4
+    nibbles = b.bytes[:, 12 + part % 4]
+    scale, minimum = (
+        torch.where(part < 4, first & 63, first >> 6 << 4 | low)
+        for first, low in (
+            (b.bytes[:, 4 + part % 4], nibbles & 15),
+            (b.bytes[:, 8 + part % 4], nibbles >> 4),
+        )
+    )
+    return b.scale() * scale * codes - b.scale(2) * minimum
+
+
+def _q6_k(b: _Blocks) -> Tensor:
+    codes = b.codes(0, 4, 64) | b.codes(128, 2, 32) << 4
+    return b.scale(208) * _signed_byte(b.bytes[:, 192 + b.octet // 2]) * (codes - 32)
 
 
 _DECODERS: dict[str, Callable[[_Blocks], Tensor]] = {
@@ -120,7 +176,19 @@ _DECODERS: dict[str, Callable[[_Blocks], Tensor]] = {
     "IQ2_S": _iq2_s,
     "IQ4_XS": _iq4_xs,
     "IQ1_M": _iq1_m,
-    "Q2_0": lambda b: b.scale() * (b.field(16 + 16 * b.octet + 2 * b.lane, 2) - 1),
+    "Q2_0": lambda b: b.scale() * (b.codes(2, 2, 1) - 1),
+    "Q4_0": lambda b: b.scale() * (b.codes(2, 4, 16) - 8),
+    "Q4_1": lambda b: b.scale() * b.codes(4, 4, 16) + b.scale(2),
+    "Q5_0": lambda b: b.scale() * (_q5(b, 2) - 16),
+    "Q5_1": lambda b: b.scale() * _q5(b, 4) + b.scale(2),
+    "Q8_0": lambda b: b.scale() * _signed_byte(b.codes(2, 8, 1)),
+    "Q2_K": _q2_k,
+    "Q3_K": _q3_k,
+    "Q4_K": lambda b: _with_six_bit_scales(b, b.codes(16, 4, 32)),
+    "Q5_K": lambda b: _with_six_bit_scales(b, b.codes(48, 4, 32) | b.codes(16, 1, 32) << 4),
+    "Q6_K": _q6_k,
+    "IQ1_S": _iq1_s,
+    "MXFP4": _mxfp4,
 }
 
 

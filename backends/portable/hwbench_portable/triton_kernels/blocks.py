@@ -1,215 +1,339 @@
 """One decoder for each of ggml's formats.
 
-Work is laid out as [octets, 8], where an octet is eight neighbouring values. A decoder gets the
-offset of each octet's block in `data`, and the octet's place in that block, both as columns.
+A decoder works on octets, or runs of eight neighbouring values. It gets a pointer to each
+octet's block, and the octet's place in that block. It gives the codes as two words of four
+bytes, and then `zero`, `scale` and `minimum`: a value is scale·(code − zero) + minimum.
 Nothing is masked: callers clamp what lies outside to something that exists.
 
-Bytes come as int8 and all arithmetic is int32, since not every chip has unsigned integers. Every
-product is exact, and they are taken in ggml's order, so that zeros get its signs.
+A pointer is to the widest integers that a block holds a whole number of. All arithmetic is int32,
+since not every chip has unsigned integers. Products are exact, and in ggml's order, so that zeros
+get its signs.
 """
 
 from functools import cache
+from math import gcd
 from typing import Any
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from hwbench_portable.quant_formats import IQ1_M_DELTA, Format, codebook, sign_patterns
+from hwbench_portable.quant_formats import Format, codebook, sign_patterns
+from hwbench_portable.triton_kernels.fields import (
+    bit_planes,
+    field_at,
+    from_half,
+    half_at,
+    spread,
+    word_at,
+)
 
-# `tables` holds the sign patterns, and from here on the codebook.
-_CODEBOOK = tl.constexpr(128)
-_DELTA = tl.constexpr(IQ1_M_DELTA)
-
-
-@triton.jit
-def _byte(data: tl.tensor, at: tl.tensor) -> tl.tensor:
-    return tl.load(data + at).to(tl.int32) & 255
-
-
-@triton.jit
-def _word(data: tl.tensor, at: tl.tensor) -> tl.tensor:
-    return _byte(data, at) | _byte(data, at + 1) << 8
-
-
-@triton.jit
-def _field(data: tl.tensor, at: tl.tensor, index: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """Of fields that are packed from `at` on, lowest first."""
-    bit = index * BITS
-    return _byte(data, at + (bit >> 3)) >> (bit & 7) & (1 << BITS) - 1
+# `tables` holds the signs that seven stored bits give, those that eight give, and the codebook.
+# The sign of value i is bit 0 of byte i, and that of value i + 4 is its bit 4.
+_EIGHT_SIGNS, _CODEBOOK = tl.constexpr(128), tl.constexpr(128 + 256)
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+Codes = tuple[tl.tensor, tl.tensor]
+Decoded = tuple[tl.tensor, tl.tensor, Any, tl.tensor, Any]
 
 
 @triton.jit
-def _from_bits(word: tl.tensor) -> tl.tensor:
-    # Made negative first, for chips whose narrowing saturates.
-    return (word - (word >> 15 << 16)).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+def _entry(tables: tl.tensor, index: tl.tensor) -> tl.tensor:
+    return tl.load(tables + index + _CODEBOOK)
 
 
 @triton.jit
-def half_at(data: tl.tensor, at: tl.tensor) -> tl.tensor:
-    return _from_bits(_word(data, at))
+def _wide_entry(tables: tl.tensor, index: tl.tensor) -> "Codes":
+    first = tables + 2 * index + _CODEBOOK
+    return tl.load(first), tl.load(first + 1)
 
 
 @triton.jit
-def _entry(tables: tl.tensor, at: tl.tensor) -> tl.tensor:
-    return tl.load(tables + (at + _CODEBOOK)).to(tl.float32)
+def _signed(tables: tl.tensor, low: tl.tensor, high: tl.tensor, signs: tl.tensor) -> "Codes":
+    """No byte is zero, so negating one never carries into the next."""
+    ones = tl.load(tables + signs)
+    low_ones, high_ones = ones & 0x01010101, ones >> 4 & 0x01010101
+    return (low ^ low_ones * 255) + low_ones, (high ^ high_ones * 255) + high_ones
 
 
 @triton.jit
-def _signed(values: tl.tensor, signs: tl.tensor, lane: tl.tensor) -> tl.tensor:
-    return values * (1 - 2 * (signs >> lane & 1)).to(tl.float32)
+def _odd(number: tl.tensor) -> tl.tensor:
+    return (2 * number + 1).to(tl.float32)
 
 
 @triton.jit
 def _xxs(
-    data: tl.tensor,
     tables: tl.tensor,
-    at: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    word: tl.tensor,
     octet: tl.tensor,
-    lane: tl.tensor,
-    values: tl.tensor,
-) -> tl.tensor:
-    """The 32 bits at `at` are four sign patterns of seven bits, and a scale."""
-    bit = 7 * (octet & 3)
-    signs = _byte(tables, _word(data, at + (bit >> 3)) >> (bit & 7) & 127)
-    return ((_byte(data, at + 3) >> 4).to(tl.float32) + 0.5) * _signed(values, signs, lane)
+    d: tl.tensor,
+) -> "Decoded":
+    """`word` is four sign patterns of seven bits, and a scale."""
+    low, high = _signed(tables, low, high, word >> 7 * (octet & 3) & 127)
+    return low, high, 0, d * _odd(word >> 28 & 15), 0.0
 
 
 @triton.jit
-def _iq2_xxs(
-    data: tl.tensor, tables: tl.tensor, block: tl.tensor, octet: tl.tensor, lane: tl.tensor
-) -> tl.tensor:
-    at = block + 2 + 8 * (octet >> 2)
-    values = _entry(tables, 8 * _byte(data, at + (octet & 3)) + lane)
-    return half_at(data, block) * 0.25 * _xxs(data, tables, at + 4, octet, lane, values)
+def _iq2_xxs(tables: tl.tensor, block: tl.tensor, octet: tl.tensor) -> "Decoded":
+    at = 2 + 8 * (octet >> 2)
+    low, high = _wide_entry(tables, field_at(block, at, octet & 3, 8))
+    word, d = word_at(block, at + 4), half_at(block, 0)
+    return _xxs(tables, low, high, word, octet, d * 0.125)
 
 
 @triton.jit
-def _iq3_xxs(
-    data: tl.tensor, tables: tl.tensor, block: tl.tensor, octet: tl.tensor, lane: tl.tensor
-) -> tl.tensor:
-    values = _entry(tables, 4 * _byte(data, block + 2 + 2 * octet + (lane >> 2)) + (lane & 3))
-    at = block + 66 + 4 * (octet >> 2)
-    return half_at(data, block) * 0.5 * _xxs(data, tables, at, octet, lane, values)
+def _iq3_xxs(tables: tl.tensor, block: tl.tensor, octet: tl.tensor) -> "Decoded":
+    two = field_at(block, 2, octet, 16)
+    word, d = word_at(block, 66 + 4 * (octet >> 2)), half_at(block, 0)
+    return _xxs(tables, _entry(tables, two & 255), _entry(tables, two >> 8), word, octet, d * 0.25)
 
 
 @triton.jit
-def _iq2_xs(
-    data: tl.tensor, tables: tl.tensor, block: tl.tensor, octet: tl.tensor, lane: tl.tensor
-) -> tl.tensor:
-    word = _word(data, block + 2 + 2 * octet)
-    values = _signed(_entry(tables, 8 * (word & 511) + lane), _byte(tables, word >> 9), lane)
-    factor = _field(data, block + 66, octet >> 1, 4).to(tl.float32) + 0.5
-    return half_at(data, block) * factor * 0.25 * values
+def _iq2_xs(tables: tl.tensor, block: tl.tensor, octet: tl.tensor) -> "Decoded":
+    both = field_at(block, 2, octet, 16)
+    low, high = _wide_entry(tables, both & 511)
+    low, high = _signed(tables, low, high, both >> 9)
+    scale = half_at(block, 0) * 0.125 * _odd(field_at(block, 66, octet >> 1, 4))
+    return low, high, 0, scale, 0.0
 
 
 @triton.jit
-def _iq2_s(
-    data: tl.tensor, tables: tl.tensor, block: tl.tensor, octet: tl.tensor, lane: tl.tensor
-) -> tl.tensor:
-    index = _byte(data, block + 2 + octet) | _field(data, block + 66, octet, 2) << 8
-    values = _signed(_entry(tables, 8 * index + lane), _byte(data, block + 34 + octet), lane)
-    factor = _field(data, block + 74, octet >> 1, 4).to(tl.float32) + 0.5
-    return half_at(data, block) * factor * 0.25 * values
+def _iq2_s(tables: tl.tensor, block: tl.tensor, octet: tl.tensor) -> "Decoded":
+    index = field_at(block, 2, octet, 8) | field_at(block, 66, octet, 2) << 8
+    low, high = _wide_entry(tables, index)
+    low, high = _signed(tables + _EIGHT_SIGNS, low, high, field_at(block, 34, octet, 8))
+    scale = half_at(block, 0) * 0.125 * _odd(field_at(block, 74, octet >> 1, 4))
+    return low, high, 0, scale, 0.0
 
 
 @triton.jit
-def _iq3_s(
-    data: tl.tensor, tables: tl.tensor, block: tl.tensor, octet: tl.tensor, lane: tl.tensor
-) -> tl.tensor:
-    high = _field(data, block + 66, octet, 2) >> (lane >> 2) & 1
-    index = _byte(data, block + 2 + 2 * octet + (lane >> 2)) | high << 8
-    values = _signed(_entry(tables, 4 * index + (lane & 3)), _byte(data, block + 74 + octet), lane)
-    factor = 2 * _field(data, block + 106, octet >> 2, 4) + 1
-    return half_at(data, block) * factor.to(tl.float32) * values
+def _iq3_s(tables: tl.tensor, block: tl.tensor, octet: tl.tensor) -> "Decoded":
+    two, ninth = field_at(block, 2, octet, 16), field_at(block, 66, octet, 2)
+    low = _entry(tables, two & 255 | (ninth & 1) << 8)
+    high = _entry(tables, two >> 8 | (ninth & 2) << 7)
+    low, high = _signed(tables + _EIGHT_SIGNS, low, high, field_at(block, 74, octet, 8))
+    scale = half_at(block, 0) * _odd(field_at(block, 106, octet >> 2, 4))
+    return low, high, 0, scale, 0.0
 
 
 @triton.jit
-def _iq1_m(
-    data: tl.tensor, tables: tl.tensor, block: tl.tensor, octet: tl.tensor, lane: tl.tensor
-) -> tl.tensor:
-    scale = _byte(data, block + 49) >> 4
-    for nibble in tl.static_range(1, 4):
-        scale |= _byte(data, block + (49 + 2 * nibble)) >> 4 << 4 * nibble
-    factor = 2 * (_word(data, block + 48 + 2 * (octet >> 3)) >> 3 * (octet >> 1 & 3) & 7) + 1
-    high = _field(data, block + 32, octet, 4)
-    values = _entry(tables, 8 * (_byte(data, block + octet) | (high & 7) << 8) + lane)
-    delta = (1 - 2 * (high >> 3)).to(tl.float32) * _DELTA
-    return _from_bits(scale) * factor.to(tl.float32) * (values + delta)
+def _iq1_entry(tables: tl.tensor, index: tl.tensor) -> "Codes":
+    """In eighths, from −9. The index's twelfth bit says that an eighth is taken, not added."""
+    nibbles, offset = _entry(tables, index & 2047), (2 - (index >> 10 & 2)) * 0x01010101
+    return (nibbles & 0x03030303) * 8 + offset, nibbles >> 1 & 0x18181818 | offset
 
 
 @triton.jit
-def _nibbles(
-    data: tl.tensor, tables: tl.tensor, block: tl.tensor, octet: tl.tensor, lane: tl.tensor
-) -> tl.tensor:
-    """From codes that start at `block`. Of each 16 bytes, the low nibbles come first."""
-    codes = _byte(data, block + 16 * (octet >> 2) + 8 * (octet & 1) + lane)
-    return _entry(tables, codes >> 2 * (octet & 2) & 15)
+def _iq1_s(tables: tl.tensor, block: tl.tensor, octet: tl.tensor) -> "Decoded":
+    rest = field_at(block, 34, octet >> 2, 16)
+    top = rest >> 3 * (octet & 3) & 7 | rest >> 12 & 8
+    low, high = _iq1_entry(tables, field_at(block, 2, octet, 8) | top << 8)
+    return low, high, 9, half_at(block, 0) * 0.125 * _odd(rest >> 12 & 7), 0.0
 
 
 @triton.jit
-def _iq4_nl(
-    data: tl.tensor, tables: tl.tensor, block: tl.tensor, octet: tl.tensor, lane: tl.tensor
-) -> tl.tensor:
-    return half_at(data, block) * _nibbles(data, tables, block + 2, octet, lane)
+def _iq1_m(tables: tl.tensor, block: tl.tensor, octet: tl.tensor) -> "Decoded":
+    index = field_at(block, 0, octet, 8) | field_at(block, 32, octet, 4) << 8
+    low, high = _iq1_entry(tables, index)
+    first, second = word_at(block, 48), word_at(block, 48, 1)
+    d = first >> 12 & 15 | first >> 24 & 0xF0 | second >> 4 & 0xF00 | second >> 16 & 0xF000
+    number = tl.where(octet < 16, first, second) >> 2 * (octet & 8) + 3 * (octet >> 1 & 3) & 7
+    return low, high, 9, from_half(d) * 0.125 * _odd(number), 0.0
 
 
 @triton.jit
-def _iq4_xs(
-    data: tl.tensor, tables: tl.tensor, block: tl.tensor, octet: tl.tensor, lane: tl.tensor
-) -> tl.tensor:
-    factor = _field(data, block + 4, octet >> 2, 4) | _field(data, block + 2, octet >> 2, 2) << 4
-    scale = half_at(data, block) * (factor - 32).to(tl.float32)
-    return scale * _nibbles(data, tables, block + 8, octet, lane)
+def _levels(tables: tl.tensor, nibbles: tl.tensor) -> tl.tensor:
+    """The table gives two levels at once."""
+    pairs = nibbles | nibbles >> 4
+    return _entry(tables, pairs & 255) | _entry(tables, pairs >> 16 & 255) << 16
 
 
 @triton.jit
-def _q2_0(
-    data: tl.tensor, tables: tl.tensor, block: tl.tensor, octet: tl.tensor, lane: tl.tensor
-) -> tl.tensor:
-    codes = _word(data, block + 2 + 2 * octet) >> 2 * lane & 3
-    return half_at(data, block) * (codes - 1).to(tl.float32)
+def _looked_up(
+    tables: tl.tensor,
+    block: tl.tensor,
+    octet: tl.tensor,
+    at: int,
+    scale: tl.tensor,
+) -> "Decoded":
+    low, high = bit_planes(block, at, octet, 4, 16)
+    return _levels(tables, low), _levels(tables, high), 0, scale, 0.0
+
+
+@triton.jit
+def _iq4_xs(tables: tl.tensor, block: tl.tensor, octet: tl.tensor) -> "Decoded":
+    first, part = word_at(block, 0), octet >> 2
+    number = field_at(block, 4, part, 4) | (first >> 16 + 2 * part & 3) << 4
+    return _looked_up(tables, block, octet, 8, from_half(first) * (number - 32).to(tl.float32))
+
+
+@triton.jit
+def _mxfp4(tables: tl.tensor, block: tl.tensor, octet: tl.tensor) -> "Decoded":
+    e = tl.load(block).to(tl.int32) & 255
+    # 2^(e − 128), which is subnormal for the two smallest.
+    scale = tl.maximum((e - 1) * (1 << 23), e + 1 << 21).to(tl.float32, bitcast=True)
+    return _looked_up(tables, block, octet, 1, scale)
+
+
+@triton.jit
+def _two_bit_codes(byte: tl.tensor) -> tl.tensor:
+    halves = byte | byte << 12
+    return (halves | halves << 6) & 0x03030303
+
+
+@triton.jit
+def _q2_0(block: tl.tensor, octet: tl.tensor) -> "Decoded":
+    codes = field_at(block, 2, octet, 16)
+    return _two_bit_codes(codes & 255), _two_bit_codes(codes >> 8), 1, half_at(block, 0), 0.0
+
+
+@triton.jit
+def _q4_or_q5(
+    block: tl.tensor, octet: tl.tensor, BITS: tl.constexpr, AT: tl.constexpr
+) -> "Decoded":
+    """The codes start AT byte 2, or at 4 after a minimum."""
+    low, high = bit_planes(block, AT + 4 * (BITS - 4), octet, 4, 16)
+    if BITS == 5:
+        fifth = field_at(block, AT, octet, 8)
+        low, high = low | spread(fifth) << 4, high | spread(fifth >> 4) << 4
+    zero = (AT == 2) * (1 << BITS - 1)
+    return low, high, zero, half_at(block, 0), half_at(block, AT - 2)
+
+
+@triton.jit
+def _q8_0(block: tl.tensor, octet: tl.tensor) -> "Decoded":
+    low, high = word_at(block, 2 + 8 * octet), word_at(block, 2 + 8 * octet, 1)
+    return low, high, 0, half_at(block, 0), 0.0
+
+
+@triton.jit
+def _q2_k(block: tl.tensor, octet: tl.tensor) -> "Decoded":
+    low, high = bit_planes(block, 16, octet, 2, 32)
+    both = field_at(block, 0, octet >> 1, 8)
+    scale = half_at(block, 80) * (both & 15).to(tl.float32)
+    return low, high, 0, scale, half_at(block, 82) * (both >> 4).to(tl.float32) * -1.0
+
+
+@triton.jit
+def _q3_k(block: tl.tensor, octet: tl.tensor) -> "Decoded":
+    low, high = bit_planes(block, 32, octet, 2, 32)
+    low_top, high_top = bit_planes(block, 0, octet, 1, 32)
+    i = octet >> 1
+    number = field_at(block, 96, (i & 7) * 2 + (i >> 3), 4)
+    number |= field_at(block, 104, (i & 3) * 4 + (i >> 2), 2) << 4
+    scale = half_at(block, 108) * (number - 32).to(tl.float32)
+    return low | low_top << 2, high | high_top << 2, 4, scale, 0.0
+
+
+@triton.jit
+def _six_bit_number(block: tl.tensor, part: tl.tensor, which: int) -> tl.tensor:
+    """A part's scale, or with `which` as 1 its minimum."""
+    first = field_at(block, 4 + 4 * which, part & 3, 8)
+    nibble = word_at(block, 12) >> 8 * (part & 3) + 4 * which & 15
+    return tl.where(part < 4, first & 63, first >> 6 << 4 | nibble).to(tl.float32)
+
+
+@triton.jit
+def _q4_k_or_q5_k(block: tl.tensor, octet: tl.tensor, BITS: tl.constexpr) -> "Decoded":
+    low, high = bit_planes(block, 16 + 32 * (BITS - 4), octet, 4, 32)
+    if BITS == 5:
+        low_top, high_top = bit_planes(block, 16, octet, 1, 32)
+        low, high = low | low_top << 4, high | high_top << 4
+    scale = half_at(block, 0) * _six_bit_number(block, octet >> 2, 0)
+    minimum = half_at(block, 2) * _six_bit_number(block, octet >> 2, 1) * -1.0
+    return low, high, 0, scale, minimum
+
+
+@triton.jit
+def _q6_k(block: tl.tensor, octet: tl.tensor) -> "Decoded":
+    low, high = bit_planes(block, 0, octet, 4, 64)
+    low_top, high_top = bit_planes(block, 128, octet, 2, 32)
+    number = (field_at(block, 192, octet >> 1, 8) ^ 128) - 128
+    scale = half_at(block, 208) * number.to(tl.float32)
+    return low | low_top << 4, high | high_top << 4, 32, scale, 0.0
 
 
 @triton.jit
 def decode(
-    data: tl.tensor, tables: tl.tensor, block: tl.tensor, octet: tl.tensor, FORMAT: tl.constexpr
-) -> tl.tensor:
+    tables: tl.tensor, block: tl.tensor, octet: tl.tensor, FORMAT: tl.constexpr
+) -> "Decoded":
     # By name, because Triton 3.2 cannot launch a kernel with a function for an argument.
-    lane = tl.arange(0, 8)[None, :]
     if FORMAT == "IQ2_XXS":
-        values = _iq2_xxs(data, tables, block, octet, lane)
+        low, high, zero, scale, minimum = _iq2_xxs(tables, block, octet)
     elif FORMAT == "IQ2_XS":
-        values = _iq2_xs(data, tables, block, octet, lane)
-    elif FORMAT == "IQ3_XXS":
-        values = _iq3_xxs(data, tables, block, octet, lane)
-    elif FORMAT == "IQ4_NL":
-        values = _iq4_nl(data, tables, block, octet, lane)
-    elif FORMAT == "IQ3_S":
-        values = _iq3_s(data, tables, block, octet, lane)
+        low, high, zero, scale, minimum = _iq2_xs(tables, block, octet)
     elif FORMAT == "IQ2_S":
-        values = _iq2_s(data, tables, block, octet, lane)
-    elif FORMAT == "IQ4_XS":
-        values = _iq4_xs(data, tables, block, octet, lane)
+        low, high, zero, scale, minimum = _iq2_s(tables, block, octet)
+    elif FORMAT == "IQ3_XXS":
+        low, high, zero, scale, minimum = _iq3_xxs(tables, block, octet)
+    elif FORMAT == "IQ3_S":
+        low, high, zero, scale, minimum = _iq3_s(tables, block, octet)
+    elif FORMAT == "IQ1_S":
+        low, high, zero, scale, minimum = _iq1_s(tables, block, octet)
     elif FORMAT == "IQ1_M":
-        values = _iq1_m(data, tables, block, octet, lane)
+        low, high, zero, scale, minimum = _iq1_m(tables, block, octet)
+    elif FORMAT == "IQ4_XS":
+        low, high, zero, scale, minimum = _iq4_xs(tables, block, octet)
+    elif FORMAT == "MXFP4":
+        low, high, zero, scale, minimum = _mxfp4(tables, block, octet)
+    elif FORMAT == "IQ4_NL":
+        low, high, zero, scale, minimum = _looked_up(tables, block, octet, 2, half_at(block, 0))
     elif FORMAT == "Q2_0":
-        values = _q2_0(data, tables, block, octet, lane)
-    return values
+        low, high, zero, scale, minimum = _q2_0(block, octet)
+    elif FORMAT == "Q8_0":
+        low, high, zero, scale, minimum = _q8_0(block, octet)
+    elif FORMAT == "Q2_K":
+        low, high, zero, scale, minimum = _q2_k(block, octet)
+    elif FORMAT == "Q3_K":
+        low, high, zero, scale, minimum = _q3_k(block, octet)
+    elif FORMAT == "Q6_K":
+        low, high, zero, scale, minimum = _q6_k(block, octet)
+    elif FORMAT == "Q4_0":
+        low, high, zero, scale, minimum = _q4_or_q5(block, octet, 4, 2)
+    elif FORMAT == "Q4_1":
+        low, high, zero, scale, minimum = _q4_or_q5(block, octet, 4, 4)
+    elif FORMAT == "Q5_0":
+        low, high, zero, scale, minimum = _q4_or_q5(block, octet, 5, 2)
+    elif FORMAT == "Q5_1":
+        low, high, zero, scale, minimum = _q4_or_q5(block, octet, 5, 4)
+    elif FORMAT == "Q4_K":
+        low, high, zero, scale, minimum = _q4_k_or_q5_k(block, octet, 4)
+    elif FORMAT == "Q5_K":
+        low, high, zero, scale, minimum = _q4_k_or_q5_k(block, octet, 5)
+    return low, high, zero, scale, minimum
 
 
 @cache
 def decoding(format: Format, device: str) -> dict[str, Any]:
     """The keywords that tell a kernel its format."""
-    tables = torch.cat([sign_patterns().view(torch.int8), codebook(format.name).flatten()])
+    entries = codebook(format.name).numpy()
+    if format.name.startswith("IQ1"):
+        entries = entries[:, :4] + 1 | entries[:, 4:] + 1 << 4
+    elif entries.shape == (16, 1):
+        pair = np.arange(256)
+        entries = np.pad(np.c_[entries[pair % 16], entries[pair // 16]], ((0, 0), (0, 2)))
+    bits = np.r_[sign_patterns().numpy(), np.arange(256)][:, None] >> np.arange(8) & 1
+    signs = (bits[:, :4] | bits[:, 4:] << 4).astype(np.uint8).view(np.int32)[:, 0]
+    words = np.r_[signs, np.resize(entries, entries.size // 4 * 4).view(np.int32)]
     return {
-        "tables": tables.to(device),
+        "tables": torch.from_numpy(words).to(device),
         "FORMAT": format.name,
+        "HAS_MINIMUMS": format.has_minimums,
         "BLOCK_OCTETS": format.block_values // 8,
-        "BLOCK_BYTES": format.block_bytes,
+        "BLOCK_LENGTH": format.block_bytes // gcd(format.block_bytes, 4),
     }
 
 
-def signed_bytes(blocks: Tensor) -> Tensor:
-    return blocks.contiguous().view(torch.int8)
+def has_signed_codes(format: Format) -> bool:
+    """Whether its decoder may give a negative byte."""
+    return format.name.startswith(("IQ2", "IQ3", "IQ4", "MXFP4", "Q8"))
+
+
+def as_integers(blocks: Tensor, format: Format) -> Tensor:
+    """The bytes as the decoders take them. They are copied if scattered or misaligned."""
+    size, flat = gcd(format.block_bytes, 4), blocks.contiguous().view(-1)
+    aligned = flat.data_ptr() % size == flat.storage_offset() % size == 0
+    return (flat if aligned else flat.clone()).view(_INTEGERS[size])

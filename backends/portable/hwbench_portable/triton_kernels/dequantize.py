@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hwbench import Device
 from hwbench_portable.quant_formats import decoded_shape, format_named, require_present
-from hwbench_portable.triton_kernels.blocks import decode, decoding, signed_bytes
+from hwbench_portable.triton_kernels.blocks import as_integers, decode, decoding
 from hwbench_portable.triton_kernels.launching import grid_of, warps_for
 
 _OCTETS = 512
@@ -20,17 +20,24 @@ def _kernel(
     blocks: tl.tensor,
     tables: tl.tensor,
     FORMAT: tl.constexpr,
+    HAS_MINIMUMS: tl.constexpr,
     BLOCK_OCTETS: tl.constexpr,
-    BLOCK_BYTES: tl.constexpr,
+    BLOCK_LENGTH: tl.constexpr,
     OCTETS: tl.constexpr,
 ) -> None:
     BLOCKS: tl.constexpr = OCTETS // BLOCK_OCTETS
-    octet = tl.arange(0, OCTETS)[:, None]
+    octet, value = tl.arange(0, OCTETS)[:, None], tl.arange(0, 8)[None, :]
     flat = tl.arange(0, 8 * OCTETS)
     for first in range(tl.program_id(0) * BLOCKS, blocks, tl.num_programs(0) * BLOCKS):
         count, start = tl.minimum(blocks - first, BLOCKS), tl.cast(first, tl.int64)
-        block = tl.minimum(octet // BLOCK_OCTETS, count - 1) * BLOCK_BYTES
-        tile = decode(data + start * BLOCK_BYTES, tables, block, octet % BLOCK_OCTETS, FORMAT)
+        block = tl.minimum(octet // BLOCK_OCTETS, count - 1) * BLOCK_LENGTH
+        low, high, zero, scale, minimum = decode(
+            tables, data + start * BLOCK_LENGTH + block, octet % BLOCK_OCTETS, FORMAT
+        )
+        codes = tl.where(value < 4, low, high) << 24 - 8 * (value % 4) >> 24
+        tile = scale * (codes - zero).to(tl.float32)
+        if HAS_MINIMUMS:
+            tile += minimum
         at = values + start * (8 * BLOCK_OCTETS) + flat
         tl.store(at, tl.reshape(tile, (8 * OCTETS,)), mask=flat < count * (8 * BLOCK_OCTETS))
 
@@ -40,7 +47,7 @@ def dequantize(device: Device, blocks: Tensor, format: str) -> Tensor:
     values = blocks.new_empty(decoded_shape(blocks, layout), dtype=torch.float32)
     require_present(device, blocks)
     _kernel[grid_of(device, triton.cdiv(values.numel(), 8 * _OCTETS))](
-        *(signed_bytes(blocks), values, values.numel() // layout.block_values),
+        *(as_integers(blocks, layout), values, values.numel() // layout.block_values),
         **decoding(layout, device.torch_device),
         OCTETS=_OCTETS,
         num_warps=warps_for(device, 8 * _OCTETS, per_thread=16),

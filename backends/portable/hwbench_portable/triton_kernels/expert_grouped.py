@@ -20,7 +20,6 @@ from hwbench_portable.quant_formats import (
     format_named,
     require_present,
 )
-from hwbench_portable.triton_kernels.blocks import signed_bytes
 from hwbench_portable.triton_kernels.launching import grid_of
 from hwbench_portable.triton_kernels.quant_matvec import multiply
 from hwbench_portable.triton_kernels.quantize_q8_1 import BLOCKS, store_q8_1
@@ -141,12 +140,18 @@ def expert_grouped(
 
     _spans_kernel[(1,)](starts, n_groups, spans, groups, entries)
     _gather_kernel[grid](
-        signed_bytes(x), tokens, signed_bytes(gathered), spans[groups], len(x), x.shape[1], _WIDTH
+        x.contiguous().view(torch.int8),
+        tokens,
+        gathered.view(torch.int8),
+        spans[groups],
+        len(x),
+        x.shape[1],
+        _WIDTH,
     )
     for group in range(groups):
         multiply(device, gate, blobs[group][:split], gathered, both, spans[group], usual)
     _middle_kernel[grid](
-        both, signed_bytes(middle), middle.view(torch.float16), spans[groups], ff, BLOCKS
+        both, middle.view(torch.int8), middle.view(torch.float16), spans[groups], ff, BLOCKS
     )
     for group in range(groups):
         multiply(device, down, blobs[group][split:], middle, y, spans[group], usual)

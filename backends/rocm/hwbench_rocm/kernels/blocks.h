@@ -1,5 +1,5 @@
 // ggml's block formats, as they lie in memory. Each decodes one part of a block: 32 values, as
-// signed bytes and a scale for each half. `codebook` holds a format's entries as signed bytes.
+// signed bytes, and a scale and a minimum for each half. `codebook` holds a format's entries as signed bytes.
 #pragma once
 
 #include "wave.h"
@@ -8,7 +8,7 @@ using Byte = unsigned char;
 
 struct Part {
   int codes[8];
-  float scales[2];
+  float scales[2], minimums[2];
 };
 
 // Blocks are packed with no padding, and the chip loads from any address.
@@ -129,13 +129,25 @@ INLINE Part IQ4_XS(const Byte* block, int n, const unsigned* codebook) {
   return looked_up_nibbles(block + 8 + 16 * n, codebook, block_scale(block) * (scale - 32));
 }
 
+// d; 32 low bytes of indices; for each part, a word of 4×3 high bits, a 3-bit scale and the sign of a
+// small offset. The codebook is IQ1_M's.
+INLINE Part IQ1_S(const Byte* block, int n, const unsigned* codebook) {
+  const unsigned low = read<unsigned>(block + 2 + 4 * n), rest = read<unsigned short>(block + 34 + 2 * n);
+  const float scale = block_scale(block) / 8 * (1 + 2 * field(rest, 4, 3));
+  Part part{{}, {scale, scale}};
+#pragma unroll
+  for (int g = 0; g < 4; ++g)
+    set_wide_group(part, g, codebook, field(low, g, 8) | field(rest, g, 3) << 8 | rest >> 15 << 11, 0);
+  return part;
+}
+
 // 32 low bytes of indices; 32 nibbles of three high bits and the sign of a small offset; four words
 // of four 3-bit scales and a nibble of d. The codebook has both offsets added, and counts in eighths.
 INLINE Part IQ1_M(const Byte* block, int n, const unsigned* codebook) {
   const unsigned low = read<unsigned>(block + 4 * n), high = read<unsigned short>(block + 32 + 2 * n);
   const auto words = read<unsigned long long>(block + 48);
   unsigned short d = 0;
-  Part part;
+  Part part{};
 #pragma unroll
   for (int g = 0; g < 4; ++g) {
     d |= field(words, g, 16) >> 12 << 4 * g;

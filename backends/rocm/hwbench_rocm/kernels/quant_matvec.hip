@@ -1,7 +1,13 @@
 // quant_matvec: one wave for each row of weights and group of COLUMNS columns. A lane decodes 32
 // values at a time, once for all those columns. Rows of weights and of x have any stride, in bytes.
-// The build defines FORMAT (a decoder in blocks.h), BLOCK_VALUES, BLOCK_BYTES, COLUMNS and THREADS.
+// The build defines FORMAT (a decoder), PACKED, HAS_MINIMUMS, BLOCK_VALUES, BLOCK_BYTES, COLUMNS and THREADS.
+#if PACKED
+#include "packed_parts.h"
+INLINE Part decoded(const Byte* block, int n, const unsigned*) { return packed_part(block, n); }
+#else
 #include "blocks.h"
+INLINE Part decoded(const Byte* block, int n, const unsigned* codebook) { return FORMAT(block, n, codebook); }
+#endif
 
 constexpr int PARTS_A_BLOCK = BLOCK_VALUES / 32;
 
@@ -12,10 +18,15 @@ struct Q8_1 {
 };
 
 INLINE float dot(const Part& weights, const Q8_1& x) {
-  int sums[2] = {};
+  int sums[2] = {}, x_sums[2] = {};
 #pragma unroll
-  for (int i = 0; i < 8; ++i) sums[i / 4] = dot4(weights.codes[i], x.codes[i], sums[i / 4]);
-  return (weights.scales[0] * sums[0] + weights.scales[1] * sums[1]) * float(x.d);
+  for (int i = 0; i < 8; ++i) {
+    sums[i / 4] = dot4(weights.codes[i], x.codes[i], sums[i / 4]);
+    x_sums[i / 4] = dot4(0x01010101, x.codes[i], x_sums[i / 4]);
+  }
+  float total = weights.scales[0] * sums[0] + weights.scales[1] * sums[1];
+  if (HAS_MINIMUMS) total += weights.minimums[0] * x_sums[0] + weights.minimums[1] * x_sums[1];
+  return total * float(x.d);
 }
 
 KERNEL(THREADS)
@@ -30,7 +41,7 @@ quant_matvec(const Byte* __restrict__ weights, const Byte* __restrict__ x,
   float totals[COLUMNS] = {};
   for (int n = lane(); n < parts; n += LANES) {
     const Byte* block = weights + (long long)(n / PARTS_A_BLOCK) * BLOCK_BYTES;
-    const Part part = FORMAT(block, n % PARTS_A_BLOCK, codebook);
+    const Part part = decoded(block, n % PARTS_A_BLOCK, codebook);
 #pragma unroll
     for (int c = 0; c < COLUMNS; ++c)
       if (first + c < cols) totals[c] += dot(part, read<Q8_1>(x + (first + c) * x_stride + n * sizeof(Q8_1)));

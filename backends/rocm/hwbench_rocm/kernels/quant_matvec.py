@@ -6,7 +6,7 @@ from torch import Tensor
 
 from hwbench_portable.operands import dense_rows
 from hwbench_portable.quant_formats import (
-    IQ1_M_DELTA,
+    IQ1_DELTA,
     Q8_1,
     codebook,
     format_named,
@@ -32,6 +32,8 @@ def quant_matvec(device: HipDevice, weights: Tensor, x: Tensor, format: str) -> 
     program = own_program(
         "quant_matvec",
         FORMAT=layout.name,
+        PACKED=int(layout.packed),
+        HAS_MINIMUMS=int(layout.has_minimums),
         BLOCK_VALUES=layout.block_values,
         BLOCK_BYTES=layout.block_bytes,
         COLUMNS=_COLUMNS,
@@ -47,8 +49,8 @@ def quant_matvec(device: HipDevice, weights: Tensor, x: Tensor, format: str) -> 
 @cache
 def _entries(name: str, device: str) -> Tensor:
     entries = codebook(name).numpy()
-    if name == "IQ1_M":
+    if name.startswith("IQ1"):
         # In units of its offset, every value of this format is a whole number.
-        entries = entries * round(1 / IQ1_M_DELTA)
+        entries = entries * round(1 / IQ1_DELTA)
         entries = np.concatenate([entries + 1, entries - 1])
     return torch.from_numpy(entries).to(device)

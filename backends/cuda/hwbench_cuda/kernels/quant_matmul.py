@@ -1,0 +1,104 @@
+"""quant_matvec for a prompt: one launch rearranges the columns, and another multiplies."""
+
+from functools import cache, lru_cache
+from itertools import product
+from math import gcd
+
+from torch import Tensor
+
+from hwbench_cuda.device import CudaDevice
+from hwbench_cuda.kernels import formats
+from hwbench_cuda.launch import Program, run
+from hwbench_portable.quant_formats import FORMATS, Q8_1
+
+# These mirror panels.cuh and quant_matmul.cu.
+_PANEL_COLUMNS, _UNIT_PARTS, _THREADS = 16, 8, 128
+# For each count of panels in a tile, the blocks that an SM holds at once.
+_RESIDENT_BLOCKS = {2: 3, 4: 2}
+_SLICES = (1, 2, 3, 4, 6, 8, 16)
+
+
+def multiply_prompt(
+    device: CudaDevice, weights: Tensor, x: Tensor, y: Tensor, format: str, per_column: bool
+) -> None:
+    (cols, rows), parts = y.shape, x.shape[1] // Q8_1.block_bytes
+    row_tiles, units = _ceil(rows, _THREADS), _ceil(parts, _UNIT_PARTS)
+    panels, slice_units = tiling(row_tiles, units, cols, device.multiprocessors)
+    tiles, slices = _ceil(cols, panels * _PANEL_COLUMNS), _ceil(units, slice_units)
+    if tiles * panels > 65535 or tiles * row_tiles >= 2**31:
+        raise NotImplementedError("it has too many columns for one launch")
+    alignment = gcd(formats.unit_bytes(format), weights.data_ptr(), weights.stride(0), 16)
+    arrange, multiply = programs_for(format, panels, alignment, per_column)
+    padded_parts = units * _UNIT_PARTS
+    arranged = x.new_empty((tiles * padded_parts * panels, _panel_bytes(format)))
+    by_slice = y.new_empty((slices, cols, rows)) if slices > 1 else y
+    counters = x.new_empty((tiles * row_tiles * (slices > 1), 4))
+    run(
+        *(device, arrange, (32 * padded_parts // _THREADS, tiles * panels), _THREADS),
+        *(x, arranged, counters, x.stride(0), cols, parts, padded_parts, len(counters)),
+    )
+    run(
+        *(device, multiply, (tiles * row_tiles, slices), _THREADS),
+        *(weights, arranged, by_slice, y, counters, formats.tables(format, device.torch_device)),
+        *(weights.stride(0), rows, weights.shape[1], cols, tiles, slice_units),
+        shared_bytes=0 if per_column else shared_bytes(format, panels, alignment),
+    )
+
+
+@lru_cache(maxsize=4096)
+def tiling(row_tiles: int, units: int, cols: int, multiprocessors: int) -> tuple[int, int]:
+    """The panels in a tile and the units in a slice that should take the least time."""
+
+    def cost(choice: tuple[int, int]) -> float:
+        panels, slice_units = choice
+        slices = _ceil(units, slice_units)
+        blocks = row_tiles * _ceil(cols, panels * _PANEL_COLUMNS) * slices
+        rounds = _ceil(blocks, multiprocessors)
+        # A block that has its SM to itself waits nearly as long as it works.
+        waiting = 0.7 * (rounds % _RESIDENT_BLOCKS[panels] == 1)
+        # Decoding costs as much as one more panel, and starting as much as one more unit.
+        return (rounds + waiting) * ((panels + 1) * (slice_units + 1) + 2 * panels * (slices > 1))
+
+    return min(product(_RESIDENT_BLOCKS, [_ceil(units, n) for n in _SLICES]), key=cost)
+
+
+@cache
+def programs_for(
+    format: str, panels: int, alignment: int, per_column: bool
+) -> tuple[Program, Program]:
+    scales, minimums = _factors(format)
+    layout = {
+        "THREADS": _THREADS,
+        "PANELS": panels,
+        "SCALES_A_PART": scales,
+        "MINIMUMS_A_PART": minimums,
+    }
+    own = {
+        "LARGEST_CODE": FORMATS[format].largest_code,
+        "PER_COLUMN": int(per_column),
+        "ALIGNMENT": 1 if per_column else alignment,
+    }
+    macros = layout | formats.macros(format) | own
+    return Program("make_panels", tuple(layout.items())), Program(
+        "quant_matmul", tuple(macros.items())
+    )
+
+
+def shared_bytes(format: str, panels: int, alignment: int) -> int:
+    pitch = _ceil(formats.unit_bytes(format) + 16 - alignment, 16) | 1
+    a_row = 16 * pitch + 2 * (32 + 4 * sum(_factors(format)))
+    return 2 * _UNIT_PARTS * panels * _panel_bytes(format) + _THREADS * a_row
+
+
+def _factors(format: str) -> tuple[int, int]:
+    """The scales and the minimums of a part."""
+    scales = Q8_1.block_values // FORMATS[format].scale_values
+    return scales, scales * FORMATS[format].has_minimums
+
+
+def _panel_bytes(format: str) -> int:
+    return _PANEL_COLUMNS * (32 + 4 * (1 + _factors(format)[1]))
+
+
+def _ceil(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
