@@ -1,17 +1,18 @@
 """ggml's CUDA backend, driven through ctypes from a build that the user supplies."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from ctypes import c_bool, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
 import torch
+from gguf import GGMLQuantizationType
 from torch import Tensor
 
-from hwbench_references._formats import FORMATS
-
 _F32, _I32 = 0, 26
+# The package does not know Q2_0.
+_TYPES = {kind.name: int(kind) for kind in GGMLQuantizationType} | {"Q2_0": 42}
 _HOLDS_WEIGHTS = 1
 _CONTEXT_BYTES = 1 << 22
 
@@ -25,6 +26,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "free": (None, c_void_p),
     "commit": (ctypes.c_char_p,),
     "new_tensor_3d": (c_void_p, c_void_p, c_int, c_int64, c_int64, c_int64),
+    "type_size": (c_size_t, c_int),
+    "blck_size": (c_int64, c_int),
     "nbytes": (c_size_t, c_void_p),
     "mul_mat": (c_void_p,) * 4,
     "mul_mat_id": (c_void_p,) * 5,
@@ -58,7 +61,7 @@ class Ggml:
 
 
 class Graph:
-    """One computation, on copies of its operands."""
+    """Computations on one copy of the weights. Each is run by its index."""
 
     def __init__(self, ggml: Ggml) -> None:
         self._ggml = ggml
@@ -69,11 +72,11 @@ class Graph:
         self._given: dict[int, Tensor] = {}
 
     @classmethod
-    def matvec(cls, ggml: Ggml, weights: Tensor, format: str, x: Tensor) -> "Graph":
-        """x is float32 [cols, k], and the result [cols, rows]."""
+    def matvecs(cls, ggml: Ggml, weights: Tensor, format: str, xs: Iterable[Tensor]) -> "Graph":
+        """Each x is float32 [cols, k], and its result [cols, rows]."""
         self = cls(ggml)
-        matrix, columns = self._matrices(weights[None], format), self._plain(x[None])
-        return self._finish(ggml.mul_mat(self._rest, matrix, columns))
+        matrix = self._matrices(weights[None], format)
+        return self._finish([ggml.mul_mat(self._rest, matrix, self._plain(x[None])) for x in xs])
 
     @classmethod
     def experts(cls, ggml: Ggml, stacks: Sequence[tuple[Tensor, str]], x: Tensor) -> "Graph":
@@ -87,16 +90,16 @@ class Graph:
         ids, tokens = self._plain(chosen), self._plain(x[:, None])
         both = (ggml.mul_mat_id(self._rest, stack, tokens, ids) for stack in (gate, up))
         middle = ggml.swiglu_split(self._rest, *both)
-        return self._finish(ggml.mul_mat_id(self._rest, down, middle, ids))
+        return self._finish([ggml.mul_mat_id(self._rest, down, middle, ids)])
 
-    def run(self) -> None:
-        if status := self._ggml.backend_graph_compute(self._ggml.backend, self._graph):
+    def run(self, index: int = 0) -> None:
+        if status := self._ggml.backend_graph_compute(self._ggml.backend, self._graphs[index]):
             raise RuntimeError(f"ggml failed with status {status}")
 
-    def result(self) -> Tensor:
-        self.run()
-        values = torch.empty(self._ggml.nbytes(self._result) // 4)
-        self._ggml.backend_tensor_get(self._result, values.data_ptr(), 0, values.nbytes)
+    def result(self, index: int = 0) -> Tensor:
+        self.run(index)
+        values = torch.empty(self._ggml.nbytes(self._results[index]) // 4)
+        self._ggml.backend_tensor_get(self._results[index], values.data_ptr(), 0, values.nbytes)
         return values
 
     def close(self) -> None:
@@ -105,9 +108,9 @@ class Graph:
             self._ggml.free(context)
 
     def _matrices(self, stack: Tensor, format: str) -> int:
-        layout = FORMATS[format]
-        k = stack.shape[2] // layout.block_bytes * layout.block_values
-        return self._holding(stack, self._weights, layout.ggml_id, k)
+        kind = _TYPES[format]
+        k = stack.shape[2] // self._ggml.type_size(kind) * self._ggml.blck_size(kind)
+        return self._holding(stack, self._weights, kind, k)
 
     def _plain(self, values: Tensor) -> int:
         kind = _F32 if values.is_floating_point() else _I32
@@ -118,10 +121,11 @@ class Graph:
         self._given[tensor] = values.cpu().contiguous()
         return tensor
 
-    def _finish(self, result: int) -> "Graph":
-        ggml, self._result = self._ggml, result
-        self._graph = ggml.new_graph(self._rest)
-        ggml.build_forward_expand(self._graph, result)
+    def _finish(self, results: list[int]) -> "Graph":
+        ggml, self._results = self._ggml, results
+        self._graphs = [ggml.new_graph(self._rest) for _ in results]
+        for graph, result in zip(self._graphs, results, strict=True):
+            ggml.build_forward_expand(graph, result)
         self._buffers = {
             context: ggml.backend_alloc_ctx_tensors(context, ggml.backend)
             for context in (self._weights, self._rest)

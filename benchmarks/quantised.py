@@ -1,134 +1,80 @@
 """The quantised products beside ggml's: `python benchmarks/quantised.py FOLDER` on an NVIDIA GPU.
 
-FOLDER holds a build of libggml-cuda.so. Our kernel is first judged as `hwbench run` would, and ggml
-has to agree with it. The sides are then timed in turns, from a cold cache. ggml takes float32
-activations and ours takes q8_1, so the time for which it quantises them is not counted.
+FOLDER holds a build of libggml-cuda.so. `hwbench run` first judges our kernel, and gives the floor
+at one column. At every count of columns, the two sides must agree, and are then timed in turns
+from a cold cache. ggml takes float32 activations and ours takes q8_1, so the time for which it
+quantises them is not counted.
 """
 
 import argparse
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
 from pathlib import Path
 from statistics import geometric_mean
-from typing import Any
-from unittest.mock import patch
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+import hwbench
 from ggml_peer import Ggml, Graph
-from hwbench.core.device import TorchDevice
-from hwbench.core.lists import substituted
-from hwbench.core.settings import Settings
-from hwbench.plan.cases import parse_case
-from hwbench.plugins.registry import registry
-from hwbench.timing.ceilings import Ceilings
-from hwbench.timing.sampler import Sampler
-from hwbench.timing.timers import Subject
-from hwbench.verify.problem import Problem
-from hwbench.verify.trial import Trial
-from hwbench.worker.bench import Bench
-from hwbench_references._formats import FORMATS
-from hwbench_references._q8_1 import dequantised
+from turns import kernel_of, print_device, print_header, print_row
 
-GROUPS, HIDDEN, FF, DOWN = 16, 2560, 640, "Q2_0"
-COLUMNS = range(1, 9)
-# The least geometric means of ggml's time over ours, by the number of columns.
-MATVEC_TARGETS = {(28672, 8192): {1: 1.5, 8: 3.0}, (8192, 2560): {1: 1.3, 8: 2.3}}
-EXPERT_TARGETS = {1: 2.0, 8: 5.0}
-Event = tuple[str, int, int]
+COMMON = [
+    *("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"),
+    *("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ1_S", "MXFP4"),
+]
+RARE = ["IQ2_XXS", "IQ2_XS", "IQ3_XXS", "IQ4_NL", "IQ3_S", "IQ2_S", "IQ4_XS", "IQ1_M", "Q2_0"]
+# ggml multiplies their offsets by q8_1's s, and rounds that to float16.
+USING_SUMS = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "IQ1_S"]
+LARGE, MIDDLE = "rows=28672,k=8192", "rows=12288,k=4096"
+GROUPS, HIDDEN, FF, DOWN, DOWN_ROW_BYTES = 16, 2560, 640, "Q2_0", 180
+MATVEC = "quant_matvec[format={},{},cols={}]"
+EXPERTS = (
+    f"expert_grouped[gate_format={{}},down_format={DOWN},hidden={HIDDEN},ff={FF},groups={GROUPS},"
+    "spare_groups=0,spare_rows=0,entries={count},tokens={count}]"
+)
 
 
-@dataclass(frozen=True)
-class Times:
+class Times(NamedTuple):
     ours: float
     theirs: float
-    floor: float
 
     @property
     def ratio(self) -> float:
         return self.theirs / self.ours
 
 
-def without_quantising_x(events: Iterable[Event]) -> Iterator[Event]:
-    """Drops the kernels that quantise x, and what they overlap of the next one.
-
-    The one that quantises an expert's middle stays: it is a call's last, and follows a product.
-    """
-    ordered = sorted(events, key=lambda event: event[1])
-    covered = 0
-    for _, group in groupby(ordered, lambda event: event[0] == ordered[0][0]):
-        call = list(group)
-        dropped = [event for event in call if "quantize" in event[0]]
-        products = [event for event in call if "mul_mat" in event[0] or "expert" in event[0]]
-        if dropped and products[0][1] < dropped[-1][1]:
-            dropped.pop()
-        for name, start, end in call:
-            if (name, start, end) in dropped:
-                covered = end
-            else:
-                yield name, max(start, covered), max(end, covered)
+def without_quantising_x(timing: hwbench.Timing) -> float:
+    """Less the kernels that quantise x. The one for an expert's middle stays: it is the last."""
+    dropped = [launch for launch in timing.launches if "quantize" in launch.name]
+    first_product = next(launch for launch in timing.launches if "mul_mat" in launch.name)
+    if first_product.start_us < dropped[-1].start_us:
+        dropped.pop()
+    return timing.median_us - sum(launch.duration_us for launch in dropped)
 
 
-class Contest:
-    def __init__(self, folder: Path) -> None:
-        self.bench = Bench(Settings("cuda"))
-        self.ggml = Ggml(folder, self.bench.device.index)
-        self.sampler = Sampler(self.bench.device)
-        self.ceilings = Ceilings(self.sampler)
+def timed(ours: Callable[[], object], theirs: Callable[[], object]) -> Times:
+    sides = hwbench.time_in_turns({"ours": ours, "ggml": theirs})
+    assert all(timing.timer == "profiler" for timing in sides.values())
+    return Times(sides["ours"].median_us, without_quantising_x(sides["ggml"]))
 
-    def matvec(self, format: str, rows: int, k: int) -> dict[int, Times]:
-        kernel, given = self._judged(f"quant_matvec[format={format},rows={rows},k={k},cols=8]")
-        weights, judged, times = given["weights"], kernel(**given), {}
-        for cols in COLUMNS:
-            x = given["x"][:cols]
-            ours = partial(kernel, **given | {"x": x})
-            require_near(ours(), judged[:cols], 1e-6)
-            with closing(Graph.matvec(self.ggml, weights, format, dequantised(x))) as graph:
-                require_near(graph.result(), ours(), 1e-4)
-                times[cols] = self._timed(ours, graph, weights.nbytes + x.nbytes, 4 * cols * rows)
-        return times
 
-    def experts(self, format: str, entries: int) -> Times:
-        kernel, given = self._judged(
-            f"expert_grouped[hidden={HIDDEN},ff={FF},groups={GROUPS},entries={entries},"
-            f"tokens={entries},gate_format={format},down_format={DOWN},spare_groups=0,spare_rows=0]"
-        )
-        # Every token goes to every expert, and the rows come out in ggml's order.
-        entry = torch.arange(GROUPS * entries).to(given["tokens"])
-        given |= {"tokens": entry % entries, "dest": entry % entries * GROUPS + entry // entries}
-        blobs, size = torch.stack(given["blobs"]), FF * FORMATS[format].row_bytes(HIDDEN)
-        gate, up, down = blobs.tensor_split([size, 2 * size], 1)
-        stacks = [
-            (part.unflatten(1, (rows, -1)), name)
-            for part, rows, name in ((gate, FF, format), (up, FF, format), (down, HIDDEN, DOWN))
-        ]
-        ours = partial(kernel, **given)
-        with closing(Graph.experts(self.ggml, stacks, dequantised(given["x"]))) as graph:
-            # ggml's truncated scales flip some of the codes in the middle.
-            require_near(graph.result(), ours(), 5e-3)
-            return self._timed(ours, graph, blobs.nbytes + given["x"].nbytes, given["out"].nbytes)
+def judged(cases: Sequence[str], kernel: str) -> list[tuple[float, float]]:
+    """Each case's time and floor."""
+    report = hwbench.run(backend="cuda", case=cases, kernel=kernel)
+    assert report.exit_status == 0, [r.failure_text() for r in report.results if r.reason]
+    timings = [result.timing for result in report.results if result.kernel == kernel]
+    return [(t.median_us, t.floor_us) for t in timings if t and t.floor_us]
 
-    def _judged(self, text: str) -> tuple[Callable[..., Tensor], dict[str, Any]]:
-        case = parse_case(text)
-        problem = Problem(registry().op(case.op), case, 0, self.bench.device)
-        kernel = self.bench.function(case.op, "cuda")
-        Trial(problem, kernel).verify()
-        return kernel, dict(substituted(problem.arguments, problem.values(1)))
 
-    def _timed(self, ours: Callable[[], object], graph: Graph, read: int, written: int) -> Times:
-        device = self.bench.device
-        assert isinstance(device, TorchDevice)
-        trace = device.trace
-        with patch.object(device, "trace", lambda work: without_quantising_x(trace(work))):
-            timings = self.sampler.measure([Subject(ours), Subject(graph.run)])
-        assert all(timing.timer == "profiler" for timing in timings)
-        our_us, their_us = (timing.median_us for timing in timings)
-        return Times(our_us, their_us, self.ceilings.memory_us(read, written))
+def decoded(x: Tensor) -> Tensor:
+    blocks = x.unflatten(1, (-1, 36))
+    return (blocks[..., :2].view(torch.float16).float() * blocks[..., 4:].view(torch.int8)).flatten(
+        1
+    )
 
 
 def require_near(got: Tensor, wanted: Tensor, limit: float) -> None:
@@ -136,49 +82,126 @@ def require_near(got: Tensor, wanted: Tensor, limit: float) -> None:
     assert distance < limit, f"the results are {distance:.1e} apart"
 
 
-def show(title: str, measure: Callable[[str], dict[int, Times]], targets: dict[int, float]) -> None:
-    def row(cells: Sequence[str]) -> None:
-        print(f"| {' | '.join(cells)} |", flush=True)
+def matvec(ggml: Ggml, shape: str, counts: Sequence[int], format: str) -> dict[int, Times]:
+    case = MATVEC.format(format, shape, max(counts))
+    kernel, given = kernel_of(case, "cuda"), hwbench.open_backend("cuda").arguments(case)
+    xs, times = [given["x"][:count] for count in counts], {}
+    with closing(Graph.matvecs(ggml, given["weights"], format, map(decoded, xs))) as graph:
+        for index, x in enumerate(xs):
+            ours = partial(kernel, **given | {"x": x})
+            require_near(graph.result(index), ours(), 2e-3 if format in USING_SUMS else 1e-4)
+            times[len(x)] = timed(ours, partial(graph.run, index))
+    return times
 
-    heads = [head for n in targets for head in (f"{n}: ours", "ggml", "Ratio", "Over the floor")]
+
+def expert_layer(ggml: Ggml, format: str, count: int) -> Times:
+    case = EXPERTS.format(format, count=count)
+    given = hwbench.open_backend("cuda").arguments(case)
+    # Every token goes to every expert, and the rows come out in ggml's order.
+    entry = torch.arange(GROUPS * count).to(given["tokens"])
+    given |= {"tokens": entry % count, "dest": entry % count * GROUPS + entry // count}
+    blobs = torch.stack(given["blobs"])
+    size = (blobs.shape[1] - HIDDEN * DOWN_ROW_BYTES) // 2
+    gate, up, down = blobs.tensor_split([size, 2 * size], 1)
+    stacks = [
+        (part.unflatten(1, (rows, -1)), name)
+        for part, rows, name in ((gate, FF, format), (up, FF, format), (down, HIDDEN, DOWN))
+    ]
+    ours = partial(kernel_of(case, "cuda"), **given)
+    with closing(Graph.experts(ggml, stacks, decoded(given["x"]))) as graph:
+        # ggml's truncated scales and float16 sums flip some of the codes in the middle.
+        require_near(graph.result(), ours(), 2e-2 if format in USING_SUMS else 5e-3)
+        return timed(ours, graph.run)
+
+
+def show(
+    title: str,
+    floors: Mapping[str, float],
+    measure: Callable[[str], Mapping[int, Times]],
+    shown: Sequence[int] = (1, 8),
+) -> None:
     print(f"\n{title}\n")
-    row(["Format", *heads, "Least ratio"])
-    row(["---"] * (len(heads) + 2))
-    ratios = defaultdict(list)
-    for format in FORMATS:
+    heads = [head for n in shown for head in (f"{n}: ours", "ggml", "Ratio", "÷ floor")]
+    print_header("Format", *heads, "Least ratio")
+    ratios, over_floors = defaultdict(list), defaultdict(list)
+    for format, floor in floors.items():
         own = measure(format)
         cells = [
-            f"{t.ours:.1f} | {t.theirs:.1f} | {t.ratio:.2f}× | {t.ours / t.floor:.2f}×"
-            for t in map(own.__getitem__, targets)
+            f"{t.ours:.1f} | {t.theirs:.1f} | {t.ratio:.2f}× | {t.ours / floor:.2f}×"
+            for t in map(own.__getitem__, shown)
         ]
-        least, where = min((t.ratio, count) for count, t in own.items())
-        row([format, *cells, f"{least:.2f}× at {where}{', MISSED' if least < 1 else ''}"])
+        least, where = min((times.ratio, count) for count, times in own.items())
+        print_row(format, *cells, f"{least:.2f}× at {where}")
         for count, times in own.items():
             ratios[count].append(times.ratio)
+            over_floors[count].append(times.ours / floor)
     print()
-    for count, of_formats in ratios.items():
-        mean, verdict = geometric_mean(of_formats), ""
-        if target := targets.get(count):
-            verdict = f", against {target:g}×: {'met' if mean >= target else 'MISSED'}"
-        print(f"Geometric mean at {count}: {mean:.2f}×{verdict}")
+    for count in ratios:
+        ratio, over = geometric_mean(ratios[count]), geometric_mean(over_floors[count])
+        print(f"Geometric mean at {count}: {ratio:.2f}× ggml's speed, {over:.2f}× the floor")
+
+
+def floors_of(cases: Mapping[str, str]) -> dict[str, float]:
+    timings = judged(list(cases.values()), "cuda")
+    return {format: floor for format, (_, floor) in zip(cases, timings, strict=True)}
+
+
+def products(ggml: Ggml, shape: str) -> None:
+    floors = floors_of({format: MATVEC.format(format, shape, 1) for format in COMMON + RARE})
+    measure = partial(matvec, ggml, shape, range(1, 9))
+    for formats in (COMMON, RARE):
+        show(f"{shape}, at 1 to 8 columns", {name: floors[name] for name in formats}, measure)
+
+
+def experts(ggml: Ggml) -> None:
+    def measure(format: str) -> dict[int, Times]:
+        return {count: expert_layer(ggml, format, count) for count in (1, 4, 8)}
+
+    floors = floors_of({format: EXPERTS.format(format, count=1) for format in COMMON + RARE})
+    for formats in (COMMON, RARE):
+        show("The expert layer, by entries a group", {f: floors[f] for f in formats}, measure)
+
+
+def prompts(ggml: Ggml) -> None:
+    formats, counts = ("Q4_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"), (16, 32, 64, 128, 512)
+    judged([MATVEC.format(format, MIDDLE, 64) for format in formats], "cuda")
+    print(f"\n{MIDDLE}, at a prompt's widths\n")
+    print_header("Format", *(head for n in counts for head in (f"{n}: ours", "Ratio")))
+    for format in formats:
+        times = matvec(ggml, MIDDLE, counts, format).values()
+        print_row(format, *(f"{t.ours:.1f} | {t.ratio:.2f}×" for t in times))
+
+
+def triton(_: Ggml) -> None:
+    timings = judged([MATVEC.format(format, LARGE, 1) for format in COMMON + RARE], "triton")
+    print(f"\nThe Triton kernel at {LARGE}, at one column\n")
+    print_header("Format", "Time", "Floor / ours")
+    for format, (time, floor) in zip(COMMON + RARE, timings, strict=True):
+        print_row(format, f"{time:.1f}", f"{floor / time:.0%}")
+    print(f"\nGeometric mean: {geometric_mean(floor / time for time, floor in timings):.0%}")
+
+
+TABLES: dict[str, Callable[[Ggml], None]] = {
+    "large": partial(products, shape=LARGE),
+    "middle": partial(products, shape=MIDDLE),
+    "experts": experts,
+    "prompts": prompts,
+    "triton": triton,
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder
-    if not (folder / "libggml-cuda.so").is_file():
-        parser.error(f"{folder} holds no libggml-cuda.so")
-    contest = Contest(folder)
-    print(contest.bench.device.name, contest.bench.environment().versions)
-    print("ggml", contest.ggml.commit().decode())
-    for (rows, k), targets in MATVEC_TARGETS.items():
-        show(f"{rows}×{k}, at 1 to 8 columns", partial(contest.matvec, rows=rows, k=k), targets)
-    show(
-        "The expert layer, at 1, 4 and 8 entries a group",
-        lambda format: {entries: contest.experts(format, entries) for entries in (1, 4, 8)},
-        EXPERT_TARGETS,
-    )
+    parser.add_argument("--table", action="append", choices=TABLES, help="the default is all")
+    options = parser.parse_args()
+    if not (options.folder / "libggml-cuda.so").is_file():
+        parser.error(f"{options.folder} holds no libggml-cuda.so")
+    ggml = Ggml(options.folder, torch.cuda.current_device())
+    print("ggml", ggml.commit().decode())
+    print_device()
+    for name in options.table or TABLES:
+        TABLES[name](ggml)
 
 
 if __name__ == "__main__":
