@@ -1,6 +1,8 @@
 """Real weights: cases that name a tensor in a GGUF file, and `hwbench run --gguf`."""
 
+import math
 import struct
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -10,18 +12,23 @@ import torch
 import hwbench
 from hwbench.plan.selection import Selection
 from hwbench.plugins.registry import registry
+from hwbench.report.models import model_summaries
+from hwbench.results.records import Timing
 from hwbench.verify.problem import Problem
 from hwbench_portable.torch_kernels.quantised import dequantize, quant_matvec
-from support import bench, case_of, command, evaluate, ggml_blocks, results_in, write
+from hwbench_references._formats import FORMATS
+from support import arguments_of, bench, case_of, command, evaluate, ggml_blocks, results_in, write
 
-IQ2_XS, IQ4_NL, Q2_0 = 17, 20, 42
+F32, F16, BF16, IQ2_XS, IQ4_NL, Q2_0 = 0, 1, 30, 17, 20, 42
 
 
-def save(path, tensors, **writer_options):
+def save(path, tensors, experts_used=None, **writer_options):
     """Each tensor is its ggml id, its shape in values, and its bytes."""
     writer = gguf.GGUFWriter(path, "test", **writer_options)
     writer.add_token_list(["a", "bc", "é"])
     writer.add_token_scores([0.5, 1.5, 2.5])
+    if experts_used:
+        writer.add_expert_used_count(experts_used)
     for name, (ggml_id, shape, data) in tensors.items():
         writer.add_tensor(name, data.view(np.int8), raw_shape=shape, raw_dtype=ggml_id)
     writer.write_header_to_file()
@@ -65,11 +72,78 @@ def test_a_run_takes_each_shape_and_format_once_and_names_the_rest(model, test):
         assert left in said
 
 
-def test_one_file_of_a_split_model_may_hold_nothing_to_check(model):
-    norms = save(model.with_name("norms.gguf"), {"norm": (0, (8,), np.ones(8, np.float32))})
-    selection = Selection(gguf=[str(norms), str(model)])
-    assert len(list(selection.requests("quant_matvec", ()))) == 3
-    assert selection.notes[0] == f"{norms} holds no tensor that can be checked"
+@pytest.fixture
+def split_model(tmp_path, monkeypatch):
+    """Four experts of which two are used, and an embedding that is also the output."""
+    monkeypatch.chdir(tmp_path)
+
+    def blocks(format, *shape):
+        case = f"dequantize[format={format},rows={math.prod(shape[:-1])},k={shape[-1]}]"
+        return FORMATS[format].ggml_id, shape, arguments_of(case)["blocks"].numpy()
+
+    floats = torch.randn(4, 96, generator=torch.Generator().manual_seed(0))
+    tensors = {
+        "token_embd.weight": blocks("Q8_0", 10, 96),
+        "blk.0.attn_norm.weight": (F32, (96,), floats[0].numpy()),
+        "blk.0.ffn_gate_inp.weight": (BF16, (4, 96), floats.bfloat16().view(torch.int16).numpy()),
+        "blk.0.ffn_up_exps.weight": blocks("Q5_0", 4, 256, 96),
+        "blk.0.ffn_down_exps.weight": blocks("Q4_K", 4, 96, 256),
+        "blk.0.attn_q.weight": (F16, (4, 96), floats.half().numpy()),
+        "blk.1.ffn_down_exps.weight": blocks("Q4_K", 4, 96, 256),
+    }
+    save(tmp_path / "moe.gguf", tensors, 2, split_max_tensors=4, small_first_shard=True)
+    return [f"moe-0000{n}-of-00003.gguf" for n in (1, 2, 3)], floats
+
+
+def test_any_part_of_a_split_model_stands_for_all_of_it(split_model):
+    parts, _ = split_model
+    for named in (parts[0], parts[2], parts):
+        selection = Selection(gguf=named)
+        (found,) = selection.models
+        assert (found.file, found.parts, selection.notes) == (parts[0], 3, [])
+        assert [group.products_a_step for group in found.groups] == [1, 0, 1, 2, 4, 1]
+        assert sum(group.stored_bytes for group in found.groups) == 181_116
+    with pytest.raises(hwbench.UsageError, match=parts[0]):
+        hwbench.run(backend="cpu", gguf=parts[1], csv=parts[0])
+    Path(parts[1]).rename("renamed.gguf")
+    with pytest.raises(hwbench.UsageError, match=f"3 parts, and {parts[1]} is missing"):
+        Selection(gguf=parts[0])
+    with pytest.raises(hwbench.UsageError, match="must be called NAME-00001-of-00003"):
+        Selection(gguf="renamed.gguf")
+
+
+def test_float_tensors_go_to_matmul(split_model):
+    parts, floats = split_model
+    cases = Selection(gguf=parts[0]).cases_of("matmul", [])
+    for case, wanted in zip(cases, (floats[:1], floats.bfloat16(), floats.half()), strict=True):
+        problem = Problem(registry().op("matmul"), case, 0, bench().device)
+        assert torch.equal(problem.values(0)["a"], wanted)
+        assert problem.values(0)["b"].shape == (96, 1)
+    named = f"gguf={parts[2]},tensor=blk.0.attn_q.weight"
+    assert evaluate(f"matmul[{named},n=5]", "torch").status == "passed"
+    for change, message in (("k=48", "has k=96"), ("dtype=bfloat16", "has dtype=float16")):
+        with pytest.raises(hwbench.UsageError, match=message):
+            case_of(f"matmul[{named},{change}]")
+
+
+def test_a_run_ends_with_the_share_checked_and_a_decoding_step(split_model):
+    report = hwbench.run(backend="cpu", gguf=split_model[0][0], test="precision")
+    assert report.exit_status == 0
+    (share,) = model_summaries(report)
+    assert "(3 parts): 100% of 0.2 MB checked, 7 of 7 tensors" in share
+
+    for result in report.results:
+        time = 100.0 if result.op == "dequantize" else 4.0
+        how = {"timer": "wall", "cache": "cold", "host_us": 0, "floor_us": 3.0}
+        result.timing = Timing(median_us=time, interval_us=(time, time), samples_us=[], **how)
+    step = list(model_summaries(report))[1]
+    assert "its 9 mat-vecs add up to 36.0 µs" in step and "floor is 27.0 µs (75%)" in step
+
+    (declined,) = (r for r in report.results if r.op == "quant_matvec" and "Q4_K" in r.case)
+    declined.status, declined.timing = "unsupported", None
+    share, step = model_summaries(report)
+    assert "38.9% of 0.2 MB checked, 5 of 7 tensors" in share
+    assert "only 5 of its 9 mat-vecs add up to 20.0 µs" in step
 
 
 @pytest.mark.parametrize(("tensor", "format"), [("blk.0.up", "IQ2_XS"), ("blk.1.down", "Q2_0")])
@@ -172,7 +246,7 @@ def test_files_that_are_no_model(model):
         (path := model.with_name(f"{at}.gguf")).write_bytes(data)
         with pytest.raises(hwbench.UsageError, match=message):
             Selection(gguf=path)
-    with pytest.raises(hwbench.UsageError, match="only: dequantize, quant_matvec"):
+    with pytest.raises(hwbench.UsageError, match="only: matmul, dequantize, quant_matvec"):
         Selection("softmax", gguf=model)
 
 

@@ -1,6 +1,7 @@
 """Finds the tensors in a GGUF file, and reads their bytes."""
 
 import math
+import re
 import struct
 from dataclasses import dataclass
 from functools import lru_cache
@@ -34,6 +35,14 @@ class StoredTensor:
     offset: int
 
     @property
+    def stored_bytes(self) -> int | None:
+        """Unless the format is unknown."""
+        if self.ggml_id not in _BLOCKS:
+            return None
+        values, size = _BLOCKS[self.ggml_id]
+        return self.matrices * self.rows * (self.k // values) * size
+
+    @property
     def format(self) -> str:
         return _NAMES.get(self.ggml_id, f"ggml type {self.ggml_id}")
 
@@ -48,6 +57,43 @@ class StoredTensor:
         return np.fromfile(self.path, np.uint8, count, offset=self.offset)
 
 
+@dataclass(frozen=True)
+class GgufFile:
+    path: Path
+    tensors: dict[str, StoredTensor]
+    counts: dict[str, int]
+    """The keys that hold an integer, without their architecture: `expert_count`, `split.count`."""
+
+    def bytes_by_tensor(self) -> dict[str, int]:
+        """A tensor of an unknown format is taken to reach the next."""
+        ordered = sorted(self.tensors.values(), key=lambda tensor: tensor.offset)
+        ends = [*(tensor.offset for tensor in ordered[1:]), stamp(self.path)[0]]
+        return {
+            tensor.name: max(end - tensor.offset, 0) if size is None else size
+            for tensor, end in zip(ordered, ends, strict=False)
+            for size in [tensor.stored_bytes]
+        }
+
+
+def parts_of(path: Path) -> list[Path]:
+    """All the files of the model that this one belongs to, as llama.cpp names them."""
+    count = read_gguf(path).counts.get("split.count", 1)
+    if count <= 1:
+        return [path]
+    named = re.fullmatch(rf"(.*)-\d{{5}}-of-{count:05d}(\.gguf)", path.name, re.IGNORECASE)
+    if not named:
+        raise UsageError(
+            f"{path} is one of {count} parts, and the others are found by name: "
+            f"the first must be called NAME-00001-of-{count:05d}.gguf"
+        )
+    parts = []
+    for number in range(1, count + 1):
+        parts.append(path.with_name(f"{named[1]}-{number:05d}-of-{count:05d}{named[2]}"))
+        if not parts[-1].exists():
+            raise UsageError(f"{path} is one of {count} parts, and {parts[-1].name} is missing")
+    return parts
+
+
 def stamp(path: Path) -> tuple[int, int]:
     """The file's size, and when it was changed."""
     try:
@@ -57,12 +103,12 @@ def stamp(path: Path) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def tensors_in(path: Path) -> dict[str, StoredTensor]:
-    return _tensors_in(path, stamp(path))
+def read_gguf(path: Path) -> GgufFile:
+    return _read_gguf(path, stamp(path))
 
 
-@lru_cache(maxsize=16)
-def _tensors_in(path: Path, _: tuple[int, int]) -> dict[str, StoredTensor]:
+@lru_cache(maxsize=64)
+def _read_gguf(path: Path, _: tuple[int, int]) -> GgufFile:
     try:
         if not path.is_file():
             raise UsageError(f"{path} is not a file")
@@ -89,10 +135,14 @@ def _tensors_in(path: Path, _: tuple[int, int]) -> dict[str, StoredTensor]:
         k, rows, *outer = sizes
         start = int(header.data_offset) + offset[0]
         tensor = StoredTensor(path, field.name, ggml_id[0], math.prod(outer), rows, k, start)
-        values, size = _BLOCKS.get(tensor.ggml_id, (1, 0))
-        tensor.require_bytes(tensor.matrices * rows * (k // values) * size)
+        tensor.require_bytes(tensor.stored_bytes or 0)
         tensors[field.name] = tensor
-    return tensors
+    counts = {
+        key if key.startswith("split.") else key.partition(".")[2]: field.contents()
+        for key, field in header.fields.items()
+        if "INT" in field.types[0].name
+    }
+    return GgufFile(path, tensors, counts)
 
 
 class _Header(GGUFReader):

@@ -16,6 +16,7 @@ from hwbench.plan.problem_set import ProblemSet
 from hwbench.plan.suite_file import PlannedCase, read_suite
 from hwbench.plan.user_ops.op import HOST_PARAMETERS, UserOp
 from hwbench.plugins.registry import registry
+from hwbench.results.records import ModelWeights
 
 Names = str | Sequence[str]
 Room = Callable[[], int] | None
@@ -62,6 +63,8 @@ class Selection:
             elif suite not in SUITES:
                 raise unknown("suite", suite, [*SUITES, "FILE.yaml"])
         self.gguf = listed(gguf)
+        self.models: list[ModelWeights] = []
+        self.weight_files: list[Path] = []
         if self.gguf:
             self._add_weights()
 
@@ -95,28 +98,35 @@ class Selection:
         return [name.rpartition(":")[0] for name in functions]
 
     def _add_weights(self) -> None:
-        from hwbench.plan.gguf_cases import cases_in
+        from hwbench.plan.gguf_models import ModelPlan
 
         able = {name: op for name, op in registry().ops.items() if op.from_gguf}
         ops = [op for name, op in able.items() if name in (self.named_ops or able)]
         if not ops:
             raise UsageError(f"--gguf is for these ops only: {', '.join(able) or 'none'}")
-        # One file of a split model may well hold nothing to check.
-        found = [cases_in(file, ops) for file in self.gguf]
-        self.notes += [note for _, notes in found for note in notes]
-        if not (requests := [PlannedCase(case) for cases, _ in found for case in cases]):
+        # Several of the files may be parts of one model.
+        plans = (ModelPlan(file, ops, self._as_run) for file in self.gguf)
+        found = {plan.paths[0]: plan for plan in plans}
+        for plan in found.values():
+            self.notes += plan.notes
+            self.models.append(plan.weights)
+            self.weight_files += plan.paths
+            self._from_files += map(PlannedCase, plan.cases)
+        if not any(plan.cases for plan in found.values()):
             raise UsageError("; ".join(self.notes))
-        self._from_files += requests
 
     def requests(
         self, op: str, default_suites: Sequence[str], room: Room = None
     ) -> Iterator[PlannedCase]:
         definition = self.catalogue.op(op)
         for request in self._requests(definition, default_suites, room):
-            case = request.case
-            if self.tf32 and (case["dtype"] == "float32" or len(definition.choices("dtype")) == 1):
-                case = make_case(definition, {**case.parameters, "tf32": True})
-            yield replace(request, case=case)
+            yield replace(request, case=self._as_run(request.case))
+
+    def _as_run(self, case: Case) -> Case:
+        op = self.catalogue.op(case.op)
+        if self.tf32 and (case["dtype"] == "float32" or len(op.choices("dtype")) == 1):
+            return make_case(op, {**case.parameters, "tf32": True})
+        return case
 
     def _requests(self, op: Op, default_suites: Sequence[str], room: Room) -> Iterator[PlannedCase]:
         named = [PlannedCase(case, named=True) for case in self.cases if case.op == op.name]

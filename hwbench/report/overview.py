@@ -7,6 +7,7 @@ from statistics import geometric_mean, median
 from typing import TypeVar
 
 from hwbench.report import text
+from hwbench.report.models import model_summaries
 from hwbench.results.records import BAD_STATUSES, DeviceInfo, Report, Result
 
 _Key = TypeVar("_Key", bound=Hashable)
@@ -88,7 +89,7 @@ class Overview:
         for report in self.runs.values():
             problems = report.environment.problems.items()
             said += [f"{name} is broken: {problem}" for name, problem in problems]
-            said += report.environment.notes
+            said += [*report.environment.notes, *model_summaries(report)]
         return list(dict.fromkeys(said))
 
     def matrix(self) -> tuple[list[Column], dict[str, list[list[Result]]]]:

@@ -251,6 +251,22 @@ class DeviceInfo(Record):
         return f"{self.host}/{local}" if self.pool else local
 
 
+class TensorGroup(Record):
+    """A model's tensors of one shape and format. The cases check the first of them."""
+
+    tensors: int
+    stored_bytes: int
+    products_a_step: int
+    cases: list[str] = []
+    product: str | None = None
+
+
+class ModelWeights(Record):
+    file: str
+    parts: int
+    groups: list[TensorGroup]
+
+
 class Environment(DeviceInfo):
     """The run, and its first device. `devices` holds every device, by label."""
 
@@ -265,6 +281,7 @@ class Environment(DeviceInfo):
     notes: list[str] = []
     problem_set: list[str] = []
     devices: dict[str, DeviceInfo] = {}
+    models: list[ModelWeights] = []
 
     def add_loaded(self, sources: Mapping[str, str], packages: Mapping[str, str]) -> None:
         """The first digest of a file stays: if it has changed since, the run is stale."""

@@ -42,6 +42,7 @@ def describe_run(
     environment.add_loaded({os.path.relpath(path): digest(path) or "" for path in read}, {})
     environment.command = f"{what} {shlex.join(placement.options())}".rstrip()
     environment.notes = [*notes, *selection.notes]
+    environment.models = selection.models
     environment.packages = {str(path): digest(path) or "" for path in registry().code_paths()}
     # Too large to hash, so a file of weights is known by its size and time.
     stamps = "".join(f" {stamp}" for stamp in weight_files(pools).values())

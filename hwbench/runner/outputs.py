@@ -49,7 +49,8 @@ class RunOutputs:
     def begin(self, record: RunRecord, selection: Selection) -> None:
         """Once the run is planned."""
         read = [*record.environment.sources, *selection.suites, *selection.files()]
-        self._outputs.check(inputs=[*map(Path, read), *weight_files(record.pools)])
+        weights = [*weight_files(record.pools), *selection.weight_files]
+        self._outputs.check(inputs=[*map(Path, read), *weights])
         try:
             if self._earlier:
                 record.take_over(self._earlier)

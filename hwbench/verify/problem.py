@@ -84,11 +84,12 @@ class Problem(CaseTensors):
 
         spec = next(iter(self.inputs.values()))
         try:
-            data = stored_tensor(self.case.parameters).read(spec.numel)
+            data = stored_tensor(self.case.parameters).read(size_in_bytes([spec]))
         except UsageError as error:
             # It has changed since the run was planned, or this is another machine.
             raise Unavailable(str(error)) from None
-        return torch.from_numpy(data).view(spec.shape).to(self.device.torch_device)
+        matrix = torch.from_numpy(data).view(torch_dtype(spec.dtype)).view(spec.shape)
+        return matrix.to(self.device.torch_device)
 
     def expected(self, draw: int, got: Mapping[str, Tensor] | None = None) -> Iterable[Piece]:
         """Small answers are kept for the next kernel. Large ones never exist whole.

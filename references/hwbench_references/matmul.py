@@ -11,6 +11,8 @@ from hwbench import Case, Input, Op, Output
 from hwbench_references._arithmetic import cut_mantissa, matrix_dtype, three_tf32_products
 from hwbench_references._models import MODELS, STEPS
 
+_GGML_DTYPES = {0: "float32", 1: "float16", 30: "bfloat16"}
+
 
 def reference(a: Tensor, b: Tensor) -> Tensor:
     return a @ b
@@ -28,6 +30,13 @@ def arguments(case: Case) -> dict[str, Any]:
         "a": Input((case["m"], case["k"]), case["dtype"], a_values),
         "b": Input((case["k"], case["n"]), case["dtype"], b_values),
     }
+
+
+def from_gguf(ggml_id: int, rows: int, k: int) -> dict[str, Any]:
+    """The stored matrix is a, and b is one token."""
+    if ggml_id not in _GGML_DTYPES:
+        raise NotImplementedError("matmul takes F32, F16 and BF16")
+    return {"m": rows, "n": 1, "k": k, "dtype": _GGML_DTYPES[ggml_id]}
 
 
 def recorded(input: Tensor, other: Any = None, **named: Any) -> dict[str, Any]:
@@ -196,6 +205,7 @@ OP = Op(
         bfloat16_through_float16,
     ],
     variants=[rounded_once, short_slices_of_k, k_reversed, three_tf32s],
+    from_gguf=from_gguf,
     recorded_from={
         **{
             getattr(owner, name): rule

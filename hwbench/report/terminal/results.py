@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from hwbench.core.text import visible
 from hwbench.report import text
 from hwbench.report.failures import failure_groups
+from hwbench.report.models import model_summaries
 from hwbench.report.overview import Overview, grouped
 from hwbench.report.scores import SCORE_HEADERS, fast_p, problem_scores
 from hwbench.report.terminal.layout import case_table, wrapped
@@ -59,6 +60,8 @@ def show(report: Report) -> None:
     for summary in text.unchecked(results):
         wrapped(summary, "yellow")
     line(text.tally(results) + "; unfinished" * report.interrupted, "bold")
+    for summary in model_summaries(report):
+        wrapped(summary)
 
 
 def _table(results: Sequence[Result], several: bool) -> None:
