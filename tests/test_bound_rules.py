@@ -45,6 +45,14 @@ def copy_outlives_a_write(x):
     return kept + y
 
 
+def rebound_data(x):
+    y = x * 2
+    before = y.data
+    y.data = x.detach() * 5
+    y.data.add_(1)
+    return y - before
+
+
 def rotated_as_complex(x):
     turns = torch.polar(torch.ones(24, 48), torch.outer(torch.arange(24), TABLE[:48]))
     pairs = torch.view_as_complex(x.float().reshape(24, -1, 2))
@@ -78,6 +86,10 @@ FORMULAS = {
     "in place on a view": (in_place_on_a_view, ROWS),
     "item assignment": (assigned_by_item, ROWS),
     "a copy outlives a write": (copy_outlives_a_write, ROWS),
+    "item": (lambda x: x.exp() - x.exp().mean().item(), ROWS),
+    "worked out from an item": (lambda x: x * x.square().sum().item() ** -0.5, ROWS),
+    "rebound data": (rebound_data, ROWS),
+    "sgn": (lambda x: x.sgn() * x, ROWS),
     "constants": (lambda x: x * TABLE.to(x.dtype) + torch.tensor(0.3, dtype=x.dtype), ROWS),
     "arange": (lambda x: x * (torch.arange(96) / 7).cos().type_as(x), ROWS),
     "complex numbers": (rotated_as_complex, ROWS),
@@ -94,7 +106,7 @@ FORMULAS = {
     "avg_pool2d": (lambda x: F.avg_pool2d(x.exp(), 3, 2, 1, count_include_pad=False), IMAGE),
     "avg_pool3d": (lambda x: F.avg_pool3d(x.exp(), 2), VOLUME),
     "adaptive_avg_pool2d": (lambda x: F.adaptive_avg_pool2d(x.exp(), (5, 4)), IMAGE),
-    "interpolate": (lambda x: F.interpolate(x, scale_factor=2.0, mode="bilinear"), IMAGE),
+    "interpolate": (lambda x: F.interpolate(x, (5, 701), mode="bilinear"), (1, 1, 4, 500)),
     "batch_norm": with_module(IMAGE, nn.BatchNorm2d(8)),
     "batch_norm, evaluating": with_module(IMAGE, nn.BatchNorm2d(8).eval()),
     "instance_norm": (F.instance_norm, IMAGE),
@@ -107,6 +119,7 @@ FORMULAS = {
     "cumsum": (lambda x: x.flip(0).cumsum(0), ROWS),
     "cumprod": (lambda x: x.cumprod(1), (96, 6)),
     "prod": (lambda x: x.prod(1), (96, 4)),
+    "logcumsumexp": (lambda x: x.logcumsumexp(1), (96, 6)),
     "cummax": (lambda x: x.exp().cummax(1)[0], ROWS),
     "cross_entropy": (lambda x: F.cross_entropy(x, LABELS, ignore_index=7), ROWS),
     "smoothed": (lambda x: F.cross_entropy(x, LABELS, label_smoothing=0.1, reduction="none"), ROWS),
@@ -138,12 +151,13 @@ FORMULAS = {
     "topk": (lambda x: x.softmax(-1).topk(3), ROWS),
     "sort": (lambda x: x.sin().sort(dim=0), (6, 96)),
     "fft": (lambda x: torch.fft.rfft(x.float()).abs().to(x.dtype), ROWS),
+    "fft and back": (lambda x: torch.fft.ifft2(torch.fft.fft2(x.float())).real.to(x.dtype), ROWS),
     "solve": (
         lambda a, b: torch.linalg.solve(a.float() + 12 * torch.eye(24), b.float()).to(a.dtype),
         *((24, 24), ROWS),
     ),
 }
-PERTURBED = {"complex numbers", "interpolate", "fft", "solve"}
+PERTURBED = {"complex numbers", "interpolate", "fft", "fft and back", "solve"}
 # In half precision torch's CPU kernels keep running totals in it, or do not exist.
 TOTALS_IN_HALF = ("conv_transpose", "avg_pool3d")
 GRADIENT_TOTALS_IN_HALF = ("conv", "max_pool", "avg_pool", "adaptive_avg_pool", "layer_norm")

@@ -89,13 +89,36 @@ def test_operands_may_be_dequantised_to_bfloat16_but_not_back_to_fp8():
 
 
 @pytest.mark.parametrize("dtype", FP8)
-def test_a_cast_to_fp8_rounds_once(dtype):
+def test_a_cast_to_fp8_is_held_to_the_nearest_value(dtype):
     def quantised(x, scale=1.0):
         return (x.float() / x.float().abs().amax(-1, keepdim=True) * 400 * scale).to(dtype)
 
     bound = Bound(quantised, drawn([(32, 256)], torch.bfloat16))
     assert bound.against(quantised) == ""
-    assert bound.against(lambda x: quantised(x, 0.9))
+    assert bound.against(lambda x: quantised(x, 1 + 1e-7)) == ""
+    assert bound.against(lambda x: quantised(x, 0.999))
+
+
+def test_a_product_that_quantises_its_own_operands_is_as_tight():
+    def formula(a, b):
+        scales = [x.float().abs().amax(-1, keepdim=True) / 448 for x in (a, b)]
+        codes = [(x / scale).to(FP8[0]) for x, scale in zip((a, b), scales, strict=True)]
+        return per_tensor(*codes, scales[0], scales[1].T)
+
+    bound = Bound(formula, drawn([(32, 256), (48, 256)], torch.bfloat16))
+    assert bound.against(formula) == ""
+    assert bound.against(lambda a, b: (formula(a, b).float() * 1.02).bfloat16())
+
+
+def test_an_assignment_into_fp8_rounds():
+    def cached(x):
+        cache = torch.zeros(4, 64, dtype=FP8[0])
+        cache[1:3] = x * 1.3
+        return cache.float()
+
+    bound = Bound(cached, drawn([(2, 64)], torch.float32))
+    assert bound.against(cached) == ""
+    assert bound.against(lambda x: cached(x) * 1.001)
 
 
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])

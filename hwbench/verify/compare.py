@@ -160,7 +160,7 @@ class _Tally:
         self.grid.add(first_row, wrong)
         poison = bits(piece) == repeated(UNWRITTEN, piece.dtype)
         self.unwritten += int((wrong & poison).sum())
-        self.not_finite += int((wrong & ~poison & ~piece.isfinite()).sum())
+        self.not_finite += int((wrong & ~poison & ~piece.double().isfinite()).sum())
         if not self.wrong_along:
             self.wrong_along = [wrong.new_zeros(size) for size in self.output.shape]
         for axis, (along, hit) in enumerate(zip(self.wrong_along, along_axes(wrong), strict=True)):

@@ -1,6 +1,7 @@
 """The entry point: a function and its inputs in, a value and a bound for each output out."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,9 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
+from torch.utils._mode_utils import no_dispatch
 
+from hwbench.verify.bounds.decisions import LEANS, covering
 from hwbench.verify.bounds.formulas import attention
 from hwbench.verify.bounds.memory import memory_of
+from hwbench.verify.bounds.operators import leaves
 from hwbench.verify.bounds.rounding import Estimate, converted
 from hwbench.verify.bounds.tracked import Tracker, estimate_of
 from hwbench.verify.bounds.widened import Float64Mode, Widened, is_inexact, unwrapped
@@ -61,12 +65,21 @@ def derive(
     tf32: bool = False,
 ) -> Derivation:
     """What `function` gives for each name in `dtypes`, and how far off a kernel's may be."""
-    tracker = Tracker(tf32)
-    tensors = {name: operand.tracked() for name, operand in inputs.items()}
-    with _FusedAttention():
+
+    def run(tracker: Tracker) -> dict[str, Estimate]:
+        tensors = {name: operand.tracked() for name, operand in inputs.items()}
         results = _run(function, tensors, tracker)
-    estimates = {name: _as_output(results[name], dtype) for name, dtype in dtypes.items()}
-    return Derivation(estimates, frozenset(tracker.perturbed))
+        return {name: _as_output(results[name], dtype) for name, dtype in dtypes.items()}
+
+    estimates = run(tracker := Tracker(tf32))
+    if tracker.deciding:
+        others = []
+        for lean in LEANS:
+            # No kernel is held to an outcome that the function itself refuses.
+            with suppress(AssertionError, IndexError, RuntimeError):
+                others.append(run(Tracker(tf32, lean)))
+        estimates = {n: covering(e, [other[n] for other in others]) for n, e in estimates.items()}
+    return Derivation(estimates, frozenset(tracker.perturbed | tracker.deciding))
 
 
 def in_plain_float64(function: Function, inputs: Mapping[str, Operand]) -> dict[str, Tensor]:
@@ -102,10 +115,20 @@ def incoming_gradient(gradient: Tensor, output: Tensor) -> Tensor:
 
 
 def _run(function: Function, tensors: Mapping[str, Tensor], mode: Float64Mode) -> dict[str, Tensor]:
-    # Fused attention kernels are chosen by the dtype that a tensor shows, and few take float64.
-    with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), mode:
+    with torch.enable_grad(), _own_kernels(), _PythonCalls(mode), mode:
         results = function(tensors)
     return {name: mode.adopted(result) for name, result in results.items()}
+
+
+@contextmanager
+def _own_kernels() -> Iterator[None]:
+    """A vendor's fused kernels are chosen by the dtype that a tensor shows. Few take float64."""
+    libraries: list[Any] = [torch.backends.cudnn, torch.backends.mkldnn]
+    with ExitStack() as restore, sdpa_kernel(SDPBackend.MATH):
+        for library in libraries:
+            restore.callback(setattr, library, "enabled", library.enabled)
+            library.enabled = False
+        yield
 
 
 def _as_output(result: Tensor, dtype: torch.dtype) -> Estimate:
@@ -116,10 +139,31 @@ def _as_output(result: Tensor, dtype: torch.dtype) -> Estimate:
     return converted(estimate, dtype) if dtype.is_floating_point and not rounded else estimate
 
 
-class _FusedAttention(TorchFunctionMode):
+class _PythonCalls(TorchFunctionMode):
+    """Those that torch would take apart, or answer, before a dispatch mode sees them."""
+
+    def __init__(self, mode: Float64Mode) -> None:
+        super().__init__()
+        self.tracker = mode if isinstance(mode, Tracker) else None
+
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        if func is torch._C._nn.scaled_dot_product_attention:
+        kwargs = kwargs or {}
+        if func is torch._C._nn.scaled_dot_product_attention and self.tracker:
             func = attention
-        return func(*args, **(kwargs or {}))
+        elif func is Tensor.tolist:
+            if self.tracker:
+                self.tracker.read_by_python("tolist", args[0])
+            with no_dispatch():
+                return unwrapped(args[0]).tolist()
+        elif func is torch.tensor and args and leaves(Widened, args[:1]):
+            func, args = torch.as_tensor, [_stacked(args[0]).detach().clone()]
+        return func(*args, **kwargs)
+
+
+def _stacked(data: Any) -> Tensor:
+    """Nested lists of tensors and numbers."""
+    if isinstance(data, list | tuple):
+        return torch.stack([p.squeeze() if isinstance(p, Tensor) else _stacked(p) for p in data])
+    return torch.as_tensor(data)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +16,7 @@ Rule = Callable[["Call"], Any]
 """Gives the estimate of each result, or NotImplemented for a call that it does not cover."""
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _SEQUENCES, _PLAIN = (list, tuple), {int, bool, float, type(None)}
+_VALUE = attrgetter("value")
 
 
 def packets(names: str) -> set[Any]:
@@ -33,17 +35,30 @@ class OperatorTable(dict[Any, Callable[..., Any]]):
 
 def each(kind: Any, change: Callable[[Any], Any], nested: Any) -> Any:
     """As torch's `tree_map_only`, which takes longer than a tiny operation does."""
+    if isinstance(nested, kind):
+        return change(nested)
     if isinstance(nested, _SEQUENCES):
-        changed = [part if type(part) in _PLAIN else each(kind, change, part) for part in nested]
+        changed = list(nested)
+        for at, part in enumerate(changed):
+            if type(part) not in _PLAIN:
+                changed[at] = change(part) if isinstance(part, kind) else each(kind, change, part)
         return changed if isinstance(nested, list) else tuple(changed)
-    if type(nested) is dict:
-        return nested and {name: each(kind, change, part) for name, part in nested.items()}
-    return change(nested) if isinstance(nested, kind) else nested
+    if type(nested) is dict and nested:
+        return {name: each(kind, change, part) for name, part in nested.items()}
+    return nested
 
 
-def leaves(kind: Any, nested: Any) -> list[Any]:
-    found: list[Any] = []
-    each(kind, found.append, nested)
+def leaves(kind: Any, parts: Any) -> list[Any]:
+    if not isinstance(parts, _SEQUENCES):
+        return [parts] if isinstance(parts, kind) else []
+    found = []
+    for part in parts:
+        if type(part) in _PLAIN:
+            continue
+        if isinstance(part, kind):
+            found.append(part)
+        elif isinstance(part, _SEQUENCES):
+            found += leaves(kind, part)
     return found
 
 
@@ -77,10 +92,11 @@ class Call:
 
     def on(self, part: Callable[[Estimate], Any]) -> Any:
         """The operation on one part of each estimate."""
-        return self.func(*each(Estimate, part, self.args), **each(Estimate, part, self.kwargs))
+        options = self.kwargs and each(Estimate, part, self.kwargs)
+        return self.func(*each(Estimate, part, self.args), **options)
 
     def on_values(self) -> Any:
-        return self.on(lambda estimate: estimate.value)
+        return self.on(_VALUE)
 
 
 RULES = OperatorTable()

@@ -23,6 +23,10 @@ from hwbench.verify.bounds.rounding import (
 _SATURATING = packets("sigmoid tanh erf")
 # These never turn, so a short step one way finds their slope.
 _MONOTONIC = _SATURATING | packets("div exp log rsqrt sigmoid_backward")
+# CUDA's manual allows these 2 units in the last place, and others, such as pow and tan, up to 6.
+_ACCURATE = _MONOTONIC | packets("add sub rsub sqrt reciprocal exp2 log2 sin cos tanh_backward")
+# The slope where an argument's error reaches a pole or an overflow.
+_UNBOUNDED = 1e60
 _WHOLE_NUMBERS = packets("floor ceil round trunc sign sgn heaviside floor_divide div")
 
 
@@ -41,20 +45,21 @@ def smooth(call: Call) -> Any:
     for position, part in enumerate(call.args):
         if not isinstance(part, Estimate):
             continue
-        own_drift = _with_float32_step(part)
+        own_drift = finite(_with_float32_step(part))
         if part.noise is None:
             step, signs = own_drift, [1]
         elif packet in _MONOTONIC:
             step, signs = part.noise.sqrt().add_(own_drift), [1]
         else:
             step, signs = part.noise.sqrt().mul_(DEVIATIONS).add_(own_drift), [1, -1]
-        slope = finite(_largest_move(call, position, result, step, signs).div_(step))
+        slope = _largest_move(call, position, result, step, signs).div_(step)
+        slope.nan_to_num_(0.0, _UNBOUNDED)
         drift = plus(drift, slope * own_drift)
         if part.noise is not None:
             noise = plus(noise, slope.square_().mul_(part.noise))
     if packet in _SATURATING and drift is not None:
         drift += _saturation_error(packet, call.args[0].value)
-    return stored(Estimate(result, noise, drift), call.dtype)
+    return stored(Estimate(result, noise, drift), call.dtype, 2 if packet in _ACCURATE else 6)
 
 
 def _saturation_error(packet: Any, argument: Tensor) -> Tensor:
@@ -141,6 +146,8 @@ def _stepped(call: Call) -> Any:
         if isinstance(part, Estimate) and (divides or decimals or not part.is_exact):
             step = part.reach() + part.value.abs() * FLOAT32_STEP * bool(divides or decimals)
             drift = plus(drift, finite(_largest_move(call, position, result, step, [1, -1])))
+            if call.func.overloadpacket not in _WHOLE_NUMBERS:
+                drift = plus(drift, finite(2 * step))
             noisy |= part.noise is not None
     if call.func.overloadpacket in (aten.sign, aten.sgn) and drift is not None:
         return jumped(Estimate(result), drift, noisy)

@@ -97,11 +97,11 @@ def _averaged(call: Call) -> Any:
     value = pooled(terms.value)
     least, most = _window_sizes(call, value)
     # Σ c²·x is at most Σ c·x times the largest weight c.
-    noise = None if terms.noise is None else pooled(terms.noise) / least
-    scale = pooled(terms.value.square()).div_(least).sqrt_().add_(value.abs())
+    noise = None if terms.noise is None else pooled(terms.noise).abs_() / least
+    scale = pooled(terms.value.square()).abs_().div_(least).sqrt_().add_(value.abs())
     drift = scale.mul_(accumulation_error(cycled(terms.value, most)[None]))
     if terms.drift is not None:
-        drift += pooled(terms.drift)
+        drift += pooled(terms.drift).abs_()
     return stored(Estimate(value, noise, drift), call.dtype, 2)
 
 

@@ -6,12 +6,15 @@ Three types are kept apart. A tensor may be stored in anything down to FP8, a re
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cache
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from hwbench.verify.bounds.memory import Memory
-from hwbench.verify.bounds.rounding import Estimate, converted, finite, plus
+from hwbench.verify.bounds.rounding import Estimate, converted, finite, plus, shared_by_equals
+from hwbench.verify.bounds.widened import is_quantised
 
 _HALVES = frozenset([torch.float16, torch.bfloat16])
 # Ten bits are kept, and the rest may be cut off rather than rounded.
@@ -25,7 +28,12 @@ def computed_in(dtype: torch.dtype) -> torch.dtype:
 
 
 def narrowest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
-    return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
+    return max(dtypes, key=_spacing)
+
+
+@cache
+def _spacing(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps
 
 
 def of_input(dtype: torch.dtype) -> Memory:
@@ -54,9 +62,14 @@ def of_cast(before: Memory, source: torch.dtype, target: torch.dtype) -> Memory:
 def cast(source: Estimate, value: Tensor, held: Memory, target: torch.dtype) -> Estimate:
     """The errors after a cast to `target`, which gave `value`."""
     if value.is_complex() != source.value.is_complex() and not source.is_exact:
-        raise TypeError("no error bound can be derived through a cast between real and complex")
+        if not value.is_complex():
+            raise TypeError("no error bound can be derived where a cast drops an imaginary part")
+        noise, drift = (e if e is None else pad(e[..., None], (0, 1)) for e in source.parts()[:2])
+        return Estimate(value, noise, drift)
     if value.is_complex():
         return replace(source, value=value)
+    if is_quantised(target):
+        return _quantised(source, target)
     if target.is_floating_point:
         fits = held.stored_as == target or held.stored_as.itemsize < 4 <= target.itemsize
         estimate = replace(source, value=value)
@@ -66,8 +79,28 @@ def cast(source: Estimate, value: Tensor, held: Memory, target: torch.dtype) -> 
     reach, whole = source.reach(), source.value.trunc()
     if target == torch.bool:
         return Estimate(value, None, (source.value.abs() < reach).double())
+    if not truncates(source, target):
+        return Estimate(value, None, reach.floor())
     up, down = (source.value + reach).trunc() - whole, whole - (source.value - reach).trunc()
     return Estimate(value, None, finite(torch.maximum(up, down)))
+
+
+def _quantised(source: Estimate, target: torch.dtype) -> Estimate:
+    """A kernel has the same 8 bits, unless the value is within its error of a boundary."""
+    value = source.value.to(target).double()
+    if source.is_exact:
+        return Estimate(value)
+    reach = source.reach()
+    up, down = ((source.value + reach * sign).to(target).double() for sign in (1, -1))
+    jump = torch.maximum(finite(up.sub_(value)), finite(down.sub_(value).neg_()))
+    drift = jump * shared_by_equals(source.value.double(), torch.bfloat16) + source.errors()[1]
+    return Estimate(value, jump.square_().div_(4), drift)
+
+
+def truncates(source: Estimate, target: torch.dtype) -> bool:
+    """Values that are all whole have been rounded before, and what was added since was exact."""
+    is_integer = not (target.is_floating_point or target.is_complex or target == torch.bool)
+    return is_integer and bool((source.value != source.value.trunc()).any())
 
 
 def operand(

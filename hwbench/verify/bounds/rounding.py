@@ -80,8 +80,7 @@ def stored(estimate: Estimate, dtype: torch.dtype, steps: int = 1) -> Estimate:
         drift += estimate.drift
     if dtype.itemsize < 4:
         step = half_step(size, dtype).clamp_(max=size)
-        # The mean of n independent errors within ±h stays inside 3.5·h/√n: six deviations.
-        drift.add_(step, alpha=min(1.0, 3.5 / math.sqrt(distinct(value, dtype))))
+        drift.add_(step, alpha=shared_by_equals(value, dtype))
         noise = plus(step.square_(), noise)
     # NaN and infinity have no neighbourhood: they have to match.
     return Estimate(value, None if noise is None else finite(noise), finite(drift))
@@ -109,9 +108,17 @@ def rounding_error(number: float, dtype: torch.dtype) -> float:
     return error if math.isfinite(error) else 0.0
 
 
+def shared_by_equals(value: Tensor, dtype: torch.dtype) -> float:
+    """The share of a rounding's error that may be drift."""
+    # The mean of n independent errors within ±h stays inside 3.5·h/√n: six deviations.
+    return min(1.0, 3.5 / math.sqrt(distinct(value, dtype)))
+
+
 def distinct(value: Tensor, dtype: torch.dtype) -> float:
     """In effect, how many of the values round independently. Those that nearly agree do not."""
     flat = value.reshape(-1)
+    if flat.numel() < 2:
+        return 1.0
     # In NumPy, whose calls cost far less than torch's on so few elements.
     sample, info = flat[:: (flat.numel() // _SAMPLE) | 1].numpy(force=True), torch.finfo(dtype)
     # Zeros and infinities, of which a mask makes many, are not rounded at all.
@@ -120,7 +127,10 @@ def distinct(value: Tensor, dtype: torch.dtype) -> float:
     cell = np.maximum(binade, info.tiny) * (info.eps / 8)
     cells = np.sort(np.rint(sample / cell) * cell)
     cells = cells[cells != 0]
-    counts = np.diff(np.flatnonzero(cells[1:] != cells[:-1]), prepend=-1, append=len(cells) - 1)
+    is_edge = np.ones(len(cells) + 1, bool)
+    is_edge[1:-1] = cells[1:] != cells[:-1]
+    (edges,) = is_edge.nonzero()
+    counts = edges[1:] - edges[:-1]
     return max(1.0, len(cells) ** 2 / max(int(counts @ counts), 1))
 
 

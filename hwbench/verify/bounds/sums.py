@@ -16,7 +16,7 @@ from hwbench.verify.bounds.rounding import (
     plus,
     stored,
 )
-from hwbench.verify.bounds.selections import moved
+from hwbench.verify.bounds.selections import monotonic, moved
 
 REPLAYED_SUMS = 16
 
@@ -109,6 +109,16 @@ def _multiplied_out(call: Call) -> Any:
             min=0
         )
     return stored(Estimate(value, noise, drift), call.dtype)
+
+
+@RULES.register("logcumsumexp")
+def _log_of_running_sum(call: Call) -> Any:
+    """A kernel may round the logarithm after every term, or the sum."""
+    terms, axis = call.args
+    estimate = monotonic(lambda moved: call.func(moved, axis), [terms], call.on_values())
+    count = terms.value.shape[axis] if terms.value.dim() else 1
+    error = (estimate.value.abs() + 1) * (DEVIATIONS * math.sqrt(count) * FLOAT32_STEP)
+    return stored(Estimate(estimate.value, estimate.noise, plus(error, estimate.drift)), call.dtype)
 
 
 def cycled(terms: Tensor, count: int) -> Tensor:

@@ -7,20 +7,24 @@ one that cannot be taken apart is bounded by perturbation.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from dataclasses import replace
+from functools import cache, cached_property, partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
+from torch.utils._mode_utils import no_dispatch
 
 from hwbench.verify.bounds import pointwise, pooling, precision, products, shifts  # noqa: F401
+from hwbench.verify.bounds.decisions import Lean
 from hwbench.verify.bounds.formulas import FORMULAS
-from hwbench.verify.bounds.integers import doubt_after, doubt_of
+from hwbench.verify.bounds.integers import carries_doubt, doubt_after, doubt_of, is_in_doubt
 from hwbench.verify.bounds.memory import Memory, memory_of
 from hwbench.verify.bounds.operators import RULES, Call, Rule, aten, by_name, each, leaves, packets
 from hwbench.verify.bounds.perturbed import perturbed
 from hwbench.verify.bounds.rounding import FLOAT32_STEP, Estimate, converted, stored
+from hwbench.verify.bounds.scalars import Scalars
 from hwbench.verify.bounds.selections import MOVES
 from hwbench.verify.bounds.widened import (
     Float64Mode,
@@ -46,6 +50,12 @@ _CREATORS = packets(
     "ones_like zeros_like full_like empty_like new_zeros new_ones new_full new_empty "
     "new_empty_strided zero"
 )
+_FILLED = packets("full full_like new_full scalar_tensor")
+# torch's definitions would make the coordinates in float64, where kernels have only float32.
+_RESAMPLING = packets(
+    "upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d "
+    "_upsample_bilinear2d_aa _upsample_bicubic2d_aa affine_grid_generator"
+)
 # torch calls these pointwise, but kernels build them from several steps, or they have a jump.
 _COMPOSITE = packets(
     "gelu gelu_backward silu silu_backward mish mish_backward softplus softplus_backward elu celu "
@@ -55,7 +65,7 @@ _COMPOSITE = packets(
 
 
 class Tracked(Widened):
-    @property
+    @cached_property
     def memory(self) -> Memory:
         memory = memory_of(self.wide)
         assert memory
@@ -65,6 +75,7 @@ class Tracked(Widened):
         """What `Op.in_float32` calls, on a copy."""
         memory = Memory(torch.float32, computed=self.memory.computed)
         memory.attach(Estimate(self.wide) if cancels else estimate_of(self))
+        self.memory = memory
 
     def seen_as(self, dtype: torch.dtype) -> Self:
         held = self.memory
@@ -81,10 +92,13 @@ def estimate_of(tensor: Tensor) -> Estimate:
 class Tracker(Float64Mode):
     tensor_type = Tracked
 
-    def __init__(self, tf32: bool = False) -> None:
+    def __init__(self, tf32: bool = False, lean: Lean | None = None) -> None:
         """With `tf32`, a product may read its float32 operands as TF32."""
         super().__init__()
-        self.tf32 = tf32
+        self.tf32, self.lean = tf32, lean
+        self.deciding: set[str] = set()
+        """The operations that acted on a close decision, and could not carry its doubt along."""
+        self._scalars = Scalars()
         self.perturbed: set[str] = set()
         """The operations that had no rule."""
         self._being_taken_apart: list[Any] = []
@@ -95,22 +109,47 @@ class Tracker(Float64Mode):
         precision.of_input(values.dtype).attach(precision.with_slack(Estimate(tensor.wide), slack))
         return tensor
 
+    def read_by_python(self, operation: str, tensor: Tensor) -> None:
+        with no_dispatch():
+            if type(tensor) is Tracked:
+                self._scalars.note(estimate_of(tensor))
+            elif not isinstance(tensor, Widened) and is_in_doubt(tensor):
+                self.deciding.add(operation)
+
+    def reinterpreted(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        """Rounding to the bits is a decision."""
+        estimate = estimate_of(tensor)
+        if not estimate.is_exact and not tensor.dtype.is_complex:
+            self.deciding.add("view")
+            if self.lean and type(tensor) is Tracked:
+                tensor = Tracked(self.lean.moved(estimate), tensor.dtype)
+        return super().reinterpreted(tensor, dtype)
+
     def viewed(self, func: Any, args: _Args, kwargs: _Kwargs) -> Any:
         if func is aten.lift_fresh.default and isinstance(args[0], Tracked):
             return self._literal(args[0])
         return super().viewed(func, args, kwargs)
 
-    def computed(self, func: Any, args: _Args, kwargs: _Kwargs) -> Any:
-        packet, tensors = func.overloadpacket, leaves(Tensor, (args, kwargs))
-        floats = [tensor for tensor in tensors if type(tensor) is Tracked]
-        doubtful = any(memory_of(tensor) for tensor in tensors if type(tensor) is not Tracked)
+    def computed(self, func: Any, args: _Args, kwargs: _Kwargs, tensors: list[Tensor]) -> Any:
+        packet, floats, doubtful, exact = func.overloadpacket, [], False, True
+        for tensor in tensors:
+            if type(tensor) is Tracked:
+                floats.append(tensor)
+                exact = exact and tensor.memory.stored_as == torch.float64
+            elif memory_of(tensor):
+                doubtful, exact = True, False
         if func._schema.is_mutable and (floats or doubtful):
             return self._in_place(func, args, kwargs)
         if packet in _CASTS:
             return self._cast(func, args, kwargs)
-        exact = not doubtful and all(tensor.memory.stored_as == torch.float64 for tensor in floats)
+        if func is aten._local_scalar_dense.default:
+            self.read_by_python("item", args[0])
+            return unwrapped(args[0]).item()
         if exact or packet in _CREATORS:
             return self._created(func, args, kwargs)
+        loses_doubt = doubtful and not carries_doubt(func, bool(floats))
+        if loses_doubt and any(is_in_doubt(t) for t in tensors if type(t) is not Tracked):
+            self.deciding.add(packet.__name__)
         if not floats:
             return self._of_doubtful_integers(func, args, kwargs)
         return self._bounded(func, args, kwargs, floats)
@@ -124,7 +163,10 @@ class Tracker(Float64Mode):
         memory = precision.of_result(held, dtype if is_set else None, packet in _MOVES)
 
         estimates: Any = NotImplemented
-        if not dtype.is_complex and not any(tensor.dtype.is_complex for tensor in floats):
+        if self.lean:
+            estimates = self.lean.decided(self._call(func, args, kwargs, memory))
+        is_complex = dtype.is_complex or any(tensor.dtype.is_complex for tensor in floats)
+        if estimates is NotImplemented and not is_complex:
             rule, steps = _methods(func)
             if steps and (packet in FORMULAS or func not in self._being_taken_apart):
                 result = self._taken_apart(func, args, kwargs, dtype, steps)
@@ -140,6 +182,8 @@ class Tracker(Float64Mode):
                 self.perturbed.add(packet.__name__)
         # A rule may hand on an argument's errors, which a later write to it must not reach.
         shared = any(argument.written for argument in held)
+        if type(estimates) is Estimate:
+            return self._made(estimates, dtype, memory, shared)
         return each(Estimate, lambda e: self._made(e, dtype, memory.blank(), shared), estimates)
 
     def _call(self, func: Any, args: _Args, kwargs: _Kwargs, memory: Memory) -> Call:
@@ -159,7 +203,16 @@ class Tracker(Float64Mode):
 
         args, kwargs = widened_options(func, args, kwargs)
         args, kwargs = each(Tensor, argument, args), each(Tensor, argument, kwargs)
+        if self._scalars and packet in _ARITHMETIC and func._overloadname == "Tensor":
+            beside = leaves(Estimate, args)
+            args = [self._number(beside, part) if type(part) is float else part for part in args]
         return Call(func, args, kwargs, memory.stored_as, memory.origins, doubt_of)
+
+    def _number(self, beside: list[Estimate], number: float) -> Any:
+        if not beside or not (error := self._scalars.error_of(number)):
+            return number
+        made = partial(beside[0].value.new_full, ())
+        return Estimate(made(number), None, made(error))
 
     def _made(
         self, estimate: Estimate, dtype: torch.dtype, memory: Memory, copy: bool = False
@@ -179,7 +232,8 @@ class Tracker(Float64Mode):
             rounded = stored(estimate, dtype)
             noise, drift = (e if e is None else e * fractional for e in rounded.parts()[:2])
             estimate = Estimate(estimate.value, noise, drift) if fractional.any() else estimate
-        return self._made(estimate, dtype, Memory(precision.computed_in(dtype), computed=True))
+        memory = Memory(precision.computed_in(dtype), computed=True)
+        return self._made(self._scalars.in_tensor(estimate), dtype, memory)
 
     def _created(self, func: Any, args: _Args, kwargs: _Kwargs) -> Any:
         """A tensor that owes nothing to the values of the inputs. In float64 it is exact."""
@@ -196,6 +250,8 @@ class Tracker(Float64Mode):
             if func.overloadpacket in (aten.linspace, aten.arange) and estimate.drift is not None:
                 # Each element is a start plus a multiple of a step.
                 estimate.drift.add_(FLOAT32_STEP * value.abs().max())
+            if func.overloadpacket in _FILLED:
+                estimate = self._scalars.in_tensor(estimate)
             return self._made(estimate, dtype, Memory(stored_as, computed=True))
 
         return each(Tensor, made, result)
@@ -204,6 +260,8 @@ class Tracker(Float64Mode):
         source, target = args[0], named_dtype(args, kwargs) or args[0].dtype
         value, held = in_float64(func, args, kwargs)[0], _held(source)
         before = estimate_of(source).map(lambda part: part.to(value.device))
+        if self.lean and is_inexact(source.dtype) and precision.truncates(before, target):
+            return self.lean.moved(before).to(target)
         estimate = precision.cast(before, value, held, target)
         memory = precision.of_cast(held, source.dtype, target)
         return self._made(estimate, target, memory, held.written)
@@ -225,7 +283,7 @@ class Tracker(Float64Mode):
         plain_name = name.replace("__i", "__") if name.startswith("__i") else name.removesuffix("_")
         if func.namespace != "aten" or not (outs or plain_name != name):
             if func not in decomposition_table:
-                raise TypeError(f"no error bound can be derived through {func}: it works in place")
+                return self._in_place_with_no_rule(func, args, kwargs)
             with self:
                 return decomposition_table[func](*args, **kwargs)
         targets = [kwargs[out] for out in outs] or [args[0]]
@@ -237,6 +295,29 @@ class Tracker(Float64Mode):
         if not func._schema.returns:
             return None
         return targets[0] if len(targets) == 1 else tuple(targets)
+
+    def _in_place_with_no_rule(self, func: Any, args: _Args, kwargs: _Kwargs) -> Any:
+        """As a custom op that fills its `out`."""
+        named = by_name(func, args, kwargs)
+        written = [p.name for p in func._schema.arguments if p.alias_info and p.alias_info.is_write]
+
+        def on_copies(*args: Any, **kwargs: Any) -> Any:
+            given = by_name(func, args, kwargs)
+            given.update({name: each(Tensor, Tensor.clone, given[name]) for name in written})
+            return func(**given), [given[name] for name in written]
+
+        floats = leaves(Tracked, list(named.values()))
+        dtype = result_dtype(func, args, kwargs, floats) or torch.float32
+        memory = precision.of_result([tensor.memory for tensor in floats], None, False)
+        estimates = perturbed(replace(self._call(func, args, kwargs, memory), func=on_copies))
+        returned, results = each(
+            Estimate, lambda e: self._made(e, dtype, memory.blank()), estimates
+        )
+        targets = leaves(Tensor, [named[name] for name in written])
+        for target, result in zip(targets, leaves(Tensor, results), strict=True):
+            _write(target, result)
+        self.perturbed.add(func.overloadpacket.__name__)
+        return returned
 
     def _taken_apart(
         self, func: Any, args: _Args, kwargs: _Kwargs, dtype: torch.dtype, steps: Callable[..., Any]
@@ -250,7 +331,7 @@ class Tracker(Float64Mode):
                 results = steps(*inner_args, **inner_kwargs)
         finally:
             self._being_taken_apart.pop()
-        given = [tensor.memory for tensor in leaves(Tracked, (args, kwargs))]
+        given = [tensor.memory for tensor in leaves(Tracked, (*args, *kwargs.values()))]
 
         def finished(result: Any) -> Tensor:
             if result.dtype.is_floating_point and dtype.itemsize < result.memory.stored_as.itemsize:
@@ -308,6 +389,8 @@ def _methods(func: Any) -> tuple[Rule | None, Callable[..., Any] | None]:
         return RULES.get(packet), partial(_by_formula, func)
     if packet in RULES:
         return RULES[packet], None
+    if packet in _RESAMPLING:
+        return None, None
     if func.namespace == "prims" and hasattr(aten, packet.__name__):
         return None, getattr(aten, packet.__name__)
     if torch.Tag.pointwise in func.tags and packet not in _COMPOSITE:
