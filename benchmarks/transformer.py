@@ -47,7 +47,7 @@ CONTESTS = [
 
 
 @dataclass(frozen=True)
-class Workload:
+class Passes:
     arguments: Mapping[str, Any]
     incoming: Tensor
     """The output's gradient."""
@@ -57,7 +57,7 @@ class Workload:
 class Contender:
     """One implementation, with its own copies of the operands. `pieces` cuts each along axis 0."""
 
-    def __init__(self, work: Workload, function: Callable[..., Any], pieces: int = 1) -> None:
+    def __init__(self, work: Passes, function: Callable[..., Any], pieces: int = 1) -> None:
         self.function, self.passes, self.pieces = function, work.passes, pieces
         floats = [x for x in work.arguments.values() if _is_float(x)]
         self.given = [*floats, work.incoming]
@@ -98,7 +98,7 @@ def flash(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
     return o.transpose(1, 2)
 
 
-def rope_from_tables(work: Workload, name: str) -> Contender:
+def rope_from_tables(work: Passes, name: str) -> Contender:
     _, seq, _, width = work.arguments["x"].shape
     frequencies = work.arguments["theta"] ** (torch.arange(width // 2, device="cuda") * -2 / width)
     angles = torch.outer(torch.arange(seq, device="cuda"), frequencies).repeat(1, 2)[None]
@@ -118,7 +118,7 @@ def rope_from_tables(work: Workload, name: str) -> Contender:
     return Contender(work, torch.compile(by_torch, fullgraph=True, dynamic=False))
 
 
-def side(case: str, work: Workload, name: str) -> Contender:
+def side(case: str, work: Passes, name: str) -> Contender:
     op = case.partition("[")[0]
     if op == "rope" and name in FUSED:
         return rope_from_tables(work, name)
@@ -138,7 +138,7 @@ def measure(contest: Contest) -> dict[str, float]:
     arguments = hwbench.open_backend("cuda").arguments(contest.case)
     output = kernel_of(contest.case, "triton")(**arguments)
     incoming = torch.randn_like(output) if output.dim() else torch.ones_like(output)
-    work = Workload(arguments, incoming, contest.passes)
+    work = Passes(arguments, incoming, contest.passes)
     sides = {
         name: side(contest.case, work, name) for name in ("triton", *contest.peers, *contest.also)
     }

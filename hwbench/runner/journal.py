@@ -14,7 +14,7 @@ from hwbench.results.file import journal_path, migrate, read_report
 from hwbench.results.records import DeviceInfo, Record, Report, Result
 
 
-class _Entry(Record):
+class _JournalLine(Record):
     device: DeviceInfo | None = None
     slot: str = ""
     result: Result | None = None
@@ -30,13 +30,13 @@ class Journal:
             self._file = self._path.open("a", encoding="utf-8")
 
     def add_device(self, device: DeviceInfo) -> None:
-        self._append(_Entry(device=device))
+        self._append(_JournalLine(device=device))
 
     def add_result(self, slot: str, result: Result) -> None:
-        self._append(_Entry(slot=slot, result=result))
+        self._append(_JournalLine(slot=slot, result=result))
 
     def add_loaded(self, sources: dict[str, str], packages: dict[str, str]) -> None:
-        self._append(_Entry(sources=sources, packages=packages))
+        self._append(_JournalLine(sources=sources, packages=packages))
 
     def close(self) -> None:
         with suppress(OSError):
@@ -46,7 +46,7 @@ class Journal:
         self.close()
         self._path.unlink(missing_ok=True)
 
-    def _append(self, entry: _Entry) -> None:
+    def _append(self, entry: _JournalLine) -> None:
         with writing(self._path):
             print(entry.model_dump_json(), file=self._file, flush=True)
 
@@ -60,7 +60,7 @@ def earlier_report(result_file: Path) -> Report | None:
     lines = path.read_bytes().split(b"\n")[:-1] or [b""]
     try:
         report = Report.model_validate_json(lines[0])
-        entries = [_Entry.model_validate_json(line) for line in lines[1:]]
+        entries = [_JournalLine.model_validate_json(line) for line in lines[1:]]
     except ValidationError:
         raise UsageError(f"{path} is damaged: run without --resume to start again") from None
     report.environment.devices.update({e.device.label: e.device for e in entries if e.device})

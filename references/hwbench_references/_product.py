@@ -47,8 +47,8 @@ class Activations:
         return cls(*(field.double() for field in unpacked(blocks)))
 
 
-class Product:
-    """A matrix, decoded once."""
+class DecodedMatrix:
+    """Decoded once, for all of its products."""
 
     def __init__(self, weights: Tensor, format: str) -> None:
         self._format, self._factors = FORMATS[format], factored(weights, format)

@@ -13,7 +13,7 @@ from hwbench import Case, Input, Op, Output
 from hwbench_references import _formats, _q8_1, quant_matvec
 from hwbench_references._arithmetic import FLUSHED, drawn_below
 from hwbench_references._formats import FORMATS, RARE_FORMATS, Draw, format_named
-from hwbench_references._product import Activations, Answer, Product, Way, nearest
+from hwbench_references._product import Activations, Answer, DecodedMatrix, Way, nearest
 from hwbench_references._q8_1 import CODE_ERROR, FLOAT32_STEP, as_half, grouped, in_steps
 
 _UNEVEN = (1, 3, 4, 5, 0, 8, 2, 11, 1)
@@ -85,8 +85,8 @@ def answer(got: Mapping[str, Tensor] | None, **arguments: Any) -> dict[str, Answ
 
 def _answers(group: _Group, gate_format: str, down_format: str) -> Iterator[Answer]:
     """Each way of taking the first product, with each way of taking the second."""
-    down = Product(group.down, down_format)
-    for both in Product(group.gate_and_up, gate_format).answers(Activations.of(group.x)):
+    down = DecodedMatrix(group.down, down_format)
+    for both in DecodedMatrix(group.gate_and_up, gate_format).answers(Activations.of(group.x)):
         middles = _requantised(*map(grouped, _activated(*both)))
         for way in down.ways:
             for x, errors in middles[:1] if way is Way.DECODED else middles:

@@ -10,7 +10,7 @@ from torch import Tensor
 from hwbench import Case, Op, Output
 from hwbench_references import _formats, _q8_1
 from hwbench_references._formats import COMMON_FORMATS, FORMATS, RARE_FORMATS, decoded, factored
-from hwbench_references._product import Activations, Answer, Product, nearest
+from hwbench_references._product import Activations, Answer, DecodedMatrix, nearest
 
 
 def reference(weights: Tensor, x: Tensor, format: str) -> Tensor:
@@ -18,7 +18,7 @@ def reference(weights: Tensor, x: Tensor, format: str) -> Tensor:
 
 
 def answer(weights: Tensor, x: Tensor, format: str, y: Tensor | None) -> dict[str, Answer]:
-    return {"y": nearest(Product(weights, format).answers(Activations.of(x)), y)}
+    return {"y": nearest(DecodedMatrix(weights, format).answers(Activations.of(x)), y)}
 
 
 def arguments(case: Case) -> dict[str, Any]:

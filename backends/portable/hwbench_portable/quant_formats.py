@@ -13,7 +13,7 @@ from hwbench_portable.operands import NothingToLaunch, require_indices
 
 
 @dataclass(frozen=True)
-class Format:
+class BlockFormat:
     name: str
     block_values: int
     block_bytes: int
@@ -32,30 +32,30 @@ class Format:
 FORMATS = {
     format.name: format
     for format in (
-        Format("IQ2_XXS", 256, 66, 32, 43),
-        Format("IQ2_XS", 256, 74, 16, 43),
-        Format("IQ3_XXS", 256, 98, 32, 62),
-        Format("IQ4_NL", 32, 18, 32, 127),
-        Format("IQ3_S", 256, 110, 32, 15),
-        Format("IQ2_S", 256, 82, 16, 43),
-        Format("IQ4_XS", 256, 136, 32, 127),
-        Format("IQ1_M", 256, 56, 16, 9),
-        Format("Q2_0", 64, 18, 32, 2),
-        Format("Q4_0", 32, 18, 32, 8, packed=True),
-        Format("Q4_1", 32, 20, 32, 15, packed=True, has_minimums=True),
-        Format("Q5_0", 32, 22, 32, 16, packed=True),
-        Format("Q5_1", 32, 24, 32, 31, packed=True, has_minimums=True),
-        Format("Q8_0", 32, 34, 32, 128, packed=True),
-        Format("Q2_K", 256, 84, 16, 3, packed=True, has_minimums=True),
-        Format("Q3_K", 256, 110, 16, 4, packed=True),
-        Format("Q4_K", 256, 144, 32, 15, packed=True, has_minimums=True),
-        Format("Q5_K", 256, 176, 32, 31, packed=True, has_minimums=True),
-        Format("Q6_K", 256, 210, 16, 32, packed=True),
-        Format("IQ1_S", 256, 50, 32, 9),
-        Format("MXFP4", 32, 17, 32, 12, packed=True),
+        BlockFormat("IQ2_XXS", 256, 66, 32, 43),
+        BlockFormat("IQ2_XS", 256, 74, 16, 43),
+        BlockFormat("IQ3_XXS", 256, 98, 32, 62),
+        BlockFormat("IQ4_NL", 32, 18, 32, 127),
+        BlockFormat("IQ3_S", 256, 110, 32, 15),
+        BlockFormat("IQ2_S", 256, 82, 16, 43),
+        BlockFormat("IQ4_XS", 256, 136, 32, 127),
+        BlockFormat("IQ1_M", 256, 56, 16, 9),
+        BlockFormat("Q2_0", 64, 18, 32, 2),
+        BlockFormat("Q4_0", 32, 18, 32, 8, packed=True),
+        BlockFormat("Q4_1", 32, 20, 32, 15, packed=True, has_minimums=True),
+        BlockFormat("Q5_0", 32, 22, 32, 16, packed=True),
+        BlockFormat("Q5_1", 32, 24, 32, 31, packed=True, has_minimums=True),
+        BlockFormat("Q8_0", 32, 34, 32, 128, packed=True),
+        BlockFormat("Q2_K", 256, 84, 16, 3, packed=True, has_minimums=True),
+        BlockFormat("Q3_K", 256, 110, 16, 4, packed=True),
+        BlockFormat("Q4_K", 256, 144, 32, 15, packed=True, has_minimums=True),
+        BlockFormat("Q5_K", 256, 176, 32, 31, packed=True, has_minimums=True),
+        BlockFormat("Q6_K", 256, 210, 16, 32, packed=True),
+        BlockFormat("IQ1_S", 256, 50, 32, 9),
+        BlockFormat("MXFP4", 32, 17, 32, 12, packed=True),
     )
 }
-Q8_1 = Format("Q8_1", 32, 36, 32, 128)
+Q8_1 = BlockFormat("Q8_1", 32, 36, 32, 128)
 """The activations' format: float16 d, float16 s, and 32 int8 codes."""
 IQ1_DELTA = float(quants.IQ1_M.delta)
 """What IQ1_S and IQ1_M add to a codebook entry, or take from it."""
@@ -81,13 +81,13 @@ def sign_patterns(device: str = "cpu") -> Tensor:
     return torch.tensor(list(quants.IQ2_XXS.ksigns), dtype=torch.uint8).to(device)
 
 
-def format_named(name: str) -> Format:
+def format_named(name: str) -> BlockFormat:
     if name not in FORMATS:
         raise ValueError(f"unknown format {name!r}. Valid: {', '.join(FORMATS)}")
     return FORMATS[name]
 
 
-def decoded_shape(blocks: Tensor, format: Format) -> tuple[int, int]:
+def decoded_shape(blocks: Tensor, format: BlockFormat) -> tuple[int, int]:
     """The rows and the values in a row, of uint8 [rows, row bytes]."""
     if blocks.dtype != torch.uint8 or blocks.dim() != 2 or blocks.shape[1] % format.block_bytes:
         raise ValueError(
@@ -97,7 +97,7 @@ def decoded_shape(blocks: Tensor, format: Format) -> tuple[int, int]:
     return len(blocks), blocks.shape[1] // format.block_bytes * format.block_values
 
 
-def matvec_shape(weights: Tensor, x: Tensor, format: Format) -> tuple[int, int, int]:
+def matvec_shape(weights: Tensor, x: Tensor, format: BlockFormat) -> tuple[int, int, int]:
     """rows, k and cols."""
     (rows, k), (cols, x_k) = decoded_shape(weights, format), decoded_shape(x, Q8_1)
     if k != x_k:
@@ -115,7 +115,7 @@ def quantised_shape(x: Tensor) -> tuple[int, int]:
 
 
 def expert_shape(
-    blobs: list[Tensor], x: Tensor, out: Tensor, gate: Format, down: Format
+    blobs: list[Tensor], x: Tensor, out: Tensor, gate: BlockFormat, down: BlockFormat
 ) -> tuple[int, int]:
     """hidden and ff. The second follows from the size of a blob."""
     hidden = decoded_shape(x, Q8_1)[1]

@@ -23,7 +23,7 @@ def _nothing() -> _Numbers:
 
 
 @dataclass(frozen=True)
-class Decoding:
+class LookupTables:
     levels: _Numbers = field(default_factory=_nothing)
     """Up to 16 signed bytes, which become constants of the kernel."""
     codebook: _Numbers = field(default_factory=_nothing)
@@ -43,37 +43,39 @@ def _picks(entries: _Numbers) -> tuple[_Numbers, _Numbers]:
     return np.resize(levels, _SECOND_LEVELS), np.searchsorted(levels, entries) @ _NIBBLES
 
 
-def _signed_picks(entries: _Numbers, stored: int) -> Decoding:
+def _signed_picks(entries: _Numbers, stored: int) -> LookupTables:
     levels, picks = _picks(entries)
-    return Decoding(np.r_[levels, -levels], picks, _SECOND_LEVELS * _sign_bits(stored) @ _NIBBLES)
+    return LookupTables(
+        np.r_[levels, -levels], picks, _SECOND_LEVELS * _sign_bits(stored) @ _NIBBLES
+    )
 
 
-def _offset_picks(entries: _Numbers) -> Decoding:
+def _offset_picks(entries: _Numbers) -> LookupTables:
     # In units of the offset, every value is a whole number.
     levels, picks = _picks(entries * round(1 / IQ1_DELTA))
     lowered = picks + _SECOND_LEVELS * _NIBBLES.sum()
-    return Decoding(np.r_[levels + 1, levels - 1], np.r_[picks, lowered])
+    return LookupTables(np.r_[levels + 1, levels - 1], np.r_[picks, lowered])
 
 
 def _bytes(entries: _Numbers) -> _Numbers:
     return entries @ 256 ** np.arange(4)
 
 
-def _bytes_and_sign_picks(entries: _Numbers) -> Decoding:
+def _bytes_and_sign_picks(entries: _Numbers) -> LookupTables:
     picks = np.arange(8) % 4 + _SECOND_LEVELS * _sign_bits(7)
-    return Decoding(codebook=_bytes(entries), signs=picks @ _NIBBLES)
+    return LookupTables(codebook=_bytes(entries), signs=picks @ _NIBBLES)
 
 
-def _levels(entries: _Numbers) -> Decoding:
-    return Decoding(entries.flatten())
+def _levels(entries: _Numbers) -> LookupTables:
+    return LookupTables(entries.flatten())
 
 
-_FROM_CODEBOOK: dict[str, Callable[[_Numbers], Decoding]] = {
+_FROM_CODEBOOK: dict[str, Callable[[_Numbers], LookupTables]] = {
     "IQ2_XXS": lambda entries: _signed_picks(entries, stored=7),
     "IQ2_XS": lambda entries: _signed_picks(entries, stored=7),
     "IQ2_S": lambda entries: _signed_picks(entries, stored=8),
     "IQ3_XXS": _bytes_and_sign_picks,
-    "IQ3_S": lambda entries: Decoding(codebook=_bytes(entries)),
+    "IQ3_S": lambda entries: LookupTables(codebook=_bytes(entries)),
     "IQ4_NL": _levels,
     "IQ4_XS": _levels,
     "IQ1_M": _offset_picks,
@@ -83,9 +85,9 @@ _FROM_CODEBOOK: dict[str, Callable[[_Numbers], Decoding]] = {
 
 
 @cache
-def decoding(name: str) -> Decoding:
+def decoding(name: str) -> LookupTables:
     if name not in _FROM_CODEBOOK:
-        return Decoding()
+        return LookupTables()
     return _FROM_CODEBOOK[name](codebook(name).numpy().astype(np.int64))
 
 

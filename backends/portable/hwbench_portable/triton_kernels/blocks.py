@@ -20,7 +20,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hwbench_portable.quant_formats import Format, codebook, sign_patterns
+from hwbench_portable.quant_formats import BlockFormat, codebook, sign_patterns
 from hwbench_portable.triton_kernels.fields import (
     bit_planes,
     field_at,
@@ -307,7 +307,7 @@ def decode(
 
 
 @cache
-def decoding(format: Format, device: str) -> dict[str, Any]:
+def decoding(format: BlockFormat, device: str) -> dict[str, Any]:
     """The keywords that tell a kernel its format."""
     entries = codebook(format.name).numpy()
     if format.name.startswith("IQ1"):
@@ -327,12 +327,12 @@ def decoding(format: Format, device: str) -> dict[str, Any]:
     }
 
 
-def has_signed_codes(format: Format) -> bool:
+def has_signed_codes(format: BlockFormat) -> bool:
     """Whether its decoder may give a negative byte."""
     return format.name.startswith(("IQ2", "IQ3", "IQ4", "MXFP4", "Q8"))
 
 
-def as_integers(blocks: Tensor, format: Format) -> Tensor:
+def as_integers(blocks: Tensor, format: BlockFormat) -> Tensor:
     """The bytes as the decoders take them. They are copied if scattered or misaligned."""
     size, flat = gcd(format.block_bytes, 4), blocks.contiguous().view(-1)
     aligned = flat.data_ptr() % size == flat.storage_offset() % size == 0

@@ -16,7 +16,13 @@ import triton.language as tl
 from torch import Tensor
 
 from hwbench import Device
-from hwbench_portable.quant_formats import Q8_1, Format, format_named, matvec_shape, require_present
+from hwbench_portable.quant_formats import (
+    Q8_1,
+    BlockFormat,
+    format_named,
+    matvec_shape,
+    require_present,
+)
 from hwbench_portable.triton_kernels.blocks import as_integers, decode, decoding, has_signed_codes
 from hwbench_portable.triton_kernels.fields import from_half
 from hwbench_portable.triton_kernels.launching import grid_of, warps_for
@@ -123,7 +129,7 @@ def _kernel(
         tl.store(y + cols.to(tl.int64) * rows + in_row, tl.sum(totals, 2), mask=inside)
 
 
-def _sharing(format: Format, tile_cols: int) -> tuple[int, int]:
+def _sharing(format: BlockFormat, tile_cols: int) -> tuple[int, int]:
     """The shares in a step, and the octets in a share. Long ones spread the cost of a scale."""
     if tile_cols > 1:
         # A larger tile would fit neither in registers nor in an Ascend's buffer.
@@ -133,7 +139,13 @@ def _sharing(format: Format, tile_cols: int) -> tuple[int, int]:
 
 
 def multiply(
-    device: Device, format: Format, weights: Tensor, x: Tensor, y: Tensor, span: Tensor, cols: int
+    device: Device,
+    format: BlockFormat,
+    weights: Tensor,
+    x: Tensor,
+    y: Tensor,
+    span: Tensor,
+    cols: int,
 ) -> None:
     """Fills rows span[0] to span[1] of y from those of x. `cols` is a guess at their number."""
     rows, k = y.shape[1], x.shape[1] // 36 * 32
