@@ -270,7 +270,8 @@ def test_work_on_a_stream_that_is_never_joined(op):
     fresh = {n: spec for n, spec in problem.outputs.items() if n not in problem.inputs}
 
     def unjoined(**arguments):
-        made = [torch.empty(s.shape, dtype=getattr(torch, s.dtype)) for s in fresh.values()]
+        # Not empty: the host's allocator may hand out the memory that held the last answer.
+        made = [torch.full(s.shape, 77, dtype=getattr(torch, s.dtype)) for s in fresh.values()]
 
         def work():
             found = right(op)(**arguments)

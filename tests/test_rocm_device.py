@@ -137,8 +137,9 @@ def test_times_come_from_the_profiler_and_else_from_events(hip, monkeypatch):
     profiler, events = timers_for(hip.device)
     profiler._marker = SimpleNamespace(bitwise_not_=lambda: launch("bitwise_not", 1_500))
     calls = [Subject(lambda: launch("kernel", 2_001), prepare=lambda: launch("flush", 30_000))]
-    assert (profiler.name, profiler.measure(calls)) == ("profiler", [pytest.approx(2.001)])
-    assert (events.name, events.measure(calls)) == ("events", [pytest.approx(2.001)])
+    for timer, name in ((profiler, "profiler"), (events, "events")):
+        (reading,) = timer.measure(calls)
+        assert (timer.name, reading.microseconds) == (name, pytest.approx(2.001))
 
 
 def python(code, *arguments, **environment):

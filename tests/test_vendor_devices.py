@@ -103,7 +103,7 @@ def test_both_npu_timers_count_every_stream_and_leave_out_the_flush(npu):
 
     calls = [Subject(lambda: npu.launch("kernel", 2_001), flush), Subject(on_two_streams, flush)]
     for timer in timers_of(npu):
-        assert timer.measure(calls) == pytest.approx([2.001, 90])
+        assert [seen.microseconds for seen in timer.measure(calls)] == pytest.approx([2.001, 90])
 
 
 def test_an_npu_profiler_that_writes_no_table_gives_way_to_events(npu):
@@ -111,7 +111,7 @@ def test_an_npu_profiler_that_writes_no_table_gives_way_to_events(npu):
     (profiler, events), calls = timers_of(npu), [Subject(lambda: npu.launch("kernel", 4_000))]
     with pytest.raises(TimerUnavailable, match="0 of 2 markers"):
         profiler.measure(calls)
-    assert events.measure(calls) == pytest.approx([4])
+    assert [seen.microseconds for seen in events.measure(calls)] == pytest.approx([4])
 
 
 def test_an_npu_error_code_is_a_crash_that_costs_the_worker_its_device(npu):
