@@ -64,6 +64,7 @@ def test_a_crash_or_a_hang_costs_one_result(tmp_path):
     assert "\x1b" not in done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGKILL])
 @pytest.mark.cold_start
 def test_an_interrupted_run_leaves_no_worker(tmp_path, sent):

@@ -74,6 +74,7 @@ def only_the_first_launch_made(grads, max_norm):
     return clipped(grads, max_norm, lambda at, _: torch.tensor(at < 110))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("op", "kernel", "case"),
     [

@@ -201,6 +201,7 @@ def climbs_after_step_2(right, grads, step, **arguments):
     return right(grads=grads, step=step, **arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("op", "wrong", "options", "finding"),
     [
