@@ -58,7 +58,7 @@ class GlobalState:
 def _settings(device_kind: str) -> dict[str, Access]:
     settings: dict[str, Access] = {
         "folder": (_folder, os.chdir),
-        "environment": (partial(dict, os.environb), _set_environment),
+        "environment": (_environment, _set_environment),
         "dtype": (torch.get_default_dtype, torch.set_default_dtype),
         "device": (_default_device, torch.set_default_device),
         "gradients": (torch.is_grad_enabled, torch.set_grad_enabled),
@@ -97,6 +97,11 @@ def _folder() -> Path:
     except FileNotFoundError:
         # The kernel worked in a temporary folder, and has removed it.
         return Path("/")
+
+
+def _environment() -> dict[bytes, bytes]:
+    # This runs around every call, and the mapping's own `copy` takes a hundred times as long.
+    return dict(vars(os.environb)["_data"])
 
 
 def _set_environment(variables: dict[bytes, bytes]) -> None:
