@@ -166,6 +166,7 @@ def test_passing_on_empty_tensors_alone_is_no_success():
         ("embedding", "vocab dim tokens"),
         ("rope", "batch seq heads"),
         ("attention", "batch"),
+        *((op, "rows k") for op in ("dequantize", "quantize_q8_1", "quant_matvec")),
     ],
 )
 def test_each_axis_passes_the_limit_of_a_grid(op, sizes):

@@ -130,6 +130,7 @@ OP = Op(
         ],
     },
     edge_sizes={"rows": [7, 1, 33, 257], "k": [768, 256, 8448]},
+    long_shapes={"rows": {"rows": 65537, "k": 32, "format": "IQ4_NL"}},
     mutants=[
         through_float16,
         sign_of_zero_lost,

@@ -191,6 +191,7 @@ OP = Op(
         "k": [768, 256, 2304, 8448],
         "cols": [3, 1, 2, 4, 5, 6, 7, 8, 9, 17, 33],
     },
+    long_shapes={"rows": {"rows": 65537, "k": 32, "format": "IQ4_NL"}},
     mutants=[
         weights_rounded_to_float16,
         sub_block_results_rounded_to_11_bits,

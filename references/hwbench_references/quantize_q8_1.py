@@ -124,6 +124,7 @@ OP = Op(
         "edge": [{"rows": 1, "k": 32}],
     },
     edge_sizes={"rows": [5, 1, 33, 1025], "k": [96, 32, 288, 1056, 8224]},
+    long_shapes={"rows": {"rows": 65537}},
     mutants=[
         codes_truncated,
         codes_from_the_rounded_scale,
