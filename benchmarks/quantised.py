@@ -38,6 +38,11 @@ EXPERTS = (
 )
 
 
+class Judged(NamedTuple):
+    time: float
+    floor: float
+
+
 class Times(NamedTuple):
     ours: float
     theirs: float
@@ -62,12 +67,18 @@ def timed(ours: Callable[[], object], theirs: Callable[[], object]) -> Times:
     return Times(sides["ours"].median_us, without_quantising_x(sides["ggml"]))
 
 
-def judged(cases: Sequence[str], kernel: str) -> list[tuple[float, float]]:
-    """Each case's time and floor."""
-    report = hwbench.run(backend="cuda", case=cases, kernel=kernel)
+def judged(case: str, formats: Sequence[str], *kernels: str) -> dict[str, dict[str, Judged]]:
+    """By kernel and format. `case` has a gap for the format."""
+    cases = [case.format(format) for format in formats]
+    report = hwbench.run(backend="cuda", case=cases, kernel=kernels)
     assert report.exit_status == 0, [r.failure_text() for r in report.results if r.reason]
-    timings = [result.timing for result in report.results if result.kernel == kernel]
-    return [(t.median_us, t.floor_us) for t in timings if t and t.floor_us]
+
+    def of(kernel: str) -> dict[str, Judged]:
+        timings = (result.timing for result in report.results if result.kernel == kernel)
+        found = (Judged(t.median_us, t.floor_us) for t in timings if t and t.floor_us)
+        return dict(zip(formats, found, strict=True))
+
+    return {kernel: of(kernel) for kernel in kernels}
 
 
 def decoded(x: Tensor) -> Tensor:
@@ -141,30 +152,32 @@ def show(
         print(f"Geometric mean at {count}: {ratio:.2f}× ggml's speed, {over:.2f}× the floor")
 
 
-def floors_of(cases: Mapping[str, str]) -> dict[str, float]:
-    timings = judged(list(cases.values()), "cuda")
-    return {format: floor for format, (_, floor) in zip(cases, timings, strict=True)}
-
-
-def products(ggml: Ggml, shape: str) -> None:
-    floors = floors_of({format: MATVEC.format(format, shape, 1) for format in COMMON + RARE})
-    measure = partial(matvec, ggml, shape, range(1, 9))
+def products(ggml: Ggml, shape: str, *kernels: str) -> None:
+    checked = judged(MATVEC.format("{}", shape, 1), COMMON + RARE, *kernels)
     for formats in (COMMON, RARE):
-        show(f"{shape}, at 1 to 8 columns", {name: floors[name] for name in formats}, measure)
+        floors = {format: checked["cuda"][format].floor for format in formats}
+        show(f"{shape}, at 1 to 8 columns", floors, partial(matvec, ggml, shape, range(1, 9)))
+    if triton := checked.get("triton"):
+        print(f"\nThe Triton kernel at {shape}, at one column\n")
+        print_header("Format", "Time", "Floor / ours")
+        for format, (time, floor) in triton.items():
+            print_row(format, f"{time:.1f}", f"{floor / time:.0%}")
+        print(f"\nGeometric mean: {geometric_mean(f / t for t, f in triton.values()):.0%}")
 
 
 def experts(ggml: Ggml) -> None:
     def measure(format: str) -> dict[int, Times]:
         return {count: expert_layer(ggml, format, count) for count in (1, 4, 8)}
 
-    floors = floors_of({format: EXPERTS.format(format, count=1) for format in COMMON + RARE})
+    checked = judged(EXPERTS.format("{}", count=1), COMMON + RARE, "cuda")["cuda"]
     for formats in (COMMON, RARE):
-        show("The expert layer, by entries a group", {f: floors[f] for f in formats}, measure)
+        floors = {format: checked[format].floor for format in formats}
+        show("The expert layer, at 1, 4 and 8 entries a group", floors, measure)
 
 
 def prompts(ggml: Ggml) -> None:
     formats, counts = ("Q4_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"), (16, 32, 64, 128, 512)
-    judged([MATVEC.format(format, MIDDLE, 64) for format in formats], "cuda")
+    judged(MATVEC.format("{}", MIDDLE, 64), formats, "cuda")
     print(f"\n{MIDDLE}, at a prompt's widths\n")
     print_header("Format", *(head for n in counts for head in (f"{n}: ours", "Ratio")))
     for format in formats:
@@ -172,21 +185,11 @@ def prompts(ggml: Ggml) -> None:
         print_row(format, *(f"{t.ours:.1f} | {t.ratio:.2f}×" for t in times))
 
 
-def triton(_: Ggml) -> None:
-    timings = judged([MATVEC.format(format, LARGE, 1) for format in COMMON + RARE], "triton")
-    print(f"\nThe Triton kernel at {LARGE}, at one column\n")
-    print_header("Format", "Time", "Floor / ours")
-    for format, (time, floor) in zip(COMMON + RARE, timings, strict=True):
-        print_row(format, f"{time:.1f}", f"{floor / time:.0%}")
-    print(f"\nGeometric mean: {geometric_mean(floor / time for time, floor in timings):.0%}")
-
-
 TABLES: dict[str, Callable[[Ggml], None]] = {
-    "large": partial(products, shape=LARGE),
-    "middle": partial(products, shape=MIDDLE),
+    "large": lambda ggml: products(ggml, LARGE, "cuda", "triton"),
+    "middle": lambda ggml: products(ggml, MIDDLE, "cuda"),
     "experts": experts,
     "prompts": prompts,
-    "triton": triton,
 }
 
 
