@@ -104,10 +104,7 @@ OP = Op(
     flops=lambda case: case["rows"] * case["k"],
     suites={
         "smoke": [{"format": format, "rows": 5, "k": 1024} for format in FORMATS],
-        "models": [
-            {"format": format, "rows": 8192, "k": 2560}
-            for format in ("Q4_K", "Q6_K", "Q8_0", "IQ4_XS", "IQ2_XXS")
-        ],
+        "models": [{"format": format, "rows": 8192, "k": 2560} for format in ("Q4_K", "IQ2_XXS")],
         "sweep": [{"format": format, "rows": 8192, "k": 2560} for format in FORMATS],
         "edge": [
             *(

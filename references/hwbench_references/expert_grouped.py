@@ -307,9 +307,7 @@ OP = Op(
                 {"gate_format": "Q4_K", "down_format": "Q6_K", "hidden": 2048, "ff": 768, **load}
                 for load in ({"groups": 8, "entries": 1, "tokens": 1}, {})
             ),
-            {"gate_format": "MXFP4", "down_format": "MXFP4", "groups": 4, "entries": 1},
-            {"gate_format": "IQ3_S", "down_format": "IQ4_NL"},
-            *({"down_format": "Q2_0", "groups": 16, "entries": entries} for entries in (1, 8)),
+            {"gate_format": "IQ3_S", "down_format": "IQ4_NL", "groups": 4},
         ],
         "sweep": [
             *(
