@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from hwbench.report import text
 from hwbench.results.records import ModelWeights, Report, Result, TensorGroup
 
 
@@ -54,11 +53,9 @@ def _decoding_step(model: ModelWeights, timed: Mapping[str, Sequence[Result]]) -
     needed = sum(group.products_a_step for group in model.groups)
     which = f"its {count}" if count == needed else f"only {count} of its {needed}"
     floor = (
-        f"; the floor is {text.figure(sum(floors))} µs ({sum(floors) / time_us:.0%})"
-        if all(floors)
-        else ""
+        f"; the floor is {sum(floors):,.1f} µs ({sum(floors) / time_us:.0%})" if all(floors) else ""
     )
     return (
-        f"{which} mat-vecs add up to {text.figure(time_us)} µs with the fastest kernel for each "
+        f"{which} mat-vecs add up to {time_us:,.1f} µs with the fastest kernel for each "
         f"({', '.join(dict.fromkeys(kernels))}){floor}."
     )
