@@ -28,7 +28,7 @@ def as_tuple(returned):
 class Bound:
     """Of the formula's outputs and, with `grad`, of the first one's gradients."""
 
-    def __init__(self, formula, tensors, grad=False, tf32=False, like=None):
+    def __init__(self, formula, tensors, grad=False, tf32=False, sampled=False, like=None):
         self.tensors, self.incoming = tensors, None
         outputs = self.outputs_of(like or formula)
         if grad:
@@ -39,8 +39,10 @@ class Bound:
         def run(given):
             return self._results(formula, list(given.values()))
 
-        self.derived = derive(run, operands, {name: y.dtype for name, y in outputs.items()}, tf32)
-        require_same_values(self.derived, in_plain_float64(run, operands))
+        self.derived = derive(
+            run, operands, {name: y.dtype for name, y in outputs.items()}, tf32, sampled
+        )
+        require_same_values(self.derived, in_plain_float64(run, operands), operands)
 
     def _results(self, function, tensors):
         results = as_tuple(function(*tensors))

@@ -1,12 +1,15 @@
 """The derived bound: what it must reject, and what it must let through."""
 
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 import hwbench
+from bounding import Bound
 from hwbench.core.settings import Settings, Tolerance
 from hwbench.plugins.registry import registry
 from hwbench.report.text import remarks
@@ -15,7 +18,7 @@ from hwbench.verify.bounds.derivation import Operand, derive
 from hwbench.verify.bounds.memory import Memory
 from hwbench.verify.bounds.rounding import Estimate
 from hwbench.worker.bench import Bench
-from support import bench, evaluate, rms_norm, softmax
+from support import arguments_of, bench, evaluate, rms_norm, softmax
 
 DTYPES = ["float16", "bfloat16", "float32"]
 SMALL = {
@@ -298,3 +301,13 @@ def test_an_input_that_the_reference_changes_is_an_output(monkeypatch, returns):
     assert evaluate("own", kernel, on).status == "passed"
     wrong = evaluate("own", lambda x, total: kernel(x, total, forgets=True), on)
     assert wrong.diagnosis.worst.output == "total"
+
+
+def test_the_worked_example_in_the_docs_has_the_rules_figures():
+    gate, up = arguments_of("swiglu[rows=8,cols=1000,dtype=bfloat16]").values()
+    steps = Bound(lambda g, u: (g.sigmoid(), g * g.sigmoid(), g * g.sigmoid() * u), [gate, up])
+    page = (Path(__file__).parents[1] / "docs/verdicts.md").read_text()
+    for estimate in steps.derived.estimates.values():
+        value, noise, drift = (part[1, 707] for part in (estimate.value, *estimate.errors()))
+        assert re.search(rf"\| {value:.5f} \|.*\| {noise.sqrt():.5f} \| {drift:.5f} \|", page)
+    assert f"{value:.3f} ± {estimate.reach()[1, 707]:.3f}" in page

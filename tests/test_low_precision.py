@@ -134,3 +134,12 @@ def test_an_op_whose_dtype_is_fp8_computes_in_float32(monkeypatch, dtype):
     assert evaluate(case, lambda a, b: (a.float() @ b.float()).bfloat16(), on).reason == ""
     scaled = evaluate(case, lambda a, b: (a.float() @ b.float() * 1.02).bfloat16(), on)
     assert scaled.status == "failed"
+
+
+@pytest.mark.skipif(not hasattr(torch, "float4_e2m1fn_x2"), reason="torch 2.8 added the dtype")
+def test_fp4_in_torchs_own_dtype_is_refused_with_the_remedy():
+    def inputs(rows=4):
+        return {"a": torch.zeros(rows, 8, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)}
+
+    with pytest.raises(hwbench.UsageError, match=r"a is FP4.*pass its bytes as uint8"):
+        hwbench.Op.from_function(lambda a: a.view(torch.uint8).float(), inputs)

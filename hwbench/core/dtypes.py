@@ -28,6 +28,7 @@ DTYPES = {
         Dtype("bfloat16", 2, "BF16", in_numpy=False, other_spellings=("bf16",)),
         Dtype("float8_e4m3fn", 1, "F8_E4M3", in_numpy=False),
         Dtype("float8_e5m2", 1, "F8_E5M2", in_numpy=False),
+        Dtype("float8_e8m0fnu", 1, "F8_E8M0", in_numpy=False),
         *(Dtype(f"int{bits}", bits // 8, f"I{bits}") for bits in (8, 16, 32, 64)),
         *(Dtype(f"uint{bits}", bits // 8, f"U{bits}") for bits in (8, 16, 32, 64)),
         Dtype("bool", 1, "BOOL"),

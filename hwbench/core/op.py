@@ -119,6 +119,8 @@ class Op:
     stays, and change with it. The second is judged in cases whose other inputs are not random."""
     differentiable: bool = False
     """Whether the op has a `grad` parameter."""
+    sampled_bound: bool = False
+    """Where the rules leave a bound loose, as after several layers, tighten it by 24 more runs."""
     independent_axes: Sequence[Mapping[str, int]] = ()
     """Where a large case may be cut into chunks: `[{"x": 0, "y": 0}]` says that row i of y needs
     only row i of x. An input that is not named goes whole to each chunk; an output is summed."""

@@ -46,7 +46,7 @@ class Answers:
         self.are_many = answer is not None and (self._takes_got or fills_outputs(answer, self.op))
         """Whether several answers are right, so that the op picks the nearest to a kernel's."""
         self.perturbed: set[str] = set()
-        """The reference's operations so far that have no rule, and were bounded by perturbation."""
+        """What in the reference has so far been bounded by perturbation."""
 
     def workspace_bytes(self) -> int:
         chunks = self.chunks
@@ -91,17 +91,17 @@ class Answers:
                     piece = complete.map(itemgetter(slice(first, first + step)))
                     yield name, index[0].start + first, piece
 
+    def plain_outputs(self, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """In float64 and whole, with no bound and no gradients."""
+        function = partial(self._outputs, self._shared_keywords(values))
+        inputs = {name: Operand(tensor.to(self.home)) for name, tensor in values.items()}
+        with self._reference_code():
+            return in_plain_float64(function, inputs)
+
     def _evaluated_chunks(
         self, values: Mapping[str, Tensor], got: Mapping[str, Tensor]
     ) -> Iterator[tuple[str, tuple[slice, ...], Estimate]]:
-        chunks = self.chunks
-        keywords: Mapping[str, Any] = {}
-        if self.op.shared_by_chunks:
-            given = substituted(
-                self.specs.arguments, {n: tensor.to(self.home) for n, tensor in values.items()}
-            )
-            with self._reference_code():
-                keywords = self.op.shared_by_chunks(**given)
+        chunks, keywords = self.chunks, self._shared_keywords(values)
         whole = {n: self._operand(n, values[n]) for n in values if not chunks.is_cut(n)}
         sums: dict[tuple[str, str], tuple[int, Estimate]] = {}
         for index in chunks:
@@ -124,6 +124,13 @@ class Answers:
                     estimate = rounding.stored(estimate, torch_dtype(self.specs.judged[name].dtype))
                 yield name, index[name], estimate
 
+    def _shared_keywords(self, values: Mapping[str, Tensor]) -> Mapping[str, Any]:
+        if not self.op.shared_by_chunks:
+            return {}
+        given = {name: tensor.to(self.home) for name, tensor in values.items()}
+        with self._reference_code():
+            return self.op.shared_by_chunks(**substituted(self.specs.arguments, given))
+
     def _operand(self, name: str, values: Tensor) -> Operand:
         differentiated = name in self.specs.differentiated
         return Operand(values.to(self.home), self.specs.inputs[name].slack, differentiated)
@@ -134,12 +141,13 @@ class Answers:
         judged, function = self.specs.judged, partial(self._results, keywords)
         checked = _CHECKED.setdefault(self.op, set())
         dtypes = {name: torch_dtype(spec.dtype) for name, spec in judged.items()}
+        tf32 = bool(self.specs.case.parameters.get("tf32"))
         with self._reference_code():
-            derived = derive(function, inputs, dtypes, bool(self.specs.case.parameters.get("tf32")))
+            derived = derive(function, inputs, dtypes, tf32, self.op.sampled_bound)
             plain = None if self.specs.case.id in checked else in_plain_float64(function, inputs)
         if plain is not None:
             with phase(Phase.JUDGE):
-                require_same_values(derived, plain)
+                require_same_values(derived, plain, inputs)
             checked.add(self.specs.case.id)
         self.perturbed |= derived.perturbed
         return {n: e.map(partial(specified, judged[n])) for n, e in derived.estimates.items()}
@@ -148,9 +156,7 @@ class Answers:
         self, keywords: Mapping[str, Any], tensors: Mapping[str, Tensor]
     ) -> dict[str, Tensor]:
         """The reference's outputs, and their gradients if the case has them."""
-        specs = self.specs
-        returned = self.op.reference(**substituted(specs.arguments, tensors), **keywords)
-        results = self._outputs(returned, tensors)
+        specs, results = self.specs, self._outputs(keywords, tensors)
         for name, result in results.items():
             if not isinstance(result, Tensor):
                 raise TypeError(f"{name} is {type(result).__name__}, not a tensor")
@@ -165,8 +171,11 @@ class Answers:
             results.update(zip(map(gradient_of, specs.differentiated), gradients, strict=True))
         return results
 
-    def _outputs(self, returned: Any, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    def _outputs(
+        self, keywords: Mapping[str, Any], tensors: Mapping[str, Tensor]
+    ) -> dict[str, Any]:
         """An output that is named like an input may be returned, or be that input, changed."""
+        returned = self.op.reference(**substituted(self.specs.arguments, tensors), **keywords)
         listed = self.specs.listed_outputs
         in_place = {name: tensors[name] for name in self.specs.outputs if name in tensors}
         changed = {name: tensor for name, tensor in in_place.items() if tensor._version}

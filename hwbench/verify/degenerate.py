@@ -7,13 +7,12 @@ from torch import Tensor
 
 from hwbench.core.dtypes import torch_dtype
 from hwbench.core.errors import Unavailable
-from hwbench.core.lists import substituted
-from hwbench.core.phases import Phase, PhaseError, op_code
+from hwbench.core.phases import PhaseError
 from hwbench.core.specials import MAGNITUDES
 from hwbench.verify.answers import Answers, Piece
 from hwbench.verify.bounds import rounding
 from hwbench.verify.bounds.rounding import Estimate
-from hwbench.verify.tensors import CaseTensors, named_results
+from hwbench.verify.tensors import CaseTensors
 
 
 def empty_answers(answers: Answers, values: Mapping[str, Tensor]) -> Iterator[Piece]:
@@ -23,10 +22,7 @@ def empty_answers(answers: Answers, values: Mapping[str, Tensor]) -> Iterator[Pi
         if specs.op.answer:
             yield from (piece for piece in answers.pieces(values) if piece[2].value.numel())
             return
-        wide = {n: t.double() if t.is_floating_point() else t for n, t in values.items()}
-        with op_code(Phase.JUDGE, f"{specs.op.name}'s reference"):
-            returned = specs.op.reference(**substituted(specs.arguments, wide))
-            found = named_results(specs.listed_outputs, returned)
+        found = answers.plain_outputs(values)
     for name, spec in specs.judged.items():
         if spec.numel:
             # No output depends on an input that is left, so its gradient is zero.

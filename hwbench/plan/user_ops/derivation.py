@@ -68,6 +68,7 @@ class _Deriver:
             reference=self._reference,
             shared_by_chunks=self._built if function.is_built else None,
             differentiable=bool(self.traits.differentiated),
+            sampled_bound=True,
             largest_intermediate=self._largest,
             flops=self._flops,
             matrix_dtype=self._matrix_dtype if self._has_products() else None,

@@ -117,6 +117,9 @@ class UserFunction(ABC):
     ) -> Run:
         """In torch and in the inputs' own dtypes, on the host or on the meta device."""
         arguments, convention = self.made(parameters, device, seed)
+        for name, tensor in tensors_in(arguments).items():
+            if dtype_name(tensor.dtype).startswith("float4"):
+                raise Refused(f"{name} is FP4, which torch cannot compare: pass its bytes as uint8")
         inputs = {n: with_pattern(t, values, seed) for n, t in tensors_in(arguments).items()}
         given = {name: tensor.detach().clone() for name, tensor in inputs.items()}
         wanted = [given[n].requires_grad_() for n in given if whole_name(n) in differentiated]

@@ -16,6 +16,7 @@ from hwbench.verify.bounds.formulas import attention
 from hwbench.verify.bounds.memory import memory_of
 from hwbench.verify.bounds.operators import leaves
 from hwbench.verify.bounds.rounding import Estimate, converted
+from hwbench.verify.bounds.sampled import is_loose, tightened
 from hwbench.verify.bounds.tracked import Tracker, estimate_of
 from hwbench.verify.bounds.widened import Float64Mode, Widened, is_inexact, unwrapped
 
@@ -24,6 +25,8 @@ Function = Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
 # How much of the bound may lie between two float64 runs. Some of torch's float64 kernels have
 # float32 constants, which count for more against a float32 bound.
 _SHARE_OF_HALF_BOUND, _SHARE_OF_FLOAT32_BOUND = 1e-3, 0.25
+# What a function may raise on values that have been moved. Such a run then counts for nothing.
+_REFUSALS = (AssertionError, IndexError, RuntimeError)
 
 
 class TrackingFault(Exception):
@@ -45,6 +48,9 @@ class Operand:
             return self.values.clone()
         return mode.given(self.values, self.slack).requires_grad_(self.differentiated)
 
+    def holds_nan(self) -> bool:
+        return is_inexact(self.values.dtype) and bool(self.values.isnan().any())
+
     def tracked(self) -> Tensor:
         if self._kept is None or self._kept._version:
             self._kept = self.copy_for(Tracker)
@@ -55,7 +61,7 @@ class Operand:
 class Derivation:
     estimates: dict[str, Estimate]
     perturbed: frozenset[str]
-    """The operations that have no rule, and were bounded by perturbation."""
+    """What was bounded by perturbation: the names of operations, or "the whole function"."""
 
 
 def derive(
@@ -63,8 +69,12 @@ def derive(
     inputs: Mapping[str, Operand],
     dtypes: Mapping[str, torch.dtype],
     tf32: bool = False,
+    sampled: bool = False,
 ) -> Derivation:
-    """What `function` gives for each name in `dtypes`, and how far off a kernel's may be."""
+    """What `function` gives for each name in `dtypes`, and how far off a kernel's may be.
+
+    With `sampled`, a bound that the rules leave loose is tightened by many more runs.
+    """
 
     def run(tracker: Tracker) -> dict[str, Estimate]:
         tensors = {name: operand.tracked() for name, operand in inputs.items()}
@@ -72,14 +82,21 @@ def derive(
         return {name: _as_output(results[name], dtype) for name, dtype in dtypes.items()}
 
     estimates = run(tracker := Tracker(tf32))
+    perturbed = tracker.perturbed | tracker.deciding
+    # Behind a quantiser errors are no longer in proportion to their causes, as sampling assumes.
+    sampled &= not tracker.quantises
+    if loose := {n: e for n, e in estimates.items() if sampled and is_loose(e, dtypes[n])}:
+        with suppress(*_REFUSALS):
+            if tighter := tightened(loose, lambda jitter: run(Tracker(tf32, jitter=jitter))):
+                estimates.update(tighter)
+                perturbed.add("the whole function")
     if tracker.deciding:
         others = []
         for lean in LEANS:
-            # No kernel is held to an outcome that the function itself refuses.
-            with suppress(AssertionError, IndexError, RuntimeError):
+            with suppress(*_REFUSALS):
                 others.append(run(Tracker(tf32, lean)))
         estimates = {n: covering(e, [other[n] for other in others]) for n, e in estimates.items()}
-    return Derivation(estimates, frozenset(tracker.perturbed | tracker.deciding))
+    return Derivation(estimates, frozenset(perturbed))
 
 
 def in_plain_float64(function: Function, inputs: Mapping[str, Operand]) -> dict[str, Tensor]:
@@ -88,7 +105,9 @@ def in_plain_float64(function: Function, inputs: Mapping[str, Operand]) -> dict[
     return unwrapped(_run(function, tensors, Float64Mode()))
 
 
-def require_same_values(derived: Derivation, plain: Mapping[str, Tensor]) -> None:
+def require_same_values(
+    derived: Derivation, plain: Mapping[str, Tensor], inputs: Mapping[str, Operand]
+) -> None:
     for name, estimate in derived.estimates.items():
         value, other = estimate.value, plain[name].double()
         if value.shape != other.shape:
@@ -100,6 +119,9 @@ def require_same_values(derived: Derivation, plain: Mapping[str, Tensor]) -> Non
         allowed = estimate.reach() * share + other.abs() * 1e-12
         agree = ((value - other).abs() <= allowed) | (value == other)
         agree |= value.isnan() & other.isnan()
+        if not agree.all() and any(operand.holds_nan() for operand in inputs.values()):
+            # How far a NaN spreads depends on the algorithm, as it does behind attention's mask.
+            agree |= other.isnan()
         if not agree.all():
             at = tuple((~agree).nonzero()[0].tolist())
             raise TrackingFault(

@@ -25,6 +25,20 @@ _FLOAT32_MARGIN = 16.0
 _Step = Callable[[Estimate], Tensor]
 
 
+class Signs:
+    """Draws ±1, and leaves torch's own generators as they are."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self._generators: dict[torch.device, torch.Generator] = {}
+
+    def __call__(self, shape: tuple[int, ...], device: torch.device) -> Tensor:
+        if device not in self._generators:
+            self._generators[device] = torch.Generator(device).manual_seed(self._seed)
+        generator = self._generators[device]
+        return torch.randint(2, shape, generator=generator, device=device, dtype=torch.int8) * 2 - 1
+
+
 def perturbed(call: Call) -> Any:
     result, arguments = call.on_values(), leaves(Estimate, (*call.args, *call.kwargs.values()))
     runs = _Runs(call, result)
@@ -44,10 +58,7 @@ def perturbed(call: Call) -> Any:
 class _Runs:
     def __init__(self, call: Call, result: Any) -> None:
         self.call, self.values = call, _inexact_parts(result)
-        self._generator = torch.Generator().manual_seed(0)
-
-    def signs(self, like: Tensor) -> Tensor:
-        return torch.randint(2, like.shape, generator=self._generator).to(like.device) * 2.0 - 1
+        self._signs = Signs(0)
 
     def moved_by(self, step: _Step, dtype: torch.dtype = torch.float64) -> Any:
         def moved(estimate: Estimate) -> Tensor:
@@ -67,7 +78,9 @@ class _Runs:
         """Of the moves, as each element goes up or down by its `size`."""
         sums = [torch.zeros_like(value) for value in self.values]
         for _ in range(_RUNS):
-            moves = self.moves(lambda e: size(e) * self.signs(e.value), dtype)
+            moves = self.moves(
+                lambda e: size(e) * self._signs(e.value.shape, e.value.device), dtype
+            )
             for total, move in zip(sums, moves, strict=True):
                 total.addcmul_(move, move, value=1 / _RUNS)
         return sums

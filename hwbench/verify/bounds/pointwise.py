@@ -27,7 +27,8 @@ _MONOTONIC = _SATURATING | packets("div exp log rsqrt sigmoid_backward")
 _ACCURATE = _MONOTONIC | packets("add sub rsub sqrt reciprocal exp2 log2 sin cos tanh_backward")
 # The slope where an argument's error reaches a pole or an overflow.
 _UNBOUNDED = 1e60
-_WHOLE_NUMBERS = packets("floor ceil round trunc sign sgn heaviside floor_divide div")
+ROUNDINGS = packets("floor ceil round trunc floor_divide")
+_WHOLE_NUMBERS = ROUNDINGS | packets("sign sgn heaviside div")
 
 
 def smooth(call: Call) -> Any:

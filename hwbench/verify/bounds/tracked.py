@@ -24,6 +24,7 @@ from hwbench.verify.bounds.memory import Memory, memory_of
 from hwbench.verify.bounds.operators import RULES, Call, Rule, aten, by_name, each, leaves, packets
 from hwbench.verify.bounds.perturbed import perturbed
 from hwbench.verify.bounds.rounding import FLOAT32_STEP, Estimate, converted, stored
+from hwbench.verify.bounds.sampled import Jitter
 from hwbench.verify.bounds.scalars import Scalars
 from hwbench.verify.bounds.selections import MOVES
 from hwbench.verify.bounds.widened import (
@@ -31,6 +32,7 @@ from hwbench.verify.bounds.widened import (
     Widened,
     in_float64,
     is_inexact,
+    is_quantised,
     named_dtype,
     result_dtype,
     unwrapped,
@@ -92,12 +94,16 @@ def estimate_of(tensor: Tensor) -> Estimate:
 class Tracker(Float64Mode):
     tensor_type = Tracked
 
-    def __init__(self, tf32: bool = False, lean: Lean | None = None) -> None:
+    def __init__(
+        self, tf32: bool = False, lean: Lean | None = None, jitter: Jitter | None = None
+    ) -> None:
         """With `tf32`, a product may read its float32 operands as TF32."""
         super().__init__()
-        self.tf32, self.lean = tf32, lean
+        self.tf32, self.lean, self.jitter = tf32, lean, jitter
         self.deciding: set[str] = set()
         """The operations that acted on a close decision, and could not carry its doubt along."""
+        self.quantises = False
+        """Whether it has rounded anything to 8 bits or to whole numbers."""
         self._scalars = Scalars()
         self.perturbed: set[str] = set()
         """The operations that had no rule."""
@@ -162,6 +168,7 @@ class Tracker(Float64Mode):
         is_set = dtype == torch.float32 or named_dtype(args, kwargs) == dtype != torch.float64
         memory = precision.of_result(held, dtype if is_set else None, packet in _MOVES)
 
+        self.quantises |= packet in pointwise.ROUNDINGS
         estimates: Any = NotImplemented
         if self.lean:
             estimates = self.lean.decided(self._call(func, args, kwargs, memory))
@@ -182,6 +189,9 @@ class Tracker(Float64Mode):
                 self.perturbed.add(packet.__name__)
         # A rule may hand on an argument's errors, which a later write to it must not reach.
         shared = any(argument.written for argument in held)
+        if self.jitter and (kept := self.jitter.kept(packet, estimates)):
+            memory.attach(kept)
+            return self.wrapped(kept.value, dtype)
         if type(estimates) is Estimate:
             return self._made(estimates, dtype, memory, shared)
         return each(Estimate, lambda e: self._made(e, dtype, memory.blank(), shared), estimates)
@@ -219,6 +229,8 @@ class Tracker(Float64Mode):
     ) -> Tensor:
         if copy:
             estimate = estimate.map(Tensor.clone)
+        if self.jitter:
+            estimate = self.jitter.applied(estimate)
         value, drift = estimate.value, estimate.drift
         if is_inexact(value.dtype) or (drift is not None and drift.any()):
             memory.attach(estimate)
@@ -260,6 +272,7 @@ class Tracker(Float64Mode):
         source, target = args[0], named_dtype(args, kwargs) or args[0].dtype
         value, held = in_float64(func, args, kwargs)[0], _held(source)
         before = estimate_of(source).map(lambda part: part.to(value.device))
+        self.quantises |= not before.is_exact and (is_quantised(target) or not is_inexact(target))
         if self.lean and is_inexact(source.dtype) and precision.truncates(before, target):
             return self.lean.moved(before).to(target)
         estimate = precision.cast(before, value, held, target)
