@@ -1,5 +1,6 @@
 """Kinds of bug that kernels have shipped with. The default run must fail each, in every op."""
 
+import itertools
 from functools import cache
 
 import pytest
@@ -291,6 +292,19 @@ def test_work_on_a_stream_that_is_never_joined(op):
     with pytest.raises(hwbench.KernelFault, match="unfinished") as fault:
         Trial(problem, unjoined).verify()
     assert fault.value.cause == streams.UNJOINED
+
+
+def test_an_unjoined_stream_whose_output_lands_where_an_earlier_answer_was():
+    device, case = Queueing(), case_of("softmax[rows=2,cols=5]")
+    recycled = itertools.cycle(torch.zeros(2, 2, 5, dtype=torch.float16))
+
+    def unjoined(x):
+        y = next(recycled)
+        device.side_stream.append(lambda: y.copy_(right("softmax")(x=x)))
+        return y
+
+    with pytest.raises(hwbench.KernelFault, match="unfinished"):
+        Trial(Problem(OPS["softmax"], case, 0, device), unjoined).verify()
 
 
 @pytest.mark.cuda

@@ -125,10 +125,12 @@ class Trial:
     def _queued_call(self, device: TorchDevice, last_outputs: dict[str, Tensor]) -> None:
         """As a program makes it: the inputs are still being written when the kernel is called,
         and the next work in the stream reads the outputs."""
+        # The allocator hands out again what held the last outputs, or the kernel's temporaries. None
+        # of it may hold the answer, so those are cleared, and these get other values.
+        while last_outputs:
+            bits(last_outputs.popitem()[1]).zero_()
+        self._observed_call(0, None)
         with phase(Phase.INPUTS):
-            # The allocator hands this memory out again, and it must not hold the answer.
-            while last_outputs:
-                bits(last_outputs.popitem()[1]).zero_()
             self._poison_outputs()
             for name in self.problem.inputs:
                 if self._buffers[name].tensor.is_floating_point():
