@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import sys
@@ -78,6 +79,15 @@ def _warm_start(_warm_python, request):
         if not any(map(request.node.get_closest_marker, ("cold_start", "cuda", "rocm", "npu"))):
             patch.setattr(sys, "executable", _warm_python)
         yield
+
+
+@pytest.fixture(autouse=True)
+def _device_memory_released(request):
+    """The test processes share one GPU, and a far layout takes 8 GiB of it."""
+    yield
+    if request.node.get_closest_marker("cuda"):
+        gc.collect()
+        sys.modules["torch"].cuda.empty_cache()
 
 
 @pytest.fixture(scope="session")

@@ -260,10 +260,15 @@ def test_on_a_gpu_a_convolution_needs_tf32_allowed_and_huge_sizes_are_scaled(tmp
     get_inputs = lambda: [torch.rand(batch, channels, side, side)]
     """
     write(tmp_path / "conv.py", convolution)
-    write(tmp_path / "same.py", convolution.replace("class Model", "class ModelNew"))
+    # cuDNN is free to pick a float32 algorithm. With channels last, it takes the tensor cores.
+    solution = convolution.replace("class Model", "class ModelNew").replace(
+        "self.conv(x)", "self.conv(x.contiguous(memory_format=torch.channels_last))"
+    )
+    write(tmp_path / "same.py", solution)
     options = {"backend": "cuda", "problem": "conv.py", "kernel": "same.py"}
     strict = hwbench.run(**options, size={"batch": 8, "side": 64}).results[0]
-    assert strict.status == "failed" and "TF32" in strict.diagnosis.cause
+    assert strict.status == "failed", (strict.error_ratio, strict.timing.launches)
+    assert "TF32" in strict.diagnosis.cause
     allowed = hwbench.run(**options, tf32=True)
     assert allowed.exit_status == 0 and allowed.results[0].scaled_from
     assert allowed.results[0].timing.speedup
