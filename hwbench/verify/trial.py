@@ -125,8 +125,8 @@ class Trial:
     def _queued_call(self, device: TorchDevice, last_outputs: dict[str, Tensor]) -> None:
         """As a program makes it: the inputs are still being written when the kernel is called,
         and the next work in the stream reads the outputs."""
-        # The allocator hands out again what held the last outputs, or the kernel's temporaries. None
-        # of it may hold the answer, so those are cleared, and these get other values.
+        # The allocator hands out again what held the last outputs, or the kernel's temporaries.
+        # None of it may hold the answer, so those are cleared, and these get other values.
         while last_outputs:
             bits(last_outputs.popitem()[1]).zero_()
         self._observed_call(0, None)
