@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 from bounding import Bound, drawn, in_float32
 
-DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+DTYPES = [torch.float32, pytest.param(torch.float16, marks=pytest.mark.slow), torch.bfloat16]
 ROWS, IMAGE, VOLUME, HEADS = (24, 96), (2, 8, 12, 14), (2, 4, 6, 7, 8), (2, 4, 24, 16)
 LABELS = torch.arange(24) * 7 % 96
 TABLE = torch.linspace(-1, 2, 96)

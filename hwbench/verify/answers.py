@@ -33,7 +33,7 @@ Piece = tuple[str, int, Estimate]
 
 # Three float64 parts for each of the tensors that a reference holds at once.
 _WORKSPACE_BYTES_PER_ELEMENT = 24 * 12
-# The cases whose tracked values have been held against a plain float64 run, on their first chunk.
+# The kinds of case whose tracked values have been held against a plain float64 run, on one chunk.
 _CHECKED: WeakKeyDictionary[Op, set[str]] = WeakKeyDictionary()
 
 
@@ -139,18 +139,23 @@ class Answers:
         self, inputs: Mapping[str, Operand], keywords: Mapping[str, Any]
     ) -> dict[str, Estimate]:
         judged, function = self.specs.judged, partial(self._results, keywords)
-        checked = _CHECKED.setdefault(self.op, set())
+        checked, kind = _CHECKED.setdefault(self.op, set()), self._kind_of_case()
         dtypes = {name: torch_dtype(spec.dtype) for name, spec in judged.items()}
         tf32 = bool(self.specs.case.parameters.get("tf32"))
         with self._reference_code():
             derived = derive(function, inputs, dtypes, tf32, self.op.sampled_bound)
-            plain = None if self.specs.case.id in checked else in_plain_float64(function, inputs)
+            plain = None if kind in checked else in_plain_float64(function, inputs)
         if plain is not None:
             with phase(Phase.JUDGE):
                 require_same_values(derived, plain, inputs)
-            checked.add(self.specs.case.id)
+            checked.add(kind)
         self.perturbed |= derived.perturbed
         return {n: e.map(partial(specified, judged[n])) for n, e in derived.estimates.items()}
+
+    def _kind_of_case(self) -> str:
+        """An op with a self-test is checked once for each setting, and any other in every case."""
+        case, settings = self.specs.case, ("dtype", "grad", *self.op.options)
+        return str([case.parameters.get(name) for name in settings]) if self.op.mutants else case.id
 
     def _results(
         self, keywords: Mapping[str, Any], tensors: Mapping[str, Tensor]
