@@ -41,6 +41,7 @@ class DefinedProblem(UserFunction):
         file = flashinfer.workload_file(path, definition.name)
         workloads = flashinfer.read_workloads(file, definition) if file else []
         self._workloads = {workload.uuid: workload for workload in workloads}
+        self.hint = "" if file else ". It has no workload file, so its axes and inputs are made up"
         self._code = _executed(definition.reference, path)
         variable = [name for name, axis in definition.axes.items() if axis.type == "var"]
         # The smallest is the default, on which the reference is tried out.

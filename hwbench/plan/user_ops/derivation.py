@@ -39,7 +39,7 @@ def derive_op(function: UserFunction) -> UserOp:
     try:
         return _Deriver(function).op()
     except Refused as refusal:
-        raise UsageError(f"{function.name} cannot be checked: {refusal}") from None
+        raise UsageError(f"{function.name} cannot be checked: {refusal}{function.hint}") from None
 
 
 class _Deriver:

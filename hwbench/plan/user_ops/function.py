@@ -73,6 +73,8 @@ class UserFunction(ABC):
     """With `dtype`, if the inputs can be made in several."""
     scope: Scope = nullcontext
     """Around all of the author's code."""
+    hint = ""
+    """What to add to the message if it cannot be checked."""
     has_gradients = False
     """Whether kernels may be asked for them."""
     is_benchmark = False

@@ -28,7 +28,17 @@ class Traits:
 
 def probe(samples: Samples) -> Traits:
     """Raises `Refused` with the cause."""
-    function, small = samples.function, samples.small()
+    try:
+        return _probe(samples, samples.small())
+    except Refused:
+        # The values may not suit the smaller sizes, as indices would not.
+        if samples.small() == samples.defaults or (samples.elements({}) or 0) > _MOST_ELEMENTS:
+            raise
+        return _probe(samples, samples.defaults)
+
+
+def _probe(samples: Samples, small: Parameters) -> Traits:
+    function = samples.function
     if (elements := samples.elements(small)) is None:
         samples.of(small)
     if not elements or elements > _MOST_ELEMENTS:
