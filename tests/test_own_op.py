@@ -76,6 +76,19 @@ def test_a_function_may_share_its_name_with_a_built_in_op():
     assert check(softmax, softmax, one_matrix).results[0].status == "passed"
 
 
+def test_the_norm_of_a_long_row_may_round_one_way():
+    """Its factor is so near 2 that nearly every product rounds to 2x."""
+
+    def norm(x):
+        return (2 * x.float() * x.float().square().mean().rsqrt()).to(x.dtype)
+
+    def inputs(cols=70_000):
+        x = torch.randn(cols)
+        return (x / x.square().mean().sqrt() * 1.002).bfloat16()
+
+    assert 2e-3 < check(norm, norm, inputs).results[0].smallest_error_caught < 6e-3
+
+
 def test_gradients_are_checked_for_the_inputs_that_take_them():
     def inputs(rows=5):
         return torch.randn(rows, 9, requires_grad=True), torch.randn(9)

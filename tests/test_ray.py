@@ -110,6 +110,33 @@ def test_one_command_covers_a_mixed_fleet(cluster, tmp_path, options, devices):
     assert not list(cluster.folder.glob("hwbench-*/**/*.py"))
 
 
+def test_a_reference_and_a_problem_travel_with_what_they_read(cluster, tmp_path):
+    write(tmp_path / "op" / "shapes.py", "import torch\ninputs = lambda n=5: torch.randn(n)")
+    write(tmp_path / "op" / "mine.py", "from shapes import *\ndouble = lambda x: x * 2")
+    definition = {
+        "name": "twice",
+        "axes": {"n": {"type": "var"}},
+        "inputs": {"x": {"shape": ["n"], "dtype": "float32"}},
+        "outputs": {"y": {"shape": ["n"], "dtype": "float32"}},
+        "reference": "def run(x): return x + x",
+    }
+    solution = {
+        "definition": "twice",
+        "spec": {"language": "python", "entry_point": "k.py::run"},
+        "sources": [{"path": "k.py", "content": "def run(x, y): y[:] = x * 2"}],
+    }
+    workload = {"uuid": "a", "axes": {"n": 7}, "inputs": {}}
+    for name, fields in {"d.json": definition, "s.json": solution, "d.jsonl": workload}.items():
+        write(tmp_path / "set" / name, json.dumps(fields))
+    for what, case in (
+        (["--reference", tmp_path / "op/mine.py:double", "--case", "double"], "double[n=5,"),
+        (["--problem", "set/d.json", "--kernel", "set/s.json"], "twice[n=7,"),
+    ):
+        done = run_on(cluster, tmp_path, *what, "--backend", "red", "--test", "precision")
+        assert done.returncode == 0, done.stderr
+        assert results_in(tmp_path / "out.json")[0]["case"].startswith(case)
+
+
 def test_a_killed_worker_is_tried_again_and_no_failure_is_forgotten(cluster, tmp_path):
     source = f"""
         import os, pathlib, signal

@@ -22,7 +22,7 @@ FLUSHED = 2.0**-126
 DEVIATIONS = 4.0
 """Independent roundings of sizes up to h exceed this many √Σh² with a chance below 1e-10."""
 
-_SAMPLE = 4096
+_SAMPLE, _FEW = 4096, 64
 _EXPONENT_BITS = 0x7FF << 52
 
 
@@ -80,7 +80,7 @@ def stored(estimate: Estimate, dtype: torch.dtype, steps: int = 1) -> Estimate:
         drift += estimate.drift
     if dtype.itemsize < 4:
         step = half_step(size, dtype).clamp_(max=size)
-        drift.add_(step, alpha=shared_by_equals(value, dtype))
+        drift.add_(step, alpha=max(shared_by_equals(value, dtype), _lean(value, dtype)))
         noise = plus(step.square_(), noise)
     # NaN and infinity have no neighbourhood: they have to match.
     return Estimate(value, None if noise is None else finite(noise), finite(drift))
@@ -114,15 +114,34 @@ def shared_by_equals(value: Tensor, dtype: torch.dtype) -> float:
     return min(1.0, 3.5 / math.sqrt(distinct(value, dtype)))
 
 
+def _lean(value: Tensor, dtype: torch.dtype) -> float:
+    """How far these very values round towards zero, or away, on average and in half steps.
+
+    They do where they are stored values times a factor near 1, as in the norm of a long row.
+    """
+    sample = np.abs(_sample_of(value))
+    sample, info = sample[sample > 0], torch.finfo(dtype)
+    if len(sample) < _FEW:
+        return 0.0
+    binade = (sample.view(np.int64) & _EXPONENT_BITS).view(np.float64)
+    steps = sample / (np.maximum(binade, info.tiny) * info.eps)
+    # A quarter more, since this is only a sample.
+    return min(1.0, 1.25 * 2 * abs(float((np.rint(steps) - steps).mean())))
+
+
+def _sample_of(value: Tensor) -> np.ndarray:
+    """Of the finite elements. In NumPy, whose calls cost far less than torch's on so few."""
+    flat = value.reshape(-1)
+    sample = flat[:: (flat.numel() // _SAMPLE) | 1].numpy(force=True)
+    return sample[np.isfinite(sample)]
+
+
 def distinct(value: Tensor, dtype: torch.dtype) -> float:
     """In effect, how many of the values round independently. Those that nearly agree do not."""
-    flat = value.reshape(-1)
-    if flat.numel() < 2:
+    if value.numel() < 2:
         return 1.0
-    # In NumPy, whose calls cost far less than torch's on so few elements.
-    sample, info = flat[:: (flat.numel() // _SAMPLE) | 1].numpy(force=True), torch.finfo(dtype)
     # Zeros and infinities, of which a mask makes many, are not rounded at all.
-    sample = sample[np.isfinite(sample)]
+    sample, info = _sample_of(value), torch.finfo(dtype)
     binade = (sample.view(np.int64) & _EXPONENT_BITS).view(np.float64)
     cell = np.maximum(binade, info.tiny) * (info.eps / 8)
     cells = np.sort(np.rint(sample / cell) * cell)
