@@ -157,6 +157,7 @@ def test_a_solution_gets_the_models_weights_however_it_builds_them(tmp_path):
     assert not any(result.scaled_from for result in report.results)
 
 
+@pytest.mark.slow
 def test_a_huge_problem_is_scaled_down_for_the_simulator_and_says_so(tmp_path):
     write(tmp_path / "relu.py", problem("x.relu()"))
     write(
@@ -185,6 +186,8 @@ def test_a_huge_problem_is_scaled_down_for_the_simulator_and_says_so(tmp_path):
     assert (as_made.status, as_made.also_passes) == ("passed", "x handed back")
     assert signed.status == "failed"
     assert "--problem relu.py --kernel copy.py:ModelNew --case" in signed.diagnosis.rerun
+    again = "saved --backend npu --mode sim --problem relu.py --kernel copy.py"
+    assert command("replay", *again.split()).returncode == 1
 
 
 @pytest.mark.slow

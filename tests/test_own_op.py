@@ -201,6 +201,16 @@ def test_cases_that_the_users_code_refuses_are_left_out():
     )
 
 
+def test_a_reference_that_overflows_excuses_only_a_kernel_that_is_no_worse():
+    def norm(x):
+        return x * x.square().mean(-1, keepdim=True).rsqrt()
+
+    op = Op.from_function(norm, lambda cols=64: torch.randn(3, cols).half())
+    assert "run in float16, is outside the bound" in result_of(op, norm, values="large").reason
+    assert result_of(op, lambda x: norm(x.float()).half(), values="large").status == "passed"
+    assert result_of(op, lambda x: x * torch.nan, values="large").status == "failed"
+
+
 def test_code_that_names_a_device_runs_on_the_one_in_use():
     def shifted(x):
         return x.cuda() + torch.arange(x.shape[-1], device="cuda") + torch.ones(1).to("cuda:1")

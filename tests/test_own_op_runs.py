@@ -6,7 +6,7 @@ import pytest
 
 import hwbench
 from hwbench import UsageError
-from support import command, results_in, write
+from support import command, install, path_with, results_in, write
 
 OP = """
     import torch
@@ -34,6 +34,7 @@ def _files(tmp_path, monkeypatch):
     write(tmp_path / "op/constants.py", "import torch\nSHIFT = torch.ones(1).cuda()")
 
 
+@pytest.mark.slow
 def test_a_failure_is_shrunk_captured_replayed_and_run_again(tmp_path):
     wrong = ["--kernel", "op/mine.py:wrong"]
     files = ["--capture", "saved", "--json", "a.json"]
@@ -98,6 +99,32 @@ def test_a_useless_reference_exits_2_with_the_cause(tmp_path, source, message):
     write(tmp_path / "op/mine.py", f"{OP}\n    {source}\n")
     done = command("run", *SMALL, "--suite", "smoke", "--case", "reference")
     assert done.returncode == 2 and message in done.stderr
+
+
+def test_a_plugin_may_offer_such_an_op_with_kernels_and_mutants(tmp_path):
+    plugin = """
+        import hwbench
+
+        @hwbench.hookimpl
+        def hwbench_ops():
+            import torch
+
+            def negated(x):
+                return -x
+
+            inputs = lambda: torch.randn(5)
+            return [hwbench.Op.from_function(torch.abs, inputs, name="size", mutants=[negated])]
+
+        @hwbench.hookimpl
+        def hwbench_kernels(backend):
+            return [hwbench.Kernel(op="size", name="mine", load=lambda _: lambda a: a.maximum(-a))]
+    """
+    install(tmp_path / "site", "sizes", plugin)
+    site = {"PYTHONPATH": path_with(tmp_path / "site")}
+    done = command("run", *SMALL[:4], "--op", "size", "--json", "a.json", **site)
+    assert done.returncode == 0, done.stderr
+    assert {result["kernel"] for result in results_in(tmp_path / "a.json")} == {"mine", "torch"}
+    assert command("selftest", "--op", "size", **site).returncode == 0
 
 
 @pytest.mark.slow

@@ -30,7 +30,7 @@ def _relative(path: str) -> str:
 
 _Name = Annotated[str, AfterValidator(_identifier)]
 _Path = Annotated[str, AfterValidator(_relative)]
-_Size = Annotated[int, Field(ge=0, le=2**40, strict=True)]
+_Size = Annotated[int, Field(ge=0, le=2**40)]
 
 
 class Axis(BaseModel):

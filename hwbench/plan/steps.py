@@ -123,7 +123,7 @@ def _offered(selection: Selection, backend: Backend) -> list[Kernel]:
     offered = [kernel for kernel in registry().kernels(backend) if kernel.op not in own]
     has_one = {kernel.op for kernel in offered if kernel.name == BASELINE or kernel.baseline}
     for op in map(selection.catalogue.op, selection.ops):
-        if isinstance(op, UserOp) and op.name not in has_one:
+        if isinstance(op, UserOp) and op.name not in has_one and BASELINE in backend.languages:
             load = partial(_load_baseline, op)
             offered.append(Kernel(op=op.name, name=BASELINE, load=load, baseline=True))
     return offered

@@ -1,5 +1,6 @@
 """An open device on which kernels are judged and timed. It lives in the worker process."""
 
+import gc
 import platform
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -59,7 +60,7 @@ class Bench:
         self.files = UserFiles(self.device.torch_device)
         self.own_ops: dict[str, Op] = {}
         """The user's, which hide any plugin's of the same name."""
-        self._origins: dict[str, Origin | None] = {}
+        self._origins: dict[str, Origin] = {}
         self._user_kernels: dict[str, UserCode] = {}
         self._strengths: dict[Tolerance | None, Strength] = {}
         self._states: dict[tuple[str, str], GlobalState] = {}
@@ -69,16 +70,18 @@ class Bench:
     def op(self, name: str) -> Op:
         return self.own_ops.get(name) or registry().op(name)
 
-    def define(self, name: str, origin: Origin | None) -> None:
-        """From now on the name means the op that is defined there, or with None a plugin's."""
-        if self._origins.get(name) == origin:
+    def define(self, ops: Mapping[str, Origin | None]) -> None:
+        """Each name now means the op that is defined there, or with None a plugin's."""
+        if all(self._origins.get(name) == origin for name, origin in ops.items()):
             return
-        self.own_ops = {
-            **self.own_ops,
-            name: origin.load(self.files) if origin else registry().op(name),
-        }
-        self._origins[name], self._last_problem = origin, None
-        self.functions = {key: f for key, f in self.functions.items() if key[0] != name}
+        # The ops before them may hold their weights on the device.
+        stale = {*self._origins, *ops}
+        self.functions = {key: f for key, f in self.functions.items() if key[0] not in stale}
+        self.own_ops, self._origins, self._last_problem, self._strengths = {}, {}, None, {}
+        gc.collect()
+        for name, origin in ops.items():
+            if origin:
+                self.own_ops[name], self._origins[name] = origin.load(self.files), origin
 
     def room(self) -> int:
         """How many elements a problem may hold. A power of two, so that each run finds the same."""

@@ -21,8 +21,7 @@ class Handler:
             self._bench = Bench(request.settings, request.backend, request.index)
             return self._bench.environment()
         bench = self._bench
-        for name, origin in request.ops.items():
-            bench.define(name, origin)
+        bench.define(request.ops)
         match request:
             case requests.Prepare(step, kernels, timed):
                 bench.prepare(step.case, kernels, timed)

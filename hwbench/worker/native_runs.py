@@ -20,6 +20,7 @@ from hwbench.verify.compare import Mismatch
 from hwbench.verify.problem import Problem
 from hwbench.verify.trial import Trial
 
+_FAR_WORSE = 10
 _AS_MADE = {"values": MADE, "layout": "contiguous", "special": "none", "incoming": "normal"}
 
 
@@ -49,6 +50,8 @@ def excuse_if_reference_fails(
             return
         finding = f"the reference itself raises {own}"
     elif isinstance(own, Mismatch) and isinstance(outcome, Mismatch):
+        if outcome.ratio > _FAR_WORSE * own.ratio:
+            return
         finding = f"the reference itself, run in {problem.case['dtype']}, is outside the bound"
     else:
         return
