@@ -11,6 +11,7 @@ from hwbench import Op, UsageError
 from hwbench.core.parameters import make_case
 from hwbench.core.settings import Settings
 from hwbench.core.suites import suite_cases
+from hwbench.runner.selftest import selftest
 from hwbench.verify.problem import Problem
 from hwbench.worker.bench import Bench
 from support import bench
@@ -209,6 +210,20 @@ def test_a_reference_that_overflows_excuses_only_a_kernel_that_is_no_worse():
     assert "run in float16, is outside the bound" in result_of(op, norm, values="large").reason
     assert result_of(op, lambda x: norm(x.float()).half(), values="large").status == "passed"
     assert result_of(op, lambda x: x * torch.nan, values="large").status == "failed"
+
+
+def test_mutants_and_variants_are_called_as_the_reference_is():
+    def negated(a):
+        return -a
+
+    def by_maximum(a):
+        return a.maximum(-a)
+
+    op = Op.from_function(
+        torch.abs, lambda: torch.randn(5), mutants=[negated], variants=[by_maximum]
+    )
+    outcome = selftest(op, Settings("cpu"), [0])
+    assert outcome.killed_by["negated"] and not outcome.complaints
 
 
 def test_code_that_names_a_device_runs_on_the_one_in_use():

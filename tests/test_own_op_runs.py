@@ -101,7 +101,8 @@ def test_a_useless_reference_exits_2_with_the_cause(tmp_path, source, message):
     assert done.returncode == 2 and message in done.stderr
 
 
-def test_a_plugin_may_offer_such_an_op_with_kernels_and_mutants(tmp_path):
+@pytest.mark.slow
+def test_a_plugin_may_offer_such_an_op_with_kernels(tmp_path):
     plugin = """
         import hwbench
 
@@ -109,11 +110,8 @@ def test_a_plugin_may_offer_such_an_op_with_kernels_and_mutants(tmp_path):
         def hwbench_ops():
             import torch
 
-            def negated(x):
-                return -x
-
             inputs = lambda: torch.randn(5)
-            return [hwbench.Op.from_function(torch.abs, inputs, name="size", mutants=[negated])]
+            return [hwbench.Op.from_function(torch.abs, inputs, name="size")]
 
         @hwbench.hookimpl
         def hwbench_kernels(backend):
@@ -124,7 +122,6 @@ def test_a_plugin_may_offer_such_an_op_with_kernels_and_mutants(tmp_path):
     done = command("run", *SMALL[:4], "--op", "size", "--json", "a.json", **site)
     assert done.returncode == 0, done.stderr
     assert {result["kernel"] for result in results_in(tmp_path / "a.json")} == {"mine", "torch"}
-    assert command("selftest", "--op", "size", **site).returncode == 0
 
 
 @pytest.mark.slow
