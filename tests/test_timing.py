@@ -303,8 +303,14 @@ def test_no_timed_call_sees_values_that_the_kernel_has_seen(monkeypatch, cache):
     monkeypatch.setattr(timer, "cache", cache)
     monkeypatch.setattr(timer, "_has_ceilings", False)
     monkeypatch.setitem(vars(timer.sampler), "timers", [WallTimer(lambda: None, lambda: clock[0])])
-    result = evaluate("rms_norm[rows=2,cols=64]", remembering, timed=True)
-    assert set(result.timing.samples_us) == {2e6}
+    for _ in range(2):
+        timing = evaluate("rms_norm[rows=2,cols=64]", remembering, timed=True).timing
+        assert (set(timing.samples_us), timing.warnings) == ({2e6}, [])
+
+
+def test_a_case_whose_inputs_never_change_says_so(timed_at):
+    timing = timed_at(10.0, "softmax[rows=1,cols=8,special=zeros]", softmax).timing
+    assert "never change" in timing.warnings[0]
 
 
 def test_peak_extra_memory_leaves_out_the_output():

@@ -33,7 +33,7 @@ def _showing_nothing(results: Sequence[Result], ops: Collection[str]) -> list[st
     found = []
     for (op, _), its in checked.items():
         if all(result.also_passes for result in its):
-            stand_ins = " or ".join(dict.fromkeys(str(result.also_passes) for result in its))
+            stand_ins = "; or ".join(dict.fromkeys(str(result.also_passes) for result in its))
             found.append(f"{op} shows nothing: {stand_ins} would pass every case that was checked")
     return list(dict.fromkeys(found))
 

@@ -23,9 +23,9 @@ from hwbench.verify.trial import Trial, in_context
 
 
 class CheckedCalls:
-    def __init__(self, trial: Trial) -> None:
+    def __init__(self, trial: Trial, first_draw: int = FIRST_TIMED_DRAW) -> None:
         self.trial = trial
-        self._draws = count(FIRST_TIMED_DRAW)
+        self._draws = count(first_draw)
         self._latest: Mapping[str, Tensor] = trial.accepted.get(1, {})
 
     def prepare(self) -> None:

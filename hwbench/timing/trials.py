@@ -11,7 +11,8 @@ from hwbench.results.records import Roof, Timing
 from hwbench.timing.ceilings import Ceilings
 from hwbench.timing.checked_calls import CheckedCalls, checked_timings
 from hwbench.timing.sampler import Sampler
-from hwbench.verify.problem import Problem
+from hwbench.verify.compare import first_difference
+from hwbench.verify.problem import FIRST_TIMED_DRAW, Problem
 from hwbench.verify.tensors import size_in_bytes
 from hwbench.verify.trial import Trial
 
@@ -43,6 +44,8 @@ class TrialTimer:
         self.sampler = Sampler(device)
         # They are measured with torch.
         self._has_ceilings = not isinstance(device, ExternalDevice)
+        self._first_unseen: dict[tuple[str, int], int] = {}
+        """The draw, for each case and kernel. A suite may hold a case twice."""
 
     @cached_property
     def _ceilings(self) -> Ceilings:
@@ -55,11 +58,17 @@ class TrialTimer:
 
     def time(self, trials: Sequence[Trial]) -> list[Timing | Untimed]:
         self.measure_ceilings(trials[0].problem)
-        timings = checked_timings(self.sampler, list(map(CheckedCalls, trials)), self.cache)
-        return [
+        keys = [(trial.problem.case.id, id(trial.function)) for trial in trials]
+        first = max(self._first_unseen.get(key, FIRST_TIMED_DRAW) for key in keys)
+        calls = [CheckedCalls(trial, first) for trial in trials]
+        rated = [
             self.disbelieved(trial.problem, timing) or self._rated(trial, timing)
-            for trial, timing in zip(trials, timings, strict=True)
+            for trial, timing in zip(
+                trials, checked_timings(self.sampler, calls, self.cache), strict=True
+            )
         ]
+        self._first_unseen.update(dict.fromkeys(keys, 1 + max(trial.draw for trial in trials)))
+        return rated
 
     def disbelieved(self, problem: Problem | None, timing: Timing) -> Untimed | None:
         if timing.median_us <= 0:
@@ -101,6 +110,9 @@ class TrialTimer:
             self._set_floor(problem, timing)
         # On values that it has not seen, as in a timed call.
         trial.load(trial.draw + 1)
+        drawn = zip(problem.values(1).values(), problem.values(trial.draw).values(), strict=True)
+        if not any(first_difference(one, other) for one, other in drawn):
+            timing.warnings.append("this case's inputs never change: a remembered answer would do")
 
         def call() -> None:
             with trial.running():

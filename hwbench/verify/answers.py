@@ -211,9 +211,10 @@ class Answers:
             answers = self.op.answer(**arguments, **keywords)
             for name, spec in self.specs.judged.items():
                 value, bound = answers[name]
-                value = value.double()
+                value = rounding.comparable(value)
                 # NaN and infinity have no neighbourhood: they have to match, but not in every bit.
-                drift = (torch.zeros_like(value) + bound).nan_to_num_(*[rounding.FLUSHED] * 2)
+                drift = torch.zeros_like(value, dtype=torch.float64).add(bound)
+                drift.nan_to_num_(*[rounding.FLUSHED] * 2)
                 estimates[name] = Estimate(value, None, drift, True).map(partial(specified, spec))
         return estimates
 

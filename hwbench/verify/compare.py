@@ -97,7 +97,7 @@ class _Tally:
         # A tolerance meant for values must not pass a token that is nearly right.
         self.tolerance = tolerance if output.is_floating_point() else None
         self.worst: Element | None = None
-        self.worst_ratio = -1.0
+        self.worst_ratio, self.worst_text = -1.0, ""
         self.wrong = self.unwritten = self.not_finite = 0
         self.wrong_along: list[Tensor] = []
         self.grid = ErrorGrid(output.shape)
@@ -108,12 +108,14 @@ class _Tally:
         want = expected.value
         piece = self.output[first_row : first_row + len(want)] if want.dim() else self.output
         piece = piece.to(want.device)
-        got = piece.double()
+        got = piece.double() if want.is_floating_point() else piece.long()
         noise, drift = expected.errors()
         spread = noise.sqrt()
         bound = bound_of(expected, self.tolerance, spread)
+        if expected.ranking:
+            bound = bound.masked_fill(expected.ranking.wrong(got), 0.0)
 
-        error = got - want
+        error = (got - want).double()
         ordinary = error.isfinite()
         if not ordinary.all():
             agree = _agree(got, want, bound, piece.dtype)
@@ -130,6 +132,10 @@ class _Tally:
             self.worst_ratio = ratio
             index = _unravel(position, want.shape)
             got_here, want_here, bound_here = (t[tuple(index)].item() for t in (got, want, bound))
+            digits = ".8g" if piece.element_size() < 8 else ".17g"
+            self.worst_text = " is {}, expected {}".format(
+                *(x if isinstance(x, int) else format(x, digits) for x in (got_here, want_here))
+            )
             self.worst = Element(
                 output=self.name,
                 index=[index[0] + first_row, *index[1:]] if index else [],
@@ -194,10 +200,7 @@ class _Tally:
             return
         worst = self.worst
         assert worst is not None
-        element = (
-            f"{self.name}{worst.index or ''} is {worst.got:.8g}, "
-            f"expected {worst.expected:.8g} ± {worst.bound:.2g}"
-        )
+        element = f"{self.name}{worst.index or ''}{self.worst_text} ± {worst.bound:.2g}"
         if self.wrong:
             where = self._where()
             count = f"{self.wrong} of {self.output.numel()} elements wrong"
@@ -209,8 +212,10 @@ class _Tally:
 
     def _where(self) -> list[str]:
         where = places(self.wrong_along)
+        # One byte may equal the poison by chance.
+        by_chance = self.output.element_size() == 1 and self.unwritten * 8 < self.wrong
         for count, what in (
-            (self.unwritten, "never written"),
+            (0 if by_chance else self.unwritten, "never written"),
             (self.not_finite, "NaN or infinite"),
         ):
             if count:

@@ -134,7 +134,7 @@ class UserFunction(ABC):
             weights = dict(own)
             with (
                 seeded(call_seed),
-                torch.set_grad_enabled(bool(wanted)),
+                torch.enable_grad(),
                 counting({**weights, **given}) as counted,
             ):
                 with placed:
@@ -144,6 +144,7 @@ class UserFunction(ABC):
                 for result in results.values():
                     counted.note_read(result)
                 found = _gradients(results, wanted, counted.work) if wanted else ()
+        results = {name: result.detach() for name, result in results.items()}
         changed = {name: t for name, t in given.items() if _has_changed(t, inputs[name])}
         if not results and not changed:
             raise Refused("its reference returns nothing, and changes no input")

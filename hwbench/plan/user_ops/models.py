@@ -45,7 +45,10 @@ class ModelProblem(UserFunction):
                 theirs = kernel(*arguments)
             if not isinstance(theirs, nn.Module):
                 raise TypeError("a solution must be a torch.nn.Module, built as Model is")
-            _share_weights(ours, theirs)
+            if others := _drawn_otherwise(ours, theirs):
+                with self.scope():
+                    again = self._constructed(parameters, "cpu", _WEIGHTS_SEED + 1)
+                _share_random_weights(others, ours, again)
             return torch.no_grad()(_settled(theirs, parameters, device).__call__)
 
         return BuiltKernel(build, sample.convention, *new_and_changed(sample))
@@ -55,11 +58,13 @@ class ModelProblem(UserFunction):
         model = self._constructed(dict(items), "meta" if device == "meta" else "cpu")
         return _settled(model, dict(items), device).requires_grad_(False)
 
-    def _constructed(self, parameters: Parameters, device: str) -> nn.Module:
+    def _constructed(
+        self, parameters: Parameters, device: str, seed: int = _WEIGHTS_SEED
+    ) -> nn.Module:
         arguments = self._arguments(parameters, device)
         with OnDevice(device):
             model_class = self._file.executed(parameters).Model
-            with seeded(_WEIGHTS_SEED):
+            with seeded(seed):
                 return model_class(*arguments)
 
     def _arguments(self, parameters: Parameters, device: str = "cpu") -> list[Any]:
@@ -81,13 +86,33 @@ def _settled(model: nn.Module, parameters: Parameters, device: str) -> nn.Module
     return model.to(device, torch_dtype(parameters["dtype"]))
 
 
-@torch.no_grad()
-def _share_weights(ours: nn.Module, theirs: nn.Module) -> None:
+def _drawn_otherwise(ours: nn.Module, theirs: nn.Module) -> dict[str, Tensor]:
     """The seed gives equal weights only to a constructor that draws them in the same order."""
     given = ours.state_dict()
-    for name, weight in theirs.state_dict().items():
-        if name in given and given[name].shape == weight.shape:
-            one, other = (tensor.flatten().float().cpu() for tensor in (weight, given[name]))
-            # A constructor may have folded a scale into the same draws.
-            if not (weight.numel() > 1 and torch.cosine_similarity(one, other, 0).abs() > _ALIKE):
-                weight.copy_(given[name])
+    return {
+        name: weight
+        for name, weight in theirs.state_dict().items()
+        if name in given and given[name].shape == weight.shape and _unrelated(given[name], weight)
+    }
+
+
+def _unrelated(ours: Tensor, theirs: Tensor) -> bool:
+    """A constructor may have scaled, shifted or transposed the same draws, or set a constant."""
+    if ours.numel() < 2 or not theirs.is_floating_point():
+        return False
+    one, other = (tensor.flatten().double() for tensor in (ours.to(theirs), theirs))
+    if torch.equal(one, other) or not (one.std() and other.std()):
+        return False
+    one, other = ((tensor - tensor.mean()) / tensor.std() for tensor in (one, other))
+    if torch.cosine_similarity(one, other, 0).abs() > _ALIKE:
+        return False
+    return not torch.allclose(one.sort().values, other.sort().values, rtol=0, atol=1e-5)
+
+
+@torch.no_grad()
+def _share_random_weights(theirs: dict[str, Tensor], ours: nn.Module, reseeded: nn.Module) -> None:
+    """What no seed changes, such as a table, is the solution's own work."""
+    given, other = ours.state_dict(), reseeded.state_dict()
+    for name, weight in theirs.items():
+        if not torch.equal(given[name], other[name]):
+            weight.copy_(given[name])

@@ -1,7 +1,8 @@
 """Harder values, made from those that a user's `inputs` gave.
 
 Each new value is a function of the old one, and zeros and infinities stay. So a matrix stays
-symmetric or triangular, and a mask stays a mask.
+symmetric or triangular, and a mask stays a mask. Only a tensor that holds one value throughout is
+drawn anew: a kernel that ignores a weight of ones, or a bias of zeros, would else pass.
 """
 
 from collections.abc import Callable
@@ -41,10 +42,19 @@ def with_pattern(made: Tensor, pattern: str, seed: int) -> Tensor:
         index = torch.arange(made.numel(), device=made.device).view(made.shape)
         return made.masked_fill(index == seed % made.numel(), torch.nan)
     wide = made.float()
+    if made.numel() > 1 and wide.min() == wide.max() and wide.isfinite().all():
+        return _around(wide, seed).to(made.dtype) if 0 not in made.stride() else made
     free = wide.isfinite() & (wide != 0)
     if (drawn := wide[free]).numel() < 2 or not (deviation := drawn.std()):
         return made
     return _PATTERNS[pattern]((wide - drawn.mean()) / deviation).where(free, wide).to(made.dtype)
+
+
+def _around(constant: Tensor, seed: int) -> Tensor:
+    """It keeps its sign, if it has one, as a variance must."""
+    generator = torch.Generator().manual_seed(seed)
+    drawn = torch.randn(constant.shape, generator=generator, device="cpu").to(constant) / 2
+    return constant * drawn.exp() if constant.any() else drawn
 
 
 def jittered(made: Tensor, seed: int) -> Tensor:

@@ -61,7 +61,7 @@ LEANS = [Lean(sign, run) for run in (1, 2) for sign in (1, -1)]
 
 def covering(estimate: Estimate, others: list[Estimate]) -> Estimate:
     """With room for the other outcomes, in the elements that they change."""
-    reach, value = estimate.reach(), estimate.value
+    reach, value = estimate.reach(), estimate.value.double()
     jump = torch.zeros_like(value)
     for other in others:
         if other.value.shape == value.shape:

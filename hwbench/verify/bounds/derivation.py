@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from hwbench.verify.bounds.decisions import LEANS, covering
 from hwbench.verify.bounds.formulas import attention
 from hwbench.verify.bounds.memory import memory_of
 from hwbench.verify.bounds.operators import leaves
-from hwbench.verify.bounds.rounding import Estimate, converted
+from hwbench.verify.bounds.rounding import Estimate, comparable, converted, finite
 from hwbench.verify.bounds.sampled import is_loose, tightened
 from hwbench.verify.bounds.tracked import Tracker, estimate_of
 from hwbench.verify.bounds.widened import Float64Mode, Widened, is_inexact, unwrapped
@@ -27,6 +27,11 @@ Function = Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
 _SHARE_OF_HALF_BOUND, _SHARE_OF_FLOAT32_BOUND = 1e-3, 0.25
 # What a function may raise on values that have been moved. Such a run then counts for nothing.
 _REFUSALS = (AssertionError, IndexError, RuntimeError)
+
+# The rules are for float32, whose errors are 2²⁹ times float64's. This leaves the reference room.
+_SHARE_FOR_FLOAT64 = 2.0**-16
+# A wider bound than this share of the value comes from a jump or a cancellation.
+_SMOOTH = 2.0**-10
 
 
 class TrackingFault(Exception):
@@ -96,7 +101,25 @@ def derive(
             with suppress(*_REFUSALS):
                 others.append(run(Tracker(tf32, lean)))
         estimates = {n: covering(e, [other[n] for other in others]) for n, e in estimates.items()}
+    elif tracker.only_float64 and torch.float64 in dtypes.values():
+        narrow = (x.values.dtype for x in inputs.values() if x.values.dtype != torch.float64)
+        if not any(map(is_inexact, narrow)):
+            plain = in_plain_float64(function, inputs)
+            estimates = {n: _held_to_float64(e, plain[n]) for n, e in estimates.items()}
+    for name, estimate in estimates.items():
+        if estimate.drift is not None and not is_inexact(dtypes[name]):
+            found = (ranking for ranking in tracker.rankings[::-1] if ranking.gave(estimate.value))
+            estimates[name] = replace(estimate, ranking=next(found, None))
     return Derivation(estimates, frozenset(perturbed))
+
+
+def _held_to_float64(estimate: Estimate, plain: Tensor) -> Estimate:
+    """For a function that has no other floats. Some of torch's kernels have float32 constants."""
+    if not plain.is_floating_point() or plain.shape != estimate.value.shape:
+        return estimate
+    value, reach = estimate.value, estimate.reach()
+    tight = reach * _SHARE_FOR_FLOAT64 + 4 * finite((value - plain).abs())
+    return Estimate(value, None, tight.minimum(reach).where(reach < value.abs() * _SMOOTH, reach))
 
 
 def in_plain_float64(function: Function, inputs: Mapping[str, Operand]) -> dict[str, Tensor]:
@@ -109,7 +132,7 @@ def require_same_values(
     derived: Derivation, plain: Mapping[str, Tensor], inputs: Mapping[str, Operand]
 ) -> None:
     for name, estimate in derived.estimates.items():
-        value, other = estimate.value, plain[name].double()
+        value, other = estimate.value.double(), plain[name].double()
         if value.shape != other.shape:
             raise TrackingFault(f"{name} has shape {list(value.shape)}, not {list(other.shape)}")
         share = _SHARE_OF_FLOAT32_BOUND if estimate.noise is None else _SHARE_OF_HALF_BOUND
@@ -155,7 +178,7 @@ def _own_kernels() -> Iterator[None]:
 
 def _as_output(result: Tensor, dtype: torch.dtype) -> Estimate:
     estimate, memory = estimate_of(result), memory_of(unwrapped(result))
-    estimate = Estimate(estimate.value.double(), estimate.noise, estimate.drift)
+    estimate = Estimate(comparable(estimate.value), estimate.noise, estimate.drift)
     by_a_cast = result.dtype == dtype and dtype.itemsize == 1
     rounded = memory is not None and (memory.stored_as == dtype or by_a_cast)
     return converted(estimate, dtype) if dtype.is_floating_point and not rounded else estimate

@@ -37,7 +37,7 @@ def _spacing(dtype: torch.dtype) -> float:
 
 
 def of_input(dtype: torch.dtype) -> Memory:
-    """Kernels are held to float32, even if they are given more."""
+    """The rules know nothing finer than float32."""
     origins = frozenset([dtype] if dtype.is_floating_point and dtype.itemsize < 4 else [])
     return Memory(narrowest([computed_in(dtype), torch.float32]), origins)
 

@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hwbench.verify.bounds.rankings import Ranking
+
 UNIT = 2.0**-24
 """The relative error of one float32 rounding."""
 FLOAT32_STEP = 2 * UNIT
@@ -37,6 +39,8 @@ class Estimate:
     """Whether an element that may have no error must match in its bits, as −0 does not match 0."""
     shift: Tensor | None = None
     """How far it moves with an error that its neighbours share. Only a sum adds this to a bound."""
+    ranking: Ranking | None = None
+    """For positions that are in doubt: it says which of those within the drift are right."""
 
     def errors(self) -> tuple[Tensor, Tensor]:
         """Noise and drift, with zeros for an exact value."""
@@ -61,10 +65,16 @@ class Estimate:
 
     def map(self, rearrange: Callable[[Tensor], Tensor]) -> "Estimate":
         noise, drift, shift = (None if e is None else rearrange(e) for e in self.parts())
-        return Estimate(rearrange(self.value), noise, drift, self.bitwise, shift)
+        return Estimate(rearrange(self.value), noise, drift, self.bitwise, shift, self.ranking)
 
     def parts(self) -> list[Tensor | None]:
         return [self.noise, self.drift, self.shift]
+
+
+def comparable(value: Tensor) -> Tensor:
+    """In float64, but for integers that it cannot hold."""
+    wide = value.double()
+    return value if value.dtype == torch.int64 and (wide.abs() >= 2**53).any() else wide
 
 
 def plus(first: Tensor | None, second: Tensor | None) -> Tensor | None:

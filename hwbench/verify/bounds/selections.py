@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hwbench.verify.bounds.operators import RULES, Call, aten, each, leaves
 from hwbench.verify.bounds.pointwise import as_estimate, jumped
+from hwbench.verify.bounds.rankings import Ranking
 from hwbench.verify.bounds.rounding import DEVIATIONS, Estimate, finite
 
 MOVES = (
@@ -125,7 +126,9 @@ def _ranked(call: Call) -> Any:
         return estimate, index
     if call.func.overloadpacket in (aten.max, aten.min):
         return estimate, _position_of_extreme(terms, axis, index)
-    return estimate, _position_in_order(terms, axis, index, bool(call.named.get("stable")))
+    doubt = _doubt_in_order(terms, axis, index, bool(call.named.get("stable")))
+    ranking = Ranking(index, axis, terms.value, terms.reach(), estimate.reach())
+    return estimate, Estimate(index, None, doubt, ranking=ranking)
 
 
 @RULES.register("argmax argmin")
@@ -144,10 +147,11 @@ def _position_of_extreme(terms: Estimate, axis: int, index: Tensor) -> Estimate:
     at = index.reshape(*value.shape[:-1], 1)
     close = (value - value.gather(-1, at)).abs() < reach + reach.gather(-1, at)
     distance = (torch.arange(value.shape[-1], device=at.device) - at).abs()
-    return Estimate(index, None, (distance * close).amax(-1).double().view(index.shape))
+    doubt = (distance * close).amax(-1).double().view(index.shape)
+    return Estimate(index, None, doubt, ranking=Ranking(index, axis, terms.value, terms.reach()))
 
 
-def _position_in_order(terms: Estimate, axis: int, index: Tensor, stable: bool) -> Estimate:
+def _doubt_in_order(terms: Estimate, axis: int, index: Tensor, stable: bool) -> Tensor:
     """An element may change places with a neighbour. So may equals, unless the sort is stable."""
     value, order = terms.value.movedim(axis, -1).sort()
     reach = terms.reach().movedim(axis, -1).gather(-1, order)
@@ -159,4 +163,4 @@ def _position_in_order(terms: Estimate, axis: int, index: Tensor, stable: bool) 
     )
     at = index if index.dim() == value.dim() else index.unsqueeze(axis)
     doubt = doubtful.movedim(-1, axis).gather(axis, at).reshape(index.shape) * (value.shape[-1] - 1)
-    return Estimate(index, None, doubt.double())
+    return doubt.double()

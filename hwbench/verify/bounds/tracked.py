@@ -23,7 +23,8 @@ from hwbench.verify.bounds.integers import carries_doubt, doubt_after, doubt_of,
 from hwbench.verify.bounds.memory import Memory, memory_of
 from hwbench.verify.bounds.operators import RULES, Call, Rule, aten, by_name, each, leaves, packets
 from hwbench.verify.bounds.perturbed import perturbed
-from hwbench.verify.bounds.rounding import FLOAT32_STEP, Estimate, converted, stored
+from hwbench.verify.bounds.rankings import Ranking
+from hwbench.verify.bounds.rounding import FLOAT32_STEP, Estimate, converted, plus, stored
 from hwbench.verify.bounds.sampled import Jitter
 from hwbench.verify.bounds.scalars import Scalars
 from hwbench.verify.bounds.selections import MOVES
@@ -58,6 +59,8 @@ _RESAMPLING = packets(
     "upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d "
     "_upsample_bilinear2d_aa _upsample_bicubic2d_aa affine_grid_generator"
 )
+# Inside ELU, softplus and the like, kernels write these as exp(x) − 1 and log(1 + x).
+_NEAR_ONE = packets("expm1 log1p")
 # torch calls these pointwise, but kernels build them from several steps, or they have a jump.
 _COMPOSITE = packets(
     "gelu gelu_backward silu silu_backward mish mish_backward softplus softplus_backward elu celu "
@@ -107,6 +110,10 @@ class Tracker(Float64Mode):
         self._scalars = Scalars()
         self.perturbed: set[str] = set()
         """The operations that had no rule."""
+        self.rankings: list[Ranking] = []
+        """Those that left a position in doubt."""
+        self.only_float64 = True
+        """Whether it has made no float tensor of any other dtype."""
         self._being_taken_apart: list[Any] = []
 
     @classmethod
@@ -114,6 +121,11 @@ class Tracker(Float64Mode):
         tensor = super().given(values)
         precision.of_input(values.dtype).attach(precision.with_slack(Estimate(tensor.wide), slack))
         return tensor
+
+    def wrapped(self, wide: Tensor, dtype: torch.dtype) -> Tensor:
+        if dtype is not torch.float64 and is_inexact(wide.dtype):
+            self.only_float64 = False
+        return super().wrapped(wide, dtype)
 
     def read_by_python(self, operation: str, tensor: Tensor) -> None:
         with no_dispatch():
@@ -183,6 +195,9 @@ class Tracker(Float64Mode):
                 estimates = rule(call := self._call(func, args, kwargs, memory))
                 if packet in shifts.CARRYING and isinstance(estimates, Estimate):
                     estimates = shifts.with_shift(call, estimates)
+                if packet in _NEAR_ONE and self._being_taken_apart:
+                    more = torch.full_like(estimates.value, 4 * FLOAT32_STEP)
+                    estimates = replace(estimates, drift=plus(estimates.drift, more))
         if estimates is NotImplemented:
             estimates = perturbed(self._call(func, args, kwargs, memory))
             if leaves(Estimate, estimates):
@@ -234,6 +249,10 @@ class Tracker(Float64Mode):
         value, drift = estimate.value, estimate.drift
         if is_inexact(value.dtype) or (drift is not None and drift.any()):
             memory.attach(estimate)
+            if ranking := estimate.ranking:
+                # An earlier decision that went the other way may have changed any key.
+                reach = ranking.reach + torch.inf if self.deciding else ranking.reach
+                self.rankings.append(replace(ranking, reach=reach))
         return self.wrapped(value, dtype)
 
     def _literal(self, literal: Tracked) -> Tensor:
