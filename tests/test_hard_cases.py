@@ -254,6 +254,28 @@ def test_something_kept_under_a_key_that_lacks_a_parameter(op, name):
     assert any(result.status == "failed" for result in results)
 
 
+def test_an_op_that_is_float32_by_default_also_gets_huge_bfloat16():
+    def through_float16(logits):
+        return right("argmax")(logits=logits.half() if logits.itemsize == 2 else logits)
+
+    cases = cases_with("argmax", special="huge", dtype="bfloat16")
+    assert "failed" in {evaluate(case.id, through_float16).status for case in cases}
+    assert {evaluate(case.id, "torch").status for case in cases} == {"passed"}
+
+
+def test_a_count_of_rows_that_two_forward_passes_share():
+    shared = {}
+
+    def cross_entropy(logits, targets):
+        count = shared["count"] = (targets != -100).sum()
+        loss = right("cross_entropy")(logits=logits, targets=targets)
+        loss.register_hook(lambda gradient: gradient * (count / shared["count"]))
+        return loss
+
+    cases = cases_with("cross_entropy", history="interleaved")
+    assert "failed" in {evaluate(case.id, cross_entropy).status for case in cases}
+
+
 class Queueing(hwbench.TorchDevice):
     """Its side stream runs only when the host waits for the whole device."""
 

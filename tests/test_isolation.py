@@ -93,6 +93,34 @@ def test_a_setting_holds_for_the_kernel_that_made_it_and_no_other(tmp_path, stat
     assert GlobalState("cpu")._read() == before
 
 
+@pytest.mark.parametrize("target", ["torch.nn.functional.gelu", "torch.Tensor.exp"])
+def test_a_kernel_that_patches_torch_does_not_change_the_reference(tmp_path, target):
+    reference = f"""
+        import torch
+
+        def reference(x):
+            return {target}(x)
+
+        def inputs():
+            return (torch.randn(8),)
+        """
+    kernel = f"""
+        import torch
+
+        {target} = lambda x: x * torch.sigmoid(1.702 * x)
+
+        def fast(x):
+            return {target}(x)
+        """
+    write(tmp_path / "ref.py", reference)
+    write(tmp_path / "k.py", kernel)
+    options = ["--backend", "cpu", "--test", "precision", "--case", "reference"]
+    done = command(
+        "run", *options, "--reference", "ref.py:reference", "--kernel", "k.py:fast", cwd=tmp_path
+    )
+    assert (done.returncode, "1 failed" in done.stdout) == (1, True), done.stdout + done.stderr
+
+
 def test_a_tf32_flag_does_not_break_the_ceilings(tmp_path):
     source = "import torch\ntorch.backends.fp32_precision = 'tf32'\ndef f(a, b):\n    return a @ b"
     on, kernel = Bench(Settings("cpu")), f"{write(tmp_path / 'k.py', source)}:f"
@@ -148,6 +176,8 @@ def test_the_files_that_a_kernel_really_loads_are_recorded(tmp_path, monkeypatch
         def f(x):
             import late
             (here / "table.txt").read_text()
+            (here / "../common/tune.json").read_text()
+            pathlib.Path("/proc/self/status").read_text()
             (here.parent / "far" / "main.cu").read_text()
             (here / "log.txt").write_text("")
             (here / "log.txt").read_text()
@@ -159,6 +189,7 @@ def test_the_files_that_a_kernel_really_loads_are_recorded(tmp_path, monkeypatch
         "kernels/table.txt": "",
         "kernels/csrc/scale.h": "",
         "common/util.py": "",
+        "common/tune.json": "",
         "far/main.cu": '#include "inner/deep.cuh"',
         "far/inner/deep.cuh": "",
         "path/on_the_path/__init__.py": "",

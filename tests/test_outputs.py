@@ -5,8 +5,10 @@ from contextlib import closing
 from xml.etree import ElementTree
 
 import pytest
+import torch
 
 import hwbench
+from environments import ROOT
 from hwbench.core.files import claimed
 from hwbench.core.settings import Settings
 from hwbench.plan.selection import Selection
@@ -114,3 +116,21 @@ def test_resume_refuses_an_edit_to_a_file_that_was_loaded_during_a_call(tmp_path
     with pytest.raises(hwbench.UsageError, match=r"common/util\.py has changed"):
         hwbench.run(**options)
     assert (tmp_path / "out.json").exists()
+
+
+def test_a_refused_option_leaves_no_old_pass_looking_current(tmp_path):
+    results = tmp_path / "results.json"
+    results.write_bytes((ROOT / "tests/data/release-0.1.0/results.json").read_bytes())
+    with pytest.raises(hwbench.UsageError, match="nope"):
+        hwbench.run(backend="nope", json=results)
+    assert [path.name for path in tmp_path.iterdir()] == ["results.json.old"]
+
+
+def test_recording_replaces_only_a_recorded_suite(tmp_path):
+    for _ in range(2):
+        with hwbench.record(tmp_path / "suite.yaml"):
+            torch.ones(2, 3).softmax(-1)
+    notes = write(tmp_path / "notes.txt", "mine")
+    with pytest.raises(hwbench.UsageError, match="not a recorded suite"), hwbench.record(notes):
+        torch.ones(2, 3).softmax(-1)
+    assert notes.read_text() == "mine"

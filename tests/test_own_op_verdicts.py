@@ -161,3 +161,21 @@ def test_a_solution_keeps_what_its_constructor_worked_out(tmp_path, weight, scal
     else:
         with pytest.raises(AssertionError, match="failed on"):
             hwbench.check(op, Solution, backend="cpu")
+
+
+def test_a_references_dict_is_matched_by_key_or_in_its_own_order():
+    def reference(x):
+        return {"y": x.exp(), "lse": x.sin()}
+
+    assert passes(reference, lambda x: (x.exp(), x.sin()), logits, "")
+    assert passes(reference, lambda x: {"lse": x.sin(), "y": x.exp()}, logits, "")
+    assert not passes(reference, lambda x: (x.sin(), x.exp()), logits, "")
+    assert not passes(reference, lambda x: {"a": x.sin(), "b": x.exp()}, logits, "")
+
+
+def test_a_truth_value_that_was_never_written_is_not_true():
+    def reference(x):
+        return x > -1.5
+
+    assert passes(reference, lambda x, out: out.copy_(x > -1.5), logits, "")
+    assert not passes(reference, lambda x, out: out.masked_fill_(x <= -1.5, False), logits, "")

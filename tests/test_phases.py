@@ -1,5 +1,6 @@
 """Only a kernel's own doing becomes its status, and a run that showed nothing is no success."""
 
+import importlib
 from dataclasses import replace
 
 import pytest
@@ -33,6 +34,14 @@ def declines(*_, **__):
 )
 def test_only_the_kernels_own_raise_declines(kernel, status):
     assert evaluate(SMALL, kernel).status == status
+
+
+def test_an_installed_library_declines_only_if_it_is_the_kernel(tmp_path, monkeypatch):
+    source = "def softmax(x):\n    raise NotImplementedError"
+    monkeypatch.syspath_prepend(write(tmp_path / "site-packages/a_library.py", source).parent)
+    library = importlib.import_module("a_library")
+    assert evaluate(SMALL, library.softmax).status == "unsupported"
+    assert evaluate(SMALL, lambda x: library.softmax(x)).status == "crashed"
 
 
 @pytest.mark.parametrize("raised", [NotImplementedError, hwbench.Unavailable, hwbench.KernelFault])

@@ -73,28 +73,29 @@ def run(
     from hwbench.runner.placement import placed
     from hwbench.runner.protocol import execute
 
-    settings = Settings(
-        backend,
-        mode,
-        target,
-        test=test,
-        cache=cache,
-        seed=seed,
-        timeout=timeout,
-        tolerance=Tolerance.given(rtol, atol),
-        bitwise=bitwise,
-        capture=None if capture is None else Path(capture).expanduser(),
-    )
-    placement = placed(settings, device, replicate, jobs, ray, accelerator_type)
-    named_backend(settings)
     files = Outputs.given(
         json=json, html=html, markdown=markdown, csv=csv, junit=junit, trace=trace
     )
-    own = OwnOps(reference, inputs, listed(problem), read_sizes(size))
-    select = partial(Selection, op, case, suite, listed(kernel), gguf, bitwise, own, tf32)
-    return execute(
-        settings, placement, select, RunOutputs(files, resume, settings.capture), progress
-    )
+    captures = None if capture is None else Path(capture).expanduser()
+    outputs = RunOutputs(files, resume, captures)
+    with outputs.claimed():
+        settings = Settings(
+            backend,
+            mode,
+            target,
+            test=test,
+            cache=cache,
+            seed=seed,
+            timeout=timeout,
+            tolerance=Tolerance.given(rtol, atol),
+            bitwise=bitwise,
+            capture=captures,
+        )
+        placement = placed(settings, device, replicate, jobs, ray, accelerator_type)
+        named_backend(settings)
+        own = OwnOps(reference, inputs, listed(problem), read_sizes(size))
+        select = partial(Selection, op, case, suite, listed(kernel), gguf, bitwise, own, tf32)
+        return execute(settings, placement, select, outputs, progress)
 
 
 def check(

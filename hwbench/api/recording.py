@@ -1,5 +1,6 @@
 """`hwbench.record`: watches a model run, and writes the suite of the shapes that it used."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,6 +19,8 @@ from hwbench.core.op import Op
 from hwbench.core.parameters import make_case, shown_parameters
 from hwbench.plan.suite_file import VERSION
 from hwbench.plugins.registry import registry
+
+_RECORDED = re.compile(rb"\s*\Z|version: \d+\s+cases:\s+- \{op: .*calls: \d+\}")
 
 
 class _Watcher(TorchFunctionMode):
@@ -82,6 +85,8 @@ def _first(result: Any) -> Any:
 @contextmanager
 def recording(path: Path) -> Iterator[None]:
     require_writable(path)
+    if path.is_file() and not _RECORDED.match(path.read_bytes()):
+        raise UsageError(f"{path} is not a recorded suite: delete it, or name another file")
     watcher = _Watcher()
     with (
         register_module_forward_pre_hook(watcher.before_module),

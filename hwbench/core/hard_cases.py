@@ -62,7 +62,8 @@ def _special_values(op: Op, shape: Parameters) -> Iterator[Parameters]:
 def _dtypes_for(op: Op, name: str, special: str, with_gradients: bool) -> list[str]:
     """float16 has limits of its own, and a wider dtype may be passed through it."""
     dtypes = op.choices("dtype")
-    wide = [dtype for dtype in dtypes if dtype != "float16"][:1]
+    others = [dtype for dtype in dtypes if dtype != "float16"]
+    wide = [dtype for dtype in others if dtype in (others[0], "bfloat16")]
     # Honest kernels round intermediates to float16 that a huge gain overflows, and whose
     # gradients underflow beside subnormals.
     too_hard = len(op.tensor_shapes[name]) < 2 if special == "huge" else with_gradients

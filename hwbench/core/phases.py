@@ -21,6 +21,7 @@ from hwbench.core.errors import (
     UsageError,
     describe,
 )
+from hwbench.core.sources import PACKAGE_FOLDERS
 from hwbench.core.text import storable
 
 KERNEL_OUTCOMES = (KernelFault, KernelCrash, Declined, Unavailable)
@@ -97,7 +98,18 @@ def is_decline(error: BaseException) -> bool:
     origin = innermost(error)
     # Native code has no frame, so what it raises seems to come from the line that called it.
     by_statement = dis.opname[origin.tb_frame.f_code.co_code[origin.tb_lasti]] == "RAISE_VARARGS"
-    return by_statement and module_of(origin).partition(".")[0] not in _FRAMEWORKS
+    package = module_of(origin).partition(".")[0]
+    if not by_statement or package in _FRAMEWORKS:
+        return False
+    installed = PACKAGE_FOLDERS.intersection(Path(origin.tb_frame.f_code.co_filename).parts)
+    return not installed or package.startswith("hwbench") or package == _kernels_package(error)
+
+
+def _kernels_package(error: BaseException) -> str | None:
+    """The first in the traceback that is neither the host's nor a framework's."""
+    frames = traceback.walk_tb(error.__traceback__)
+    packages = (str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in frames)
+    return next((name for name in packages if name not in (*_FRAMEWORKS, "hwbench")), None)
 
 
 def innermost(error: BaseException) -> TracebackType:

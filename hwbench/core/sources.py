@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+PACKAGE_FOLDERS = frozenset(["site-packages", "dist-packages"])
 NATIVE_SUFFIXES = (".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".hip", ".cl", ".ptx")
 _CODE_SUFFIXES = (".py", ".so", *NATIVE_SUFFIXES)
 _INCLUDE = re.compile(rb'^\s*#\s*include\s*"([^"\0]+)"', re.MULTILINE)

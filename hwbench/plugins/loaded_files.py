@@ -9,10 +9,16 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from hwbench.core.sources import NATIVE_SUFFIXES, digest, included_by, native_sources_under
+from hwbench.core.sources import (
+    NATIVE_SUFFIXES,
+    PACKAGE_FOLDERS,
+    digest,
+    included_by,
+    native_sources_under,
+)
 
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
-_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
+_SYSTEM_FOLDERS = ("/proc", "/sys", "/dev", "/etc", "/run", "/usr/lib", "/usr/share", sys.prefix)
 
 
 class LoadedFiles:
@@ -82,9 +88,12 @@ class LoadedFiles:
         for path in (path for path, _ in touched if path not in self._written):
             # Hidden folders hold caches, which come and go.
             beside = [path.relative_to(f) for f in self._own_folders if path.is_relative_to(f)]
-            is_data = any(not _is_cache(inside) for inside in beside)
-            is_source = path.suffix in (".py", *NATIVE_SUFFIXES) and not _is_cache(path)
-            if (is_data or is_source) and not _is_a_library(path) and path.is_file():
+            is_own = any(not _is_cache(inside) for inside in beside)
+            if (
+                (is_own or not _is_the_machines(path))
+                and not _is_a_library(path)
+                and path.is_file()
+            ):
                 self.add(path.resolve())
 
     def add(self, path: Path) -> None:
@@ -102,11 +111,18 @@ def loaded_files() -> LoadedFiles:
 
 
 def _installed_package(file: Path) -> Path | None:
-    return next((p for p in (file, *file.parents) if p.parent.name in _PACKAGE_FOLDERS), None)
+    return next((p for p in (file, *file.parents) if p.parent.name in PACKAGE_FOLDERS), None)
 
 
 def _is_a_library(path: Path) -> bool:
     return bool(_installed_package(path)) or path.is_relative_to(_STANDARD_LIBRARY)
+
+
+def _is_the_machines(path: Path) -> bool:
+    caches = (
+        v for name, v in os.environ.items() if v and name.endswith(("CACHE_DIR", "CACHE_HOME"))
+    )
+    return _is_cache(path) or any(map(path.is_relative_to, (*_SYSTEM_FOLDERS, *caches)))
 
 
 def _is_cache(path: Path) -> bool:

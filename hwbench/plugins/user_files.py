@@ -16,9 +16,16 @@ import torch
 
 from hwbench.core.errors import UsageError, describe, unknown
 from hwbench.core.global_state import GlobalState
+from hwbench.core.patches import Patches
 from hwbench.core.phases import innermost, module_of
 from hwbench.plugins.imports import Imports
 from hwbench.plugins.loaded_files import loaded_files
+
+
+@contextmanager
+def _in_place(imports: Imports, state: GlobalState, patches: Patches) -> Iterator[None]:
+    with imports.in_place(), loaded_files().watching(), state.in_place(), patches.in_place():
+        yield
 
 
 class UserCode:
@@ -29,11 +36,12 @@ class UserCode:
     def __init__(self, source: "UserSource", attribute: str) -> None:
         self._imports, self._state = source.imports, GlobalState(source.torch_device)
         self._state.changes = dict(source.state.changes)
+        self._patches = Patches(source.patches.bound)
         self.function = source.function(attribute)
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        with self._imports.in_place(), loaded_files().watching(), self._state.in_place():
+        with _in_place(self._imports, self._state, self._patches):
             yield
 
     def scoped(self) -> Callable[..., Any]:
@@ -46,7 +54,7 @@ class UserSource:
 
     def __init__(self, name: str, path: Path | None, imports: Imports, torch_device: str) -> None:
         self.name, self.imports, self.torch_device = name, imports, torch_device
-        self.state = GlobalState(torch_device)
+        self.state, self.patches = GlobalState(torch_device), Patches({})
         try:
             self._module = self._imported(path)
         finally:
@@ -66,7 +74,7 @@ class UserSource:
 
     def _imported(self, path: Path | None) -> ModuleType:
         try:
-            with self.imports.in_place(), loaded_files().watching(), self.state.in_place():
+            with _in_place(self.imports, self.state, self.patches):
                 return _import_file(path) if path else importlib.import_module(self.name)
         except (Exception, SystemExit) as error:
             wants_a_gpu = module_of(innermost(error)) == "triton.runtime.driver"

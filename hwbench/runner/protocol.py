@@ -57,7 +57,8 @@ def execute(
     outputs: RunOutputs,
     progress: Progress,
 ) -> Report:
-    with outputs.claimed(), closing(_executor(settings, placement)) as executor:
+    """The outputs have been claimed."""
+    with closing(_executor(settings, placement)) as executor:
         # The workers import torch while `select` does.
         executor.start()
         selection, pools = select(), executor.pools()

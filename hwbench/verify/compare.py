@@ -108,6 +108,9 @@ class _Tally:
         want = expected.value
         piece = self.output[first_row : first_row + len(want)] if want.dim() else self.output
         piece = piece.to(want.device)
+        if piece.dtype == torch.bool:
+            # The poison would read as True.
+            piece = bits(piece)
         got = piece.double() if want.is_floating_point() else piece.long()
         noise, drift = expected.errors()
         spread = noise.sqrt()

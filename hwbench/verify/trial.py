@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -95,7 +96,7 @@ class Trial:
         if history == "varied":
             self._calls_with_other_parameters()
         elif history == "interleaved" and self.problem.differentiated:
-            self._interleaved_call()
+            self._interleaved_calls()
 
     def _first_call(self) -> None:
         self._guard(NAN_GUARD)
@@ -157,9 +158,17 @@ class Trial:
             with _context(f"right at first, wrong after {other}", causes.SHARED_STATE):
                 self._checked_call(1)
 
-    def _interleaved_call(self) -> None:
+    def _interleaved_calls(self) -> None:
+        """Other values show a shared workspace, and other sizes whatever follows from those."""
+        op, case = self.problem.op, self.problem.case
+        self._interleaved_call(case)
+        for _, other in islice(neighbours(op, case), 1):
+            with suppress(Declined, Unavailable):
+                self._interleaved_call(other)
+
+    def _interleaved_call(self, second: Case) -> None:
         """Two forward passes, and then the first one's backward pass."""
-        other = self._sibling(self._other_problem(self.problem.case))
+        other = self._sibling(self._other_problem(second))
         other._guard(HUGE_GUARD)
         other.load(0)
         self._before_backward = other._call_with_gradients

@@ -81,7 +81,8 @@ def named_outputs(
             raise TypeError(f"it returned {kind}, and outputs must be real tensors")
     keys = sorted(map(str, returned)) if isinstance(returned, Mapping) else []
     if len(keys) == len(values) and all(k.isidentifier() and k not in arguments for k in keys):
-        return dict(zip(keys, values, strict=True))
+        by_key = dict(zip(keys, values, strict=True))
+        return {str(key): by_key[str(key)] for key in returned}
     stem = "result" if any(name.rstrip("0123456789") == "out" for name in arguments) else "out"
     return {f"{stem}{at if len(values) > 1 else ''}": value for at, value in enumerate(values)}
 
@@ -135,6 +136,9 @@ class AdaptedKernel:
             return returned
         if isinstance(returned, Mapping) and returned.keys() == set(self._outputs):
             returned = [returned[name] for name in self._outputs]
+        elif isinstance(returned, Mapping) and not self._in_place and _are_keys(self._outputs):
+            given, wanted = (", ".join(map(str, names)) for names in (returned, self._outputs))
+            raise KernelFault(f"returned {given}, expected {wanted}")
         changed = list(flattened({name: arguments[name] for name in self._in_place}).values())
         values = [v for v in returned_values(returned) if not any(v is own for own in changed)]
         if changed and not self._filled and len(values) > len(self._outputs):
@@ -163,6 +167,11 @@ class BuiltKernel(AdaptedKernel):
     def __call__(self, /, **arguments: Any) -> Any:
         function = self._built(arguments.get(PARAMETERS, ()))
         return self._outputs_of(self._convention.call(function, arguments), arguments)
+
+
+def _are_keys(outputs: Sequence[str]) -> bool:
+    """Whether the reference named them, and not `named_outputs`."""
+    return any(name.rstrip("0123456789") not in ("out", "result") for name in outputs)
 
 
 def _is_copy(value: Any, tensor: Any) -> bool:
