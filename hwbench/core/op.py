@@ -138,7 +138,7 @@ class Op:
     """Awkward values of each size. The first ones, and the largest, carry layouts and values."""
     empty_sizes: Sequence[str] | None = None
     """The sizes that may be 0. By default, those that are the first axis of every output."""
-    long_shapes: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    long_shapes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """The edge suite tries each size at 70,001, or as long as keeps the case small, with the others
     at their least `edge_sizes`. For a size named here, it tries these sizes instead."""
     mutants: Sequence[Callable[..., Any]]

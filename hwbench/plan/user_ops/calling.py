@@ -80,7 +80,7 @@ def named_outputs(
             kind = "a complex tensor" if isinstance(value, Tensor) else _kind(value)
             raise TypeError(f"it returned {kind}, and outputs must be real tensors")
     keys = sorted(map(str, returned)) if isinstance(returned, Mapping) else []
-    if len(keys) == len(values) and all(k.isidentifier() and k not in arguments for k in keys):
+    if 0 < len(keys) == len(values) and all(k.isidentifier() and k not in arguments for k in keys):
         by_key = dict(zip(keys, values, strict=True))
         return {str(key): by_key[str(key)] for key in returned}
     stem = "result" if any(name.rstrip("0123456789") == "out" for name in arguments) else "out"

@@ -20,6 +20,7 @@ from hwbench.plan.user_ops.calling import (
     AdaptedKernel,
     BuiltKernel,
     Function,
+    named_outputs,
     returned_values,
     tensors_in,
 )
@@ -150,6 +151,8 @@ class _Deriver:
             returned = convention.call(reference, arguments)
         changed = [tensor for tensor in tensors_in(arguments).values() if tensor._version]
         new = [v for v in returned_values(returned) if not any(v is own for own in changed)]
+        if isinstance(returned, Mapping):
+            new = list(named_outputs(returned, arguments, changed).values())
         return new[0] if len(new) == 1 else tuple(new) or None
 
     def _function_for(self, arguments: Parameters, device: str) -> Function:
