@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from hwbench.api import constructors
 from hwbench.api.functions import (
     as_made,
     check,
@@ -25,6 +26,9 @@ from hwbench.core.op import Input, Op, Output
 from hwbench.core.overwrites import overwrites
 from hwbench.plugins.hookspecs import hookimpl
 from hwbench.plugins.registry import API_VERSION, require_api
+
+Op.from_function = staticmethod(constructors.from_function)
+Op.from_problem = staticmethod(constructors.from_problem)
 
 if TYPE_CHECKING:
     from hwbench.results.records import Report, Result, Timing

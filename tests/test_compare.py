@@ -23,6 +23,13 @@ def run(factors, **options):
     return [result(at, timing(100 * factor, **options)) for at, factor in enumerate(factors)]
 
 
+def test_a_time_that_was_withheld_is_no_pass():
+    old = [result(1, timing(100))]
+    assert compared(old, [result(1)]).exit_status == 0
+    lost = compared(old, [result(1, untimed="the timer read too little")])
+    assert (lost.exit_status, "has lost its time" in lost.gap) == (2, True)
+
+
 def test_each_verdict():
     old, new = run([1] * 12), run([1.1, 0.9, 1.05, *[1] * 9])
     assert verdicts(old, new) == ["slower", "faster", "inconclusive", *["same"] * 9]

@@ -135,7 +135,7 @@ def test_record_sees_inside_torchs_attention_and_counts_a_wrapped_norm_once(tmp_
 
 def test_record_leaves_an_earlier_file_alone_when_it_sees_nothing(tmp_path):
     path = tmp_path / "suite.yaml"
-    path.write_text("earlier")
+    path.write_text(earlier := "version: 1\ncases:\n  - {op: softmax, calls: 1}\n")
     with pytest.raises(hwbench.UsageError, match="nothing was recorded"), hwbench.record(path):
         torch.ones(2).sum()
-    assert path.read_text() == "earlier"
+    assert path.read_text() == earlier

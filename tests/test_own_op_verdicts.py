@@ -179,3 +179,27 @@ def test_a_truth_value_that_was_never_written_is_not_true():
 
     assert passes(reference, lambda x, out: out.copy_(x > -1.5), logits, "")
     assert not passes(reference, lambda x, out: out.masked_fill_(x <= -1.5, False), logits, "")
+
+
+def top_p(x, mass=0.9, flipped=False):
+    values, index = (x.flip(1) if flipped else x).sort(descending=True, stable=flipped)
+    index, p = x.shape[1] - 1 - index if flipped else index, values.float().softmax(-1)
+    return torch.zeros_like(p).scatter(-1, index, p * (p.cumsum(-1) - p < mass))
+
+
+def routed(x, scale=1.0, flipped=False):
+    index = from_the_end(x, None) if flipped else x.topk(8).indices
+    columns = torch.arange(x.shape[1], dtype=x.dtype).expand_as(x)
+    return torch.zeros_like(x).scatter(-1, index, x.gather(-1, index) * scale), columns.gather(
+        1, index
+    )
+
+
+@pytest.mark.parametrize("case", ["[dtype=bfloat16]", "[values=tied]"])
+@pytest.mark.parametrize(("function", "fault"), [(top_p, 0.97), (routed, 1.05)])
+def test_what_is_placed_by_a_tied_ranking_may_only_change_places(function, fault, case):
+    def reference(x):
+        return function(x)
+
+    assert passes(reference, lambda x: function(x, flipped=True), logits, case)
+    assert not passes(reference, lambda x: function(x, fault), logits, case)

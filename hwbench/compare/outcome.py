@@ -51,6 +51,9 @@ class Comparison:
             return f"{new.name} is unfinished"
         if not any(result.is_checked for result in new.results):
             return f"nothing was checked in {new.name}"
+        for before, now in self.matching.pairs:
+            if before.timing and now.untimed:
+                return f"{now.kernel} on {now.case} has lost its time in {new.name}: {now.untimed}"
         return next((f"in {new.name}, {gap}" for gap in new.report.gaps), None)
 
     def _lost_passes(self) -> list[Result]:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from hwbench.core.case import Case
 from hwbench.core.dtypes import FLOAT_DTYPES
@@ -157,30 +156,9 @@ class Op:
     If the op has a second input, its time counts towards a decoding step's."""
 
     in_float32 = staticmethod(in_float32)
-
-    @staticmethod
-    def from_function(
-        reference: Callable[..., Any],
-        inputs: Callable[..., Any],
-        *,
-        name: str | None = None,
-        mutants: Sequence[Callable[..., Any]] = (),
-        variants: Sequence[Callable[..., Any]] = (),
-    ) -> Op:
-        """The op that a PyTorch function defines. `inputs` makes its arguments.
-
-        Raises `UsageError` if the reference raises, is random, returns nothing or ignores them.
-        """
-        from hwbench.plan.user_ops.constructors import op_from_function
-
-        return op_from_function(reference, inputs, name, mutants, variants)
-
-    @staticmethod
-    def from_problem(path: str | os.PathLike[str], *, max_elements: int | None = None) -> Op:
-        """The op of a problem file, which is code and is run. `max_elements` scales it down."""
-        from hwbench.plan.user_ops.constructors import op_from_problem
-
-        return op_from_problem(path, max_elements)
+    # These derive an op from a user's code, which is planning. hwbench/__init__.py gives them.
+    from_function: ClassVar[Callable[..., Op]]
+    from_problem: ClassVar[Callable[..., Op]]
 
     @cached_property
     def defaults(self) -> dict[str, Any]:

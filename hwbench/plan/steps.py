@@ -62,7 +62,7 @@ def plan(
         op = request.case.op
         if solutions := selection.solutions.get(op):
             # Among many, one that does not load is a result. Alone, it is the user's slip.
-            for name in solutions if len(selection.problem_set) == 1 else ():
+            for name in solutions if len(selection.problem_set) == len(solutions) == 1 else ():
                 ops_of(name, (op,), True)
             return solutions
         if selection.kernels:

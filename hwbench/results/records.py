@@ -167,6 +167,7 @@ class Result(Record):
     builds: list[Build] = []
     unchecked: list[str] = []
     timing: Timing | None = None
+    untimed: str | None = None
 
     @property
     def is_checked(self) -> bool:

@@ -143,7 +143,7 @@ class Bench:
             return {"failed": True, "passed": False}.get(status)
 
         # A fault that shows only while timing, or beside another kernel, cannot be shrunk here.
-        if not fails(case):
+        if seconds <= 0 or not fails(case):
             return None, []
         smallest, conditions = shrink(self.op(case.op), case, fails, deadline)
         return smallest.id, conditions

@@ -44,6 +44,7 @@ def record_failure(result: Result, outcome: Exception) -> None:
 
 def note_timing(timing: Timing | Untimed, result: Result) -> None:
     if isinstance(timing, Untimed):
+        result.untimed = timing.reason
         result.notes.append(f"not timed: {timing.reason}")
     else:
         result.timing = timing

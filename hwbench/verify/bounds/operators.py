@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from hwbench.verify.bounds.rankings import Ranking
 from hwbench.verify.bounds.rounding import Estimate
 
 aten = torch.ops.aten
@@ -85,6 +86,8 @@ class Call:
     """The dtypes narrower than float32 that the arguments have been through."""
     doubt: Callable[[Tensor], Tensor | None]
     """How far each element of an integer argument may be off, if any may."""
+    rankings: Sequence[Ranking] = ()
+    """Those so far that left a position in doubt."""
 
     @property
     def named(self) -> dict[str, Any]:

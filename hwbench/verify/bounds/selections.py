@@ -59,6 +59,8 @@ def with_doubtful_index(call: Call, estimate: Estimate) -> Estimate:
     whole, axis, index = call.args[:3]
     if (doubt := call.doubt(index)) is None:
         return estimate
+    if (jump := _jump_within_runs(call, estimate)) is not None:
+        return jumped(estimate, finite(jump), call.dtype.itemsize < 4)
     if packet is aten.gather:
         span = whole.value.amax(axis, keepdim=True) - whole.value.amin(axis, keepdim=True)
         jump = span.gather(axis, torch.zeros_like(index)) * (doubt > 0)
@@ -70,6 +72,32 @@ def with_doubtful_index(call: Call, estimate: Estimate) -> Estimate:
         jump = torch.zeros_like(estimate.value.narrow(axis, 0, 1))
         jump = jump.scatter(axis, torch.zeros_like(index.narrow(axis, 0, 1)), largest)
     return jumped(estimate, finite(jump).expand_as(estimate.value), call.dtype.itemsize < 4)
+
+
+def _jump_within_runs(call: Call, estimate: Estimate) -> Tensor | None:
+    """Where the index is a sort's own, and is used along the same axis of the same shape."""
+    whole, axis, index = call.args[:3]
+    ranking = next((r for r in call.rankings[::-1] if r.gave(index)), None)
+    if not ranking or ranking.runs is None or (ranking.axis - axis) % index.dim():
+        return None
+    if (ranking.keys.shape, ranking.index.shape) != (whole.value.shape, index.shape):
+        return None
+    packet, now = call.func.overloadpacket, estimate.value
+    low, high, members = ranking.rivals(ranking.positions, whole.value, whole.reach())
+    if packet is aten.gather:
+        low, high, members = (part.gather(axis, index) for part in (low, high, members))
+        return torch.maximum(high - now, now - low) * (members > 1)
+    placed = as_estimate(call.args[3], now, call.dtype).map(
+        lambda part: (
+            part[tuple(map(slice, index.shape))] if part.dim() else part.expand(index.shape)
+        )
+    )
+    low, high, count = ranking.rivals(index, placed.value, placed.reach())
+    base = whole.value if packet is aten.scatter_add else 0
+    jump = torch.maximum(base + high - now, now - base - low)
+    # `topk` may have cut the run short, and then any of its members may be left out.
+    left_out = ((whole.value - now).abs() + whole.reach()) * (count < members)
+    return torch.maximum(jump, left_out) * ((members > 1) & (count > 0))
 
 
 def monotonic(select: Callable[..., Tensor], parts: Sequence[Estimate], value: Tensor) -> Estimate:
@@ -126,8 +154,8 @@ def _ranked(call: Call) -> Any:
         return estimate, index
     if call.func.overloadpacket in (aten.max, aten.min):
         return estimate, _position_of_extreme(terms, axis, index)
-    doubt = _doubt_in_order(terms, axis, index, bool(call.named.get("stable")))
-    ranking = Ranking(index, axis, terms.value, terms.reach(), estimate.reach())
+    doubt, runs = _doubt_in_order(terms, axis, index, bool(call.named.get("stable")))
+    ranking = Ranking(index, axis, terms.value, terms.reach(), estimate.reach(), runs)
     return estimate, Estimate(index, None, doubt, ranking=ranking)
 
 
@@ -151,7 +179,9 @@ def _position_of_extreme(terms: Estimate, axis: int, index: Tensor) -> Estimate:
     return Estimate(index, None, doubt, ranking=Ranking(index, axis, terms.value, terms.reach()))
 
 
-def _doubt_in_order(terms: Estimate, axis: int, index: Tensor, stable: bool) -> Tensor:
+def _doubt_in_order(
+    terms: Estimate, axis: int, index: Tensor, stable: bool
+) -> tuple[Tensor, Tensor]:
     """An element may change places with a neighbour. So may equals, unless the sort is stable."""
     value, order = terms.value.movedim(axis, -1).sort()
     reach = terms.reach().movedim(axis, -1).gather(-1, order)
@@ -163,4 +193,5 @@ def _doubt_in_order(terms: Estimate, axis: int, index: Tensor, stable: bool) -> 
     )
     at = index if index.dim() == value.dim() else index.unsqueeze(axis)
     doubt = doubtful.movedim(-1, axis).gather(axis, at).reshape(index.shape) * (value.shape[-1] - 1)
-    return doubt.double()
+    runs = torch.zeros_like(order).scatter(-1, order, pad(~close, (1, 0)).cumsum(-1))
+    return doubt.double(), runs.movedim(-1, axis)

@@ -231,7 +231,7 @@ class Tracker(Float64Mode):
         if self._scalars and packet in _ARITHMETIC and func._overloadname == "Tensor":
             beside = leaves(Estimate, args)
             args = [self._number(beside, part) if type(part) is float else part for part in args]
-        return Call(func, args, kwargs, memory.stored_as, memory.origins, doubt_of)
+        return Call(func, args, kwargs, memory.stored_as, memory.origins, doubt_of, self.rankings)
 
     def _number(self, beside: list[Estimate], number: float) -> Any:
         if not beside or not (error := self._scalars.error_of(number)):
