@@ -1,5 +1,6 @@
 import gc
 import os
+import random
 import shutil
 import sys
 from contextlib import suppress
@@ -79,6 +80,11 @@ def _warm_start(_warm_python, request):
         if not any(map(request.node.get_closest_marker, ("cold_start", "cuda", "rocm", "npu"))):
             patch.setattr(sys, "executable", _warm_python)
         yield
+
+
+@pytest.fixture(autouse=True)
+def _same_draws_in_any_order():
+    random.seed(0)
 
 
 @pytest.fixture(autouse=True)

@@ -19,8 +19,8 @@ from hwbench.results.records import (
 from hwbench.timing.stopping import median_interval
 
 
-def timing(time_us, noise=0.005, count=20, rng=random.Random(0), **fields):  # noqa: B008
-    samples = [time_us * rng.lognormvariate(0, noise) for _ in range(count)]
+def timing(time_us, noise=0.005, count=20, **fields):
+    samples = [time_us * random.lognormvariate(0, noise) for _ in range(count)]
     usual = {"timer": "profiler", "cache": "cold", "roof": Roof(gb_per_s=3000)}
     return Timing(
         median_us=median(samples),

@@ -158,6 +158,17 @@ def test_a_solution_gets_the_models_weights_however_it_builds_them(tmp_path):
 
 
 @pytest.mark.slow
+def test_one_broken_solution_among_several_of_a_problem_is_a_result(tmp_path):
+    write(tmp_path / "p.py", problem("x.tanh()"))
+    write(tmp_path / "good.py", solution("x.tanh()"))
+    write(tmp_path / "broken.py", solution("not python("))
+    report = run(problem="p.py", kernel=["broken.py", "good.py"], size=["rows=2", "cols=9"])
+    assert {(result.kernel, result.status) for result in report.results} == {
+        ("broken.py:ModelNew", "crashed"),
+        ("good.py:ModelNew", "passed"),
+    }
+
+
 def test_a_huge_problem_is_scaled_down_for_the_simulator_and_says_so(tmp_path):
     write(tmp_path / "relu.py", problem("x.relu()"))
     write(
