@@ -13,7 +13,7 @@ import hwbench_portable
 from hwbench.core.settings import Settings
 from hwbench.worker.bench import Bench
 from hwbench_portable.compiler import Compiler, Toolchain, process
-from support import bench, evaluate, write
+from support import evaluate, write
 
 triton = pytest.importorskip("triton")
 tl = pytest.importorskip("triton.language")
@@ -258,6 +258,7 @@ def test_postponed_annotations_and_tritons_own_interpreter_switch(acme, monkeypa
         assert (result.status, len(result.builds)) == ("passed", 1), result.reason
 
 
-def test_a_chip_without_a_compiler_claims_nothing(acme):
-    result = evaluate(CASE, acme.softmax(), bench("cuda", "sim"))
-    assert (result.status, result.builds, result.notes) == ("passed", [], [])
+def test_a_chip_without_a_compiler_says_so(acme):
+    on = acme.bench()
+    on.device = hwbench_portable.simulate(hwbench_portable.Chip("acme1"))
+    assert_unchecked(evaluate(CASE, acme.softmax(), on), "the target acme1 has no compiler")

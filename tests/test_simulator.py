@@ -210,20 +210,6 @@ def test_what_the_interpreter_lacks_is_unsupported_and_a_mistyped_option_crashes
     assert (mistyped.status, "num_warps?" in mistyped.reason) == ("crashed", True)
 
 
-def test_an_autotuned_kernel_runs_and_says_how():
-    tuned = triton.autotune([triton.Config({"BLOCK": n}) for n in (8, 16)], ["cols"])(
-        softmax_kernel
-    )
-
-    def kernel(x, y):
-        tuned[lambda meta: (len(x) * 8 // meta["cols"],)](x, y, 8, BUG=0)
-
-    for case in ("softmax[rows=2,cols=8]", "softmax[rows=3,cols=8]"):
-        result = evaluate(case, kernel, sim())
-        assert result.status == "passed", result.reason
-        assert "only one was simulated" in result.notes[0]
-
-
 def test_simulating_leaves_triton_as_it_was():
     before = [dict(vars(owner)) for owner in (tl, tl.core, tl.tensor, triton.JITFunction)]
     evaluate("softmax[rows=3,cols=15]", users_softmax(bug=1), sim())

@@ -51,6 +51,12 @@ class Observation:
     """Why the chip's compiler did not see a launch. Each is shown once, in the run's summary."""
     builds: list[Mapping[str, Any]] = field(default_factory=list)
     """What the chip's compiler said of each kernel, as the `builds` of a result."""
+    variants: int = 1
+    """The ways in which a device might make this call, as an autotuner picks. Each is judged."""
+    variant: int = 0
+    """Set by the runner: which of them this call is."""
+    choices: dict[str, str] = field(default_factory=dict)
+    """What this variant chose for each device function, in words for a failure's message."""
 
 
 class Device:

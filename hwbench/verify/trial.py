@@ -12,7 +12,7 @@ from torch import Tensor
 from hwbench.core.case import Case
 from hwbench.core.device import Device, Observation, TorchDevice
 from hwbench.core.dtypes import torch_dtype
-from hwbench.core.errors import Declined, KernelFault, Unavailable, describe
+from hwbench.core.errors import Declined, KernelCrash, KernelFault, Unavailable, describe
 from hwbench.core.hard_cases import long_cases, neighbours
 from hwbench.core.lists import flattened, substituted, whole_name
 from hwbench.core.op import gradient_of
@@ -72,10 +72,13 @@ class Trial:
         self._tensors: dict[str, Tensor] = {}
         self._arguments: dict[str, Any] = {}
         self._sent: Mapping[str, Any] = {}
+        self._variant = 0
+        self._choices: Mapping[str, str] = {}
 
     def verify(self) -> None:
         # First with everything poisoned, including what the kernel allocates.
         self._first_call()
+        self._other_variants()
 
         # Then as a program would call it: new values at the same addresses, and no poison.
         self._guard(HUGE_GUARD)
@@ -106,6 +109,20 @@ class Trial:
         except Mismatch as fault:
             fault.cause = causes.likely_cause(self.problem, fault, self._unpoisoned)
             raise
+
+    def _other_variants(self) -> None:
+        """A device may pick any of an autotuned kernel's configurations."""
+        seen, variant = self.observation, 1
+        while seen and variant < seen.variants:
+            other = self._sibling(self.problem)
+            other._variant, variant = variant, variant + 1
+            other._first_call()
+            assert other.observation
+            self.error_ratio = max(self.error_ratio, other.error_ratio)
+            seen.variants = max(seen.variants, other.observation.variants)
+            seen.unchecked += [c for c in other.observation.unchecked if c not in seen.unchecked]
+            if seen.unchecked:
+                seen.builds.clear()
 
     def _repeated_call(self) -> dict[str, Tensor]:
         self._poison_outputs()
@@ -183,7 +200,9 @@ class Trial:
         return Problem(self.problem.op, case, self.problem.seed + 1, self.device)
 
     def _sibling(self, problem: Problem) -> "Trial":
-        return Trial(problem, self.function, self.tolerance, self.scope)
+        trial = Trial(problem, self.function, self.tolerance, self.scope)
+        trial._variant = self._variant
+        return trial
 
     def load(self, draw: int) -> None:
         """Put a draw of input values in place, which also restores what a call changes in place."""
@@ -270,10 +289,15 @@ class Trial:
     def _checked_call(
         self, draw: int, allocations: GuardedAllocations | None = None
     ) -> dict[str, Tensor]:
-        outputs = self._observed_call(draw, allocations)
-        if allocations:
-            allocations.check(outputs)
-        self._check(outputs)
+        try:
+            outputs = self._observed_call(draw, allocations)
+            if allocations:
+                allocations.check(outputs)
+            self._check(outputs)
+        except (KernelFault, KernelCrash) as fault:
+            if self._choices:
+                fault.args = (f"with {'; '.join(self._choices.values())}: {fault}",)
+            raise
         return outputs
 
     def _observed_call(
@@ -285,8 +309,9 @@ class Trial:
             # Not under the simulator's eye, since a user's op runs torch code to say.
             is_long = _is_long(self.problem)
         with self.running(), allocations or nullcontext(), self.device.observe() as observation:
-            if observation and is_long:
-                observation.most_steps = _STEPS_OF_A_LONG_CASE
+            if observation:
+                observation.most_steps = _STEPS_OF_A_LONG_CASE if is_long else None
+                observation.variant, self._choices = self._variant, observation.choices
             returned = self.call()
             self.device.synchronize()
             with phase(Phase.JUDGE):

@@ -7,7 +7,7 @@ from typing import Any
 
 import hwbench
 import hwbench_portable
-from hwbench_portable.chips import MODEST_LIMITS, AttentionTile, Chip, Limits
+from hwbench_cuda.targets import CARDS, chip, limits
 
 _PRODUCTS = ("quant_matvec", "expert_grouped")
 _NATIVE_OPS = (
@@ -19,40 +19,12 @@ _NATIVE_OPS = (
     "quantize_q8_1",
     *_PRODUCTS,
 )
-_TARGETS = {"sm_90": (9, 0), "sm_80": (8, 0)}
-
-
-def limits(capability: tuple[int, int], cores: int = MODEST_LIMITS["cores"]) -> Limits:
-    common = MODEST_LIMITS | {
-        "programs": 2**31 - 1,
-        "cores": cores,
-        "row_block": 16384,
-        "matmul_tile": (128, 128, 32),
-        "matmul_stages": 3,
-    }
-    # Only the data-centre chips have the shared memory for large tiles.
-    if capability == (9, 0):
-        return common | {
-            "matmul_tile": (128, 256, 64),
-            # Two programs of four warps share an SM, so that one can use the tensor cores while
-            # the other takes its exponentials.
-            "attention_forward": AttentionTile(128, 64, warps=4, stages=2),
-            "attention_dq": AttentionTile(128, 64, warps=8, stages=3),
-            "attention_dkv": AttentionTile(64, 64, warps=4, stages=2),
-            "copy_engine": True,
-        }
-    if capability == (8, 0):
-        return common | {
-            "matmul_tile": (128, 256, 64),
-            "attention_forward": AttentionTile(128, 64, warps=8, stages=3),
-        }
-    return common
 
 
 class Cuda(hwbench.Backend):
     name = "cuda"
     languages = ("torch", "triton", "cuda")
-    targets = tuple(_TARGETS)
+    targets = tuple(CARDS)
 
     def open(self, index: int | None) -> hwbench.Device:
         import torch
@@ -66,18 +38,11 @@ class Cuda(hwbench.Backend):
         from hwbench_cuda.device import CudaDevice
 
         device = CudaDevice(index)
-        device.limits = limits(device.capability, device.multiprocessors)
+        device.limits = limits(device.capability, device.shared_bytes, device.multiprocessors)
         return device
 
     def simulate(self, target: str) -> hwbench.Device:
-        return hwbench_portable.simulate(
-            Chip(
-                target,
-                limits(_TARGETS[target]),
-                max_grid=(2**31 - 1, 65535, 65535),
-                dot_precisions=("tf32", "tf32x3", "ieee"),
-            )
-        )
+        return hwbench_portable.simulate(chip(target))
 
 
 @hwbench.hookimpl

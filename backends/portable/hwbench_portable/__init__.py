@@ -1,4 +1,7 @@
-"""What backends share: the torch kernels, the Triton kernels and the Triton simulator."""
+"""What backends share: the torch kernels, the Triton kernels and the Triton simulator.
+
+The names in `__all__` are public. With them a backend gives its chip a simulator target.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import partial, wraps
@@ -6,7 +9,17 @@ from importlib import import_module
 from typing import Any
 
 import hwbench
-from hwbench_portable.chips import MODEST_LIMITS, Chip, require_triton
+from hwbench_portable.chips import (
+    MODEST_LIMITS,
+    AttentionTile,
+    Chip,
+    Limits,
+    require_triton,
+    triton_dtype,
+)
+from hwbench_portable.compiler import Compiler, Toolchain
+
+__all__ = ["MODEST_LIMITS", "AttentionTile", "Chip", "Compiler", "Limits", "Toolchain", "simulate"]
 
 _OPS = (
     "sum_lstm",
@@ -50,6 +63,7 @@ def hwbench_kernels(backend: hwbench.Backend) -> Iterator[hwbench.Kernel]:
 
 
 def simulate(chip: Chip) -> hwbench.Device:
+    """A device that runs Triton kernels on the CPU, by this chip's rules."""
     require_triton()
     from hwbench_portable.simulator.device import SimulatedDevice
 
@@ -75,14 +89,40 @@ def bound_to(
 
 
 def _eager(op: str, device: hwbench.Device) -> Callable[..., Any]:
-    return import_module(f"{__name__}.torch_kernels").eager(op, device)
+    return _declining(device, import_module(f"{__name__}.torch_kernels").eager(op, device))
 
 
 def _compiled(op: str, device: hwbench.Device) -> Callable[..., Any]:
-    return import_module(f"{__name__}.torch_kernels").compiled(op)
+    return _declining(device, import_module(f"{__name__}.torch_kernels").compiled(op))
 
 
 def _triton(op: str, device: hwbench.Device) -> Callable[..., Any]:
+    if isinstance(device, hwbench.ExternalDevice):
+        raise hwbench.Unavailable("Triton needs a device that torch knows, or --mode sim")
     require_triton(compiled=device.torch_device != "cpu")
     device.limits = {**MODEST_LIMITS, **device.limits}
-    return bound_to(device, op, getattr(import_module(f"{__name__}.triton_kernels.{op}"), op))
+    launcher = getattr(import_module(f"{__name__}.triton_kernels.{op}"), op)
+    return _declining(device, bound_to(device, op, launcher))
+
+
+def _declining(device: hwbench.Device, function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, but for arguments of a dtype that the chip lacks."""
+    import torch
+
+    missing = set(map(triton_dtype, device.limits.get("missing_dtypes", ())))
+    if not missing:
+        return function
+    dtypes = (value for value in vars(torch).values() if isinstance(value, torch.dtype))
+    lacking = {dtype for dtype in dtypes if triton_dtype(dtype) in missing}
+
+    @wraps(function, updated=())
+    def kernel(*positional: Any, **keywords: Any) -> Any:
+        for argument in (*positional, *keywords.values()):
+            for item in argument if isinstance(argument, list) else (argument,):
+                dtype = item.dtype if isinstance(item, torch.Tensor) else item
+                if isinstance(dtype, torch.dtype) and dtype in lacking:
+                    name = str(dtype).removeprefix("torch.")
+                    raise NotImplementedError(f"{device.name} does not have {name}")
+        return function(*positional, **keywords)
+
+    return kernel

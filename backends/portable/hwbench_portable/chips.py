@@ -2,14 +2,25 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, NamedTuple, TypedDict
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
-from hwbench import Unavailable
+from hwbench import KernelFault, Unavailable, UsageError
 
 if TYPE_CHECKING:
     from hwbench_portable.compiler import Compiler
+
+# torch's name and Triton's. "fp8" stands for all of that kind.
+_DTYPES = {
+    **{f"float{bits}": f"fp{bits}" for bits in (8, 16, 64)},
+    "bfloat16": "bf16",
+    **{name: name for bits in (8, 16, 32, 64) for name in (f"int{bits}", f"uint{bits}")},
+}
+
+
+class MissingDtype(KernelFault):
+    """A kernel uses a dtype that the chip does not have."""
 
 
 class AttentionTile(NamedTuple):
@@ -45,6 +56,8 @@ class Limits(TypedDict):
     """The fewest rows that the compiler can load at once through a block of indices."""
     counts_from_zero: bool
     """Whether the compiler needs a loop that works out its tile by division to start at 0."""
+    missing_dtypes: tuple[str, ...]
+    """The built-in kernels decline arguments of these."""
 
 
 # For a backend that states none: small enough for any chip that Triton supports.
@@ -62,22 +75,58 @@ MODEST_LIMITS = Limits(
     narrowest_block=1,
     least_gathered=1,
     counts_from_zero=False,
+    missing_dtypes=(),
 )
 
 
 @dataclass(frozen=True)
 class Chip:
+    """A target of the Triton simulator. docs/targets.md describes the fields."""
+
     name: str
-    limits: Limits
-    max_grid: tuple[int, int, int]
+    limits: Mapping[str, Any] = field(default_factory=dict)
+    """Keys of `Limits`. The rest are filled in from `MODEST_LIMITS`."""
+    max_grid: tuple[int, int, int] = (2**31 - 1, 65535, 65535)
     max_programs: int | None = None
     """A limit on the product of the grid's sides."""
     missing_dtypes: tuple[str, ...] = ()
-    """In Triton's spelling. "fp8" stands for all of that kind."""
+    """Given in torch's spelling or Triton's, and kept in Triton's."""
     dot_precisions: tuple[str, ...] = ("ieee",)
     """What `tl.dot` may do with float32 operands, default first."""
     compiler: "Compiler | None" = None
-    """It is shown each launch before the interpreter runs it."""
+    """It is shown each launch before the simulator runs it."""
+    device_type: str = "cuda"
+    """What torch calls the device. This and the rest are what a launcher is told."""
+    triton_target: tuple[str, int | str, int] | None = None
+    """The backend, architecture and warp size of Triton's `GPUTarget`."""
+    properties: Mapping[str, Any] = field(default_factory=dict)
+    """The attributes of torch's `get_device_properties`."""
+    driver_properties: Mapping[str, Any] = field(default_factory=dict)
+    """The items of Triton's."""
+    torch_version: Mapping[str, str] = field(default_factory=dict)
+    """Attributes of `torch.version`, such as `hip`."""
+
+    def __post_init__(self) -> None:
+        for key in self.limits.keys() - MODEST_LIMITS.keys():
+            raise UsageError.unknown("limit", key, MODEST_LIMITS)
+        for name in ("missing_dtypes", "dot_precisions"):
+            if isinstance(given := getattr(self, name), str):
+                raise UsageError(f"{name} must be a tuple of names: write ({given!r},)")
+        if len(self.max_grid) != 3:
+            raise UsageError(f"max_grid must have three sides, not {self.max_grid}")
+        named = self.missing_dtypes or self.limits.get("missing_dtypes", ())
+        for name in (name for name in named if triton_dtype(name) not in _DTYPES.values()):
+            raise UsageError.unknown("dtype for a chip to lack", name, _DTYPES)
+        missing = tuple(map(triton_dtype, named))
+        object.__setattr__(self, "missing_dtypes", missing)
+        limits = {**MODEST_LIMITS, **self.limits, "missing_dtypes": missing}
+        object.__setattr__(self, "limits", limits)
+
+
+def triton_dtype(dtype: object) -> str:
+    """Triton's name for one of torch's dtypes, if a chip may lack it."""
+    name = str(dtype).removeprefix("torch.").partition("_")[0]
+    return _DTYPES.get(name, name)
 
 
 def require_triton(compiled: bool = False) -> None:

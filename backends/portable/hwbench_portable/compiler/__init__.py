@@ -8,6 +8,7 @@ import atexit
 import hashlib
 import json
 import os
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -40,6 +41,14 @@ class Toolchain:
     """Further folders to import from: the server ignores PYTHONPATH and the user's packages."""
     helpers: tuple[Path, ...] = ()
     """The files of ours that the adapter imports, on which its answers depend too."""
+
+    @classmethod
+    def installed(cls, adapter: Path, *helpers: Path) -> "Toolchain":
+        """The Triton of this environment."""
+        import triton
+
+        name = f"Triton {triton.__version__}"
+        return cls(name, Path(sys.executable), adapter, (*sys.path,), helpers)
 
     def process(self) -> Process:
         arguments = [str(SERVER), str(self.adapter), *self.path]

@@ -38,15 +38,28 @@ def describe(
     """Launches that Triton's JIT would compile once have equal descriptions."""
     values = _Values(origin)
     values.encode(kernel)
-    unspecialised = values.functions[0]["settings"].get("do_not_specialize", ())
-    given = {}
-    for at, (name, value) in enumerate(arguments.items()):
-        if "constexpr" in str(kernel.fn.__annotations__.get(name)):
-            given[name] = values.encode(value)
-        else:
-            given[name] = values.stand_in(value, not {at, name}.intersection(unspecialised))
+    constant, free = constexprs(kernel), unspecialised(kernel)
+    given = {
+        name: values.encode(value) if name in constant else values.stand_in(value, name not in free)
+        for name, value in arguments.items()
+    }
     chosen = {name: values.encode(options[name]) for name in sorted(options)}
     return {"arguments": given, "options": chosen, "functions": values.functions}
+
+
+def constexprs(kernel: Any) -> list[str]:
+    """As the JIT reads them: an annotation may be a string."""
+    return [name for name, kind in kernel.fn.__annotations__.items() if "constexpr" in str(kind)]
+
+
+def unspecialised(kernel: Any, setting: str = "do_not_specialize") -> list[str]:
+    """The setting lists names or positions."""
+    listed, names = _settings(kernel).get(setting) or (), kernel.fn.__code__.co_varnames
+    return [names[item] if isinstance(item, int) else item for item in listed]
+
+
+def _settings(wrapper: Any) -> Mapping[str, Any]:
+    return getattr(wrapper, "kwargs", None) or vars(wrapper)
 
 
 class _Values:
@@ -120,7 +133,7 @@ class _Values:
         ):
             with suppress(ValueError):
                 enclosed[name] = cell.cell_contents
-        settings = getattr(wrapper, "kwargs", None) or vars(wrapper)
+        settings = _settings(wrapper)
         kept = ("do_not_specialize", "do_not_specialize_on_alignment", "noinline", "debug")
         declared = scope.get("__annotations__", {})
         return {

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 
 import torch
 import triton
@@ -23,7 +22,7 @@ class SimulatedDevice(Device):
                 self.details = {**self.details, "compiler": chip.compiler.toolchain().name}
         self.monitor: Monitor | None = None
         """Of the call that is being observed."""
-        canary(replace(chip, compiler=None))
+        canary(Chip(chip.name))
 
     def findings(self) -> Iterator[tuple[str, bool, str]]:
         if compiler := self.chip.compiler:

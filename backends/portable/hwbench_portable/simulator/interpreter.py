@@ -26,8 +26,7 @@ from triton.runtime import interpreter
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
-from hwbench_portable.compiler import Unfit
-from hwbench_portable.compiler.description import describe
+from hwbench_portable.simulator.launches import redirect_launches
 from hwbench_portable.simulator.monitor import Monitor
 from hwbench_portable.simulator.patching import ImportedNames, restored, wrap
 from hwbench_portable.simulator.recipes import use_recipes
@@ -233,55 +232,22 @@ def _redirect_launches(monitor: Monitor, imported: ImportedNames) -> None:
         imported.follow_patches(kernel.fn.__globals__)
         return _rewritten(kernel.fn)
 
-    def launch(kernel: Any, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> None:
-        if warmup:
-            raise NotImplementedError(
-                "the simulator compiles nothing, so it cannot warm up a kernel"
-            )
-        signature = inspect.signature(kernel.fn)
-        options = {name: kwargs.pop(name) for name in kwargs.keys() - signature.parameters.keys()}
-        bound = signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        sides = tuple(
-            int(side) for side in (grid(dict(bound.arguments)) if callable(grid) else grid)
-        )
-        monitor.launch(kernel.fn.__name__, sides, dict(_tensors(bound.arguments)))
-        described = partial(describe, kernel, bound.arguments, options, imported.origin)
-        if not monitor.compiler_check(described):
-            monitor.launch_options(options)
+    def execute(kernel: Any, arguments: dict[str, Any], sides: tuple[int, ...]) -> None:
         try:
-            executor = interpreter.GridExecutor(rewritten(kernel), list(bound.arguments), sides)
+            executor = interpreter.GridExecutor(rewritten(kernel), list(arguments), sides)
             # As the JIT reads them. The interpreter misses those that are spelled as strings.
             annotations = kernel.fn.__annotations__.items()
             executor.constexprs = [name for name, kind in annotations if "constexpr" in str(kind)]
             with torch._C._DisableTorchDispatch():
-                executor(**bound.arguments)
+                executor(**arguments)
         except triton.runtime.errors.InterpreterError as error:
             cause: BaseException = error
             while isinstance(cause, type(error)) and cause.__cause__:
                 cause = cause.__cause__
             raise cause from None
 
-    def tune(tuner: Any, *args: Any, **kwargs: Any) -> Any:
-        # Which one a device would pick depends on times, and there are none here.
-        if len(tuner.configs) > 1:
-            monitor.note("of an autotuned kernel's configurations, only one was simulated")
-        tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
-        configs, fault = tuner.prune_configs(kwargs), monitor.fault
-        for config in configs:
-            tuner.best_config = config
-            if config.pre_hook:
-                config.pre_hook({**tuner.nargs, **kwargs, **config.all_kwargs()})
-            try:
-                return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
-            except Unfit:
-                if config is configs[-1]:
-                    raise
-                monitor.fault = fault
-                monitor.note(f"the compiler refused {config.kwargs}, which was passed over")
-
+    redirect_launches(monitor, execute, imported.origin)
     for kind in (JITFunction, interpreter.InterpretedFunction):
-        kind.run = launch
         kind.__call__ = lambda kernel, *args, **kwargs: rewritten(kernel)(*args, **kwargs)
     # So that `x.sum()` binds, as it does in the compiler.
     for name, member in list(vars(tl.tensor).items()):
@@ -289,18 +255,6 @@ def _redirect_launches(monitor: Monitor, imported: ImportedNames) -> None:
             setattr(
                 tl.tensor, name, lambda *args, _member=member, **kwargs: _member(*args, **kwargs)
             )
-    Autotuner.run = tune
     # The tensors are on the host already, and bounds are checked at their own addresses.
     interpreter.GridExecutor._init_args_hst = lambda _, args, kwargs: (args, kwargs)
     interpreter.GridExecutor._restore_args_dev = lambda *_: None
-
-
-def _tensors(arguments: dict[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
-    for name, value in arguments.items():
-        if isinstance(value, torch.Tensor):
-            yield name, value
-        elif isinstance(value, tuple):
-            yield from _tensors({f"{name}[{at}]": item for at, item in enumerate(value)})
-        elif hasattr(value, "base"):
-            # A tensor descriptor, or a tensor reinterpreted as another dtype.
-            yield from _tensors({name: value.base})

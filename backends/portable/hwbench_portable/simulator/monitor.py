@@ -8,16 +8,14 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from hwbench import KernelFault, Observation, Unavailable
-from hwbench_portable.chips import Chip
+from hwbench_portable.chips import Chip, MissingDtype
 from hwbench_portable.compiler import Rejected
 from hwbench_portable.simulator.provenance import Provenance
 
-_TRITON_NAMES = {torch.float64: "fp64", torch.uint32: "uint32"}
 _LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "enable_fp_fusion", "debug")
 
 
@@ -66,8 +64,6 @@ class Monitor:
         self._require_patience(math.prod(grid))
         self.extents = []
         for name, tensor in tensors.items():
-            is_fp8 = "float8" in str(tensor.dtype)
-            self.use_dtype("fp8" if is_fp8 else _TRITON_NAMES.get(tensor.dtype, ""))
             self.provenance.passed(tensor)
             last = sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
             length = (last + 1) * tensor.element_size() if tensor.numel() else 0
@@ -82,21 +78,23 @@ class Monitor:
             )
             raise self.fault
 
-    def compiler_check(self, describe: Callable[[], Mapping[str, Any]]) -> bool:
-        """Whether the chip's compiler saw the launch."""
-        if (compiler := self.chip.compiler) is None:
-            return False
+    def compiler_check(
+        self, describe: Callable[[], Mapping[str, Any]], configuration: str
+    ) -> Mapping[str, Any] | None:
+        """What the chip's compiler said of the launch, if it saw it."""
         try:
+            if (compiler := self.chip.compiler) is None:
+                raise Unavailable(f"the target {self.chip.name} has no compiler")
             # First, so that nothing is described for a compiler that is not there.
             compiler.toolchain()
-            self.built(compiler.check(describe()))
+            self.built(build := {**compiler.check(describe()), "configuration": configuration})
         except Rejected as rejection:
             self.fault = self.fault or rejection
             raise
         except Unavailable as cause:
             self.unchecked(cause)
-            return False
-        return True
+            return None
+        return build
 
     def built(self, build: Mapping[str, Any]) -> None:
         if self._all_checked and build not in self.observation.builds:
@@ -126,7 +124,10 @@ class Monitor:
 
     def use_dtype(self, name: str) -> None:
         if name.startswith(self._missing_dtypes):
-            self.fail(f"uses {name.replace('fp', 'float')}, which {self.chip.name} does not have")
+            spelled = name.replace("fp", "float").replace("bf16", "bfloat16")
+            lacks = f"{self._kernel} uses {spelled}, which {self.chip.name} does not have"
+            self.fault = self.fault or MissingDtype(lacks)
+            raise self.fault
         if name.startswith("fp8"):
             raise NotImplementedError("Triton's interpreter does not convert FP8 correctly")
 

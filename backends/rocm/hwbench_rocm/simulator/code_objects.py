@@ -1,13 +1,10 @@
 """Compiles HIP and Triton kernels for the real chip."""
 
 import inspect
-import sys
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
-
-import triton
 
 from hwbench import Unavailable
 from hwbench_portable.compiler import Toolchain, require_checks_on
@@ -23,8 +20,7 @@ def triton_toolchain() -> Toolchain:
     """Any build of Triton has AMD's back end and linker in it."""
     adapter = Path(__file__).with_name("triton_adapter.py")
     helpers = (Path(inspect.getfile(figures)), Path(inspect.getfile(Target)))
-    name = f"Triton {triton.__version__}"
-    return Toolchain(name, Path(sys.executable), adapter, (*sys.path,), helpers)
+    return Toolchain.installed(adapter, *helpers)
 
 
 @cache

@@ -9,17 +9,12 @@ import numpy as np
 from torch import Tensor
 
 from hwbench import Unavailable, UsageError
-from hwbench_portable.chips import Chip
-from hwbench_portable.compiler import Compiler
 from hwbench_portable.simulator.device import SimulatedDevice
 from hwbench_portable.simulator.monitor import Monitor
 from hwbench_rocm.programs import Argument, HipDevice, HipProgram, Sides
 from hwbench_rocm.simulator import host
-from hwbench_rocm.simulator.code_objects import (
-    compile_for_chip,
-    require_cross_compiler,
-    triton_toolchain,
-)
+from hwbench_rocm.simulator.chips import chip
+from hwbench_rocm.simulator.code_objects import compile_for_chip, require_cross_compiler
 from hwbench_rocm.simulator.compilers import CxxError
 from hwbench_rocm.targets import MOST_THREADS, Target
 
@@ -33,12 +28,7 @@ class _Built:
 
 class SimulatedRocm(SimulatedDevice, HipDevice):
     def __init__(self, target: Target) -> None:
-        precisions = ("ieee", "tf32") if target.name == "gfx942" else ("ieee",)
-        grid = (2**31 - 1, 65535, 65535)
-        compiler = Compiler(target.name, triton_toolchain)
-        super().__init__(
-            Chip(target.name, target.limits(), grid, dot_precisions=precisions, compiler=compiler)
-        )
+        super().__init__(chip(target))
         self.target = target
         self._built: dict[HipProgram, _Built] = {}
 
