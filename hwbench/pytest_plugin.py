@@ -5,6 +5,7 @@ Every pytest run loads this, so it imports no torch and probes nothing until a t
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -12,7 +13,9 @@ from typing import Any
 import pytest
 
 from hwbench.api.interface import OpenBackend
-from hwbench.core.errors import UsageError
+from hwbench.api.pytest_reports import PytestReports
+from hwbench.api.watching import WATCH, Watch
+from hwbench.core.errors import UsageError, unknown
 from hwbench.core.settings import Settings
 from hwbench.plugins import opening
 from hwbench.plugins.registry import registry
@@ -26,6 +29,16 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--hw-backend", metavar="NAME", help="the backend for unmarked tests; skips others'"
     )
     group.addoption("--hw-mode", choices=("device", "sim"), help="run on a device, or simulate it")
+    group.addoption(
+        "--hw-target", metavar="CHIP", help="the chip for its backend's simulated tests"
+    )
+    group.addoption(
+        "--hw-known-failures",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="the cases that are expected to fail, which then show as xfailed",
+    )
     group.addoption(
         "--hw-require",
         action="append",
@@ -47,15 +60,25 @@ def pytest_configure(config: pytest.Config) -> None:
     for name in config.stash[_OUR_MARKERS]:
         config.addinivalue_line("markers", f"{name}: needs {needs[name]}")
 
+    config.pluginmanager.register(PytestReports(), "hwbench-reports")
+    option = config.option
     try:
-        if config.option.hw_backend:
-            opening.named_backend(
-                Settings(config.option.hw_backend, config.option.hw_mode or "device")
+        if option.hw_backend:
+            opening.named_backend(Settings(option.hw_backend, option.hw_mode or "device"))
+        if option.hw_target and not _located(option.hw_backend, "sim", option.hw_target).target:
+            backends = (
+                b for b in registry().backends.values() if option.hw_backend in (None, b.name)
             )
-        for name in config.option.hw_require:
+            raise unknown("target", option.hw_target, (t for b in backends for t in b.targets))
+        if option.hw_known_failures:
+            from hwbench.plan.known_failures import KnownFailures
+
+            KnownFailures(option.hw_known_failures)
+        for name in option.hw_require:
             if name != "sim":
                 registry().backend(name)
-            if reason := _absent(_located(None, "sim") if name == "sim" else Settings(name)):
+            place = _located(None, "sim", option.hw_target) if name == "sim" else Settings(name)
+            if reason := _absent(place):
                 raise UsageError(f"--hw-require {name}: {reason}")
     except UsageError as error:
         raise pytest.UsageError(str(error)) from None
@@ -64,8 +87,9 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if suite := getattr(metafunc.function, "hwbench_suite", None):
         option = metafunc.config.option
-        where = _located(suite.backend or option.hw_backend, suite.mode or option.hw_mode)
-        metafunc.parametrize("hwbench_trial", suite.trials(where))
+        name, mode = suite.backend or option.hw_backend, suite.mode or option.hw_mode
+        where = _located(name, mode, suite.target or option.hw_target)
+        metafunc.parametrize("hwbench_trial", suite.trials(where, _known_failures(metafunc.config)))
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
@@ -77,19 +101,24 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item: pytest.Item) -> Iterator[None]:
     token = opening.DEFAULT_PLACE.set(_place_of(item))
+    watching = WATCH.set(Watch(_known_failures(item.config)))
     try:
         return (yield)
     finally:
+        WATCH.reset(watching)
         opening.DEFAULT_PLACE.reset(token)
 
 
 @pytest.fixture
 def backend(request: pytest.FixtureRequest) -> OpenBackend:
-    """The hwbench backend that the test's markers, or else --hw-backend and --hw-mode, choose."""
+    """The hwbench backend that the test's markers, or else the --hw options, choose."""
     place = _place_of(request.node)
     if reason := _absent(place):
         pytest.skip(reason)
-    return _opened(place)
+    opened = _opened(place)
+    if watch := WATCH.get():
+        watch.devices[opened.name, opened.mode, opened._device.name] = None
+    return opened
 
 
 @pytest.fixture(scope="session")
@@ -99,6 +128,12 @@ def hwbench_workers() -> Iterator[dict[Settings, Any]]:
     yield workers
     for worker in workers.values():
         worker.close()
+
+
+def _known_failures(config: pytest.Config) -> list[str]:
+    """By absolute paths, since a test may change the current folder."""
+    files = map(os.path.expanduser, config.option.hw_known_failures)
+    return [str(config.invocation_params.dir / file) for file in files]
 
 
 def _marked(item: pytest.Item) -> list[str]:
@@ -115,13 +150,18 @@ def _place_of(item: pytest.Item) -> Settings:
     name = backends[0] if backends and option.hw_backend not in backends else option.hw_backend
     if "sim" in marked and not backends and name and not registry().backend(name).targets:
         name = None
-    return _located(name, "sim" if "sim" in marked else option.hw_mode)
+    return _located(name, "sim" if "sim" in marked else option.hw_mode, option.hw_target)
 
 
-def _located(name: str | None, mode: str | None) -> Settings:
-    if mode == "sim" and name is None:
-        name = next((found.name for found in registry().backends.values() if found.targets), None)
-    return Settings(name, mode or "device")
+def _located(name: str | None, mode: str | None, target: str | None = None) -> Settings:
+    """A target applies to the backend that has it, and any other keeps its default."""
+    if mode != "sim":
+        return Settings(name, mode or "device")
+    simulators = [b for b in registry().backends.values() if b.targets and name in (None, b.name)]
+    for found in simulators:
+        if target and target.lower() in map(str.lower, found.targets):
+            return Settings(found.name, mode, target)
+    return Settings(simulators[0].name if simulators else name, mode)
 
 
 def _reason_to_skip(item: pytest.Item) -> str | None:

@@ -43,11 +43,9 @@ def test_the_table_shows_the_most_that_any_function_needs_within_100_columns(cap
 
 def test_where_only_some_were_checked_the_table_says_which(capsys):
     lines = shown(capsys, simulated(1, {}), *(unchecked(n, kernel=f"k{n}") for n in (2, 3)))
-    assert [line.endswith("checked") for line in lines if " passed " in line] == [
-        True,
-        False,
-        False,
-    ]
+    *rows, summary = (line for line in lines if " passed " in line)
+    assert ["passed (not compiled)" in row for row in rows] == [False, True, True]
+    assert summary == "3 passed (2 not compiled)"
     assert [line for line in lines if "not installed" in line] == [f"2 results were {NOTE}"]
 
 
@@ -64,6 +62,32 @@ def test_each_report_says_what_was_checked_and_what_was_not(tmp_path, kind, time
         assert [row["registers"] for row in csv.DictReader(text.splitlines())] == ["24", "", ""]
 
 
+@pytest.mark.parametrize("kind", ["html", "markdown", "junit"])
+def test_a_pass_with_no_build_is_marked_even_if_no_cause_is_given(tmp_path, kind):
+    for results, marked in (([simulated(1, {})], False), ([simulated(1)], True)):
+        invoke("report", saved(tmp_path / "in.json", results), f"--{kind}", tmp_path / "out")
+        assert ("(not compiled" in (tmp_path / "out").read_text()) == marked
+
+
+def test_the_json_and_the_csv_say_whether_the_compiler_saw_it(tmp_path):
+    file = saved(tmp_path / "in.json", [simulated(1, {}), unchecked(2), simulated(3), result(4)])
+    stored = [found["compiler_checked"] for found in json.loads(file.read_text())["results"]]
+    assert stored == [True, False, False, None]
+    invoke("report", file, "--csv", tmp_path / "out")
+    rows = csv.DictReader((tmp_path / "out").read_text().splitlines())
+    assert [row["compiler_checked"] for row in rows] == ["True", "False", "False", ""]
+
+
+@pytest.mark.parametrize("kind", ["html", "markdown", "csv", "junit"])
+def test_each_launch_has_its_own_figures(tmp_path, kind):
+    small = {"configuration": "BLOCK=64", "registers": 24, "shared_bytes": 0, "spills": 0}
+    results = [simulated(1, small, {"registers": 255, "spills": 12})]
+    invoke("report", saved(tmp_path / "in.json", results), f"--{kind}", tmp_path / "out")
+    text = (tmp_path / "out").read_text()
+    assert "24 registers, 0 shared bytes, 0 spills in f (BLOCK=64)" in text
+    assert "255 registers, 12 spills in f" in text
+
+
 def test_a_cause_that_an_old_file_holds_in_its_notes_alone_is_found(tmp_path):
     file = saved(tmp_path / "old.json", [unchecked(1)])
     document = json.loads(file.read_text())
@@ -75,5 +99,5 @@ def test_a_cause_that_an_old_file_holds_in_its_notes_alone_is_found(tmp_path):
 def test_two_kernels_are_never_cut_to_one_name(capsys):
     names = [f"checkouts/{side}/kernels/softmax.py:softmax" for side in ("old", "new")]
     lines = shown(capsys, *(simulated(1, kernel=name) for name in names))
-    shortened = [line.split()[0] for line in lines if " passed " in line]
+    shortened = [line.split()[0] for line in lines[:-1] if " passed " in line]
     assert shortened == ["…old/kernels/softmax.py:softmax", "…new/kernels/softmax.py:softmax"]

@@ -56,17 +56,29 @@ def test_markers_and_the_fixture_under_xdist(pytester):
 def test_the_options_choose_for_unmarked_tests(pytester):
     pytester.makepyfile(
         """
-        import pytest
+        import pytest, torch
 
         def test_unmarked(backend):
             assert (backend.name, backend.mode) == ("rocm", "sim")
+            backend.ops.softmax(x=torch.zeros(1, 4))
 
         @pytest.mark.cpu
         def test_another_backend(): assert False
         """
     )
-    outcome = pytester.runpytest_subprocess("--hw-backend=rocm", "--hw-mode=sim")
+    options = ["--hw-backend=rocm", "--hw-mode=sim", "--hw-target=GFX950", "--junitxml=j.xml", "-v"]
+    outcome = pytester.runpytest_subprocess(*options)
     outcome.assert_outcomes(passed=1, skipped=1)
+    outcome.stdout.fnmatch_lines(
+        ["*PASSED (not compiled)*", "1 of the passes*COMPILER_CHECKS is 0"]
+    )
+    junit = (pytester.path / "j.xml").read_text()
+    assert '"device" value="gfx950"' in junit and '"compiler_checked" value="false"' in junit
+
+
+def test_a_target_that_no_backend_has_is_an_error(pytester):
+    outcome = pytester.runpytest_inprocess("--hw-target=gfx924")
+    outcome.stderr.fnmatch_lines(["*unknown target 'gfx924'. Did you mean gfx942*"])
 
 
 @pytest.mark.parametrize(("name", "message"), [("npu", "*no npu device*"), ("cdua", "*mean cuda*")])

@@ -1,16 +1,19 @@
 """`hwbench.check`: one function, judged in the caller's own process."""
 
 import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any
 
+from hwbench.api.watching import WATCH, note_report
 from hwbench.core.command import command_line
 from hwbench.core.errors import UsageError
 from hwbench.core.settings import Settings
 from hwbench.plan.selection import Selection
 from hwbench.plan.steps import Step
 from hwbench.plan.user_ops.op import UserOp, misfit_as
-from hwbench.results.records import BAD_STATUSES, Diagnosis, Report
+from hwbench.report.known import outdated
+from hwbench.results.records import Diagnosis, Report
 from hwbench.runner.diagnosis import SHRINK_S
 from hwbench.runner.gaps import gaps
 
@@ -38,38 +41,57 @@ def check_function(
     report = Report(environment=bench.environment())
     steps = []
     is_benchmark = isinstance(definition, UserOp) and definition.samples.function.is_benchmark
-    for planned in selection.requests(op, ["smoke"] if is_benchmark else ["smoke", "edge"]):
+    requests = list(selection.requests(op, ["smoke"] if is_benchmark else ["smoke", "edge"]))
+    known, located = selection.known, _located(function, name)
+    known.require_valid((planned.case.id, located or name) for planned in requests)
+    failure = None
+    for planned in requests:
         case, tolerance = planned.case, settings.tolerance or planned.tolerance
         steps.append(
             Step(case, [name], False, named=planned.named, is_empty=definition.is_empty(case))
         )
         result = bench.evaluate(case, name, False, tolerance)
         report.results.append(result)
-        if result.status not in BAD_STATUSES:
+        known.mark(result, report.environment, located)
+        if not result.fails_the_run:
             continue
         diagnosis = result.diagnosis = result.diagnosis or Diagnosis()
         if shrink and result.status == "failed":
             diagnosis.smallest_case, conditions = bench.shrink(case, name, SHRINK_S, tolerance)
             diagnosis.where += conditions
-        is_global = inspect.isfunction(function) and function.__globals__.get(name) is function
-        if is_global and (origin or not is_own):
-            kernel = f"{inspect.getfile(inspect.unwrap(function))}:{name}"
+        if located and (origin or not is_own):
             settled = {"backend": result.backend, "tolerance": tolerance}
             defined = origin.options() if origin else {}
             diagnosis.rerun = command_line(
-                settings, settled, **defined, kernel=[kernel], case=[case.id]
+                settings, settled, **defined, kernel=[located], case=[case.id]
             )
         else:
             diagnosis.rerun = f"the same call with case={case.id!r}"
-        raise _failure(result.failure_text(), report)
-    if report.exit_status:
+        failure = result
+        break
+    known.apply(report, located)
+    note_report(report)
+    if failure:
+        raise _failure(failure.failure_text(), report)
+    if not any(result.is_checked for result in report.results):
         reasons = "; ".join(dict.fromkeys(result.reason for result in report.results))
         raise _failure(f"nothing was checked: {reasons or 'no case was selected'}", report)
     outcomes = [(step, [result]) for step, result in zip(steps, report.results, strict=True)]
     report.gaps = gaps(outcomes, (), bench.own_ops)
-    if report.gaps:
-        raise _failure("\n".join(report.gaps), report)
+    if report.exit_status:
+        raise _failure("\n".join(report.all_gaps()), report)
+    # pytest has a summary for them. An entry that matches nothing here may be another call's.
+    for sentence in (
+        [] if WATCH.get() else outdated([e for e in report.known_failures if e.matched])
+    ):
+        warnings.warn(sentence, stacklevel=3)
     return report
+
+
+def _located(function: Callable[..., Any], name: str) -> str | None:
+    """As `--kernel` would name it, if it can."""
+    is_global = inspect.isfunction(function) and function.__globals__.get(name) is function
+    return f"{inspect.getfile(inspect.unwrap(function))}:{name}" if is_global else None
 
 
 def _failure(text: str, report: Report) -> AssertionError:

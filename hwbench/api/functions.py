@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from hwbench.api.interface import OpenBackend
+from hwbench.api.watching import files_given_to_pytest
 from hwbench.core.errors import UsageError
 from hwbench.core.lists import flattened, substituted
 from hwbench.core.op import Op
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from hwbench.results.records import Report
+
+Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
 def run(
@@ -40,6 +43,7 @@ def run(
     problem: str | os.PathLike[str] | Sequence[str] = (),
     size: Mapping[str, int] | Sequence[str] = (),
     kernel: str | os.PathLike[str] | Sequence[str] = (),
+    known_failures: Files = (),
     tf32: bool = False,
     test: str = "all",
     cache: str = "cold",
@@ -94,7 +98,10 @@ def run(
         placement = placed(settings, device, replicate, jobs, ray, accelerator_type)
         named_backend(settings)
         own = OwnOps(reference, inputs, listed(problem), read_sizes(size))
-        select = partial(Selection, op, case, suite, listed(kernel), gguf, bitwise, own, tf32)
+        known = listed(known_failures)
+        select = partial(
+            Selection, op, case, suite, listed(kernel), gguf, bitwise, own, tf32, known
+        )
         return execute(settings, placement, select, outputs, progress)
 
 
@@ -109,6 +116,7 @@ def check(
     device: int | None = None,
     case: str | Sequence[str] = (),
     suite: str | Sequence[str] = (),
+    known_failures: Files = (),
     rtol: float | None = None,
     atol: float | None = None,
     tf32: bool = False,
@@ -124,7 +132,7 @@ def check(
     """
     __tracebackhide__ = True
     from hwbench.api.checking import check_function
-    from hwbench.plan.selection import Selection
+    from hwbench.plan.selection import Selection, listed
 
     if backend is None or isinstance(backend, str):
         where = place(backend, mode, target, device)
@@ -135,7 +143,8 @@ def check(
         raise UsageError("a reference function and inputs=, which makes its arguments, go together")
     if callable(op) and inputs is not None:
         op = Op.from_function(op, inputs)
-    selection = Selection(cast(str | Op, op), case, suite, tf32=tf32)
+    known = [*listed(known_failures), *files_given_to_pytest()]
+    selection = Selection(cast(str | Op, op), case, suite, tf32=tf32, known_failures=known)
     return check_function(function, selection, settings, shrink)
 
 
@@ -181,16 +190,19 @@ def conformance(
     *,
     backend: str | None = None,
     mode: str | None = None,
+    target: str | None = None,
     op: str | Op | Sequence[str | Op] = (),
     suite: str | Sequence[str] = ("smoke", "edge"),
     kernel: str | Sequence[str] = (),
+    known_failures: Files = (),
     tf32: bool = False,
 ) -> Callable[..., None]:
     """A pytest test for each kernel on each case: `test_all = hwbench.conformance(backend="x")`."""
     from hwbench.api.conforming import Suite, conformance_test
-    from hwbench.plan.selection import Selection
+    from hwbench.plan.selection import Selection, listed
 
-    return conformance_test(Suite(backend, mode, Selection(op, (), suite, kernel, tf32=tf32)))
+    selection = Selection(op, (), suite, kernel, tf32=tf32, known_failures=listed(known_failures))
+    return conformance_test(Suite(backend, mode or (target and "sim"), target, selection))
 
 
 def import_torch() -> None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
+from hwbench.api.watching import note_call
 from hwbench.core.backend import Kernel
 from hwbench.core.device import Device
 from hwbench.core.errors import Declined, Unavailable, UsageError, unknown
@@ -30,9 +31,14 @@ class OpenBackend:
         self.name, self.mode, self.device = backend.name, settings.mode, device.torch_device
         kernels = [k for k in registry().kernels(backend) if k.simulated or not settings.simulated]
         if kernel is not None and kernel not in (names := sorted({k.name for k in kernels})):
+            if any(found.name == kernel for found in registry().kernels(backend)):
+                raise UsageError(f"the simulator cannot execute the {kernel} kernels")
             raise unknown(f"{backend.name} kernel", kernel, names)
         chosen = [k for k in kernels if (k.name == kernel if kernel else k.by_default)]
-        self._device, self.ops = device, Ops(device, chosen[::-1])
+        which = (
+            f"{kernel} kernel" if kernel else "simulated kernel" if settings.simulated else "kernel"
+        )
+        self._device, self.ops = device, Ops(device, chosen[::-1], f"{backend.name} has no {which}")
 
     def arguments(self, case: str, seed: int = 0) -> dict[str, Any]:
         """The keywords that a kernel gets in this case, with contiguous tensors on the device."""
@@ -47,16 +53,24 @@ class OpenBackend:
 class Ops:
     """One attribute for each op. A call goes to the first kernel that does not decline it."""
 
-    def __init__(self, device: Device, preferred_first: list[Kernel]) -> None:
-        self._device = device
+    def __init__(
+        self,
+        device: Device,
+        preferred_first: list[Kernel],
+        has_no_kernel: str = "there is no kernel",
+    ) -> None:
+        self._device, self._has_no_kernel = device, has_no_kernel
         self._kernels = preferred_first
 
     def __dir__(self) -> list[str]:
         return sorted({kernel.op for kernel in self._kernels})
 
     def __getattr__(self, op: str) -> Callable[..., Any]:
-        if op.startswith("_") or op not in dir(self):
+        if op.startswith("_") or op not in registry().ops:
             raise AttributeError(str(unknown("op", op, dir(self))))
+        if op not in dir(self):
+            others = f", only for {', '.join(dir(self))}" * bool(self._kernels)
+            raise AttributeError(f"{self._has_no_kernel} for {op}{others}")
         kernels = [kernel for kernel in self._kernels if kernel.op == op]
         definition = registry().op(op)
         names = definition.argument_names
@@ -80,8 +94,10 @@ class Ops:
                     declined.append(f"{kernel.name}: {function}")
                     continue
                 try:
-                    with self._device.observe():
-                        return function(**arguments)
+                    with self._device.observe() as seen:
+                        returned = function(**arguments)
+                    note_call(seen)
+                    return returned
                 except (NotImplementedError, Declined) as reason:
                     if not (isinstance(reason, Declined) or is_decline(reason)):
                         raise

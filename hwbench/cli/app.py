@@ -46,6 +46,10 @@ Markdown = Annotated[Path | None, Option(metavar="FILE", help="Write Markdown fo
 Csv = Annotated[Path | None, Option(metavar="FILE", help="Write a row for each result.")]
 Junit = Annotated[Path | None, Option(metavar="FILE", help="Write JUnit XML for a CI server.")]
 Trace = Annotated[Path | None, Option(metavar="FILE", help="Write the timed calls for Perfetto.")]
+KnownFailureFiles = Annotated[
+    list[str] | None,
+    Option("--known-failures", metavar="FILE", help="Cases that are expected to fail. Repeatable."),
+]
 Reference = Annotated[
     str | None, Option(metavar="FILE.py:FUNCTION", help="A PyTorch function that defines the op.")
 ]
@@ -122,6 +126,7 @@ def run(
             "Repeatable.",
         ),
     ] = None,
+    known_failures: KnownFailureFiles = None,
     tf32: Annotated[
         bool, Option("--tf32", help="Let float32 products and convolutions use TF32.")
     ] = False,
@@ -181,6 +186,7 @@ def run(
                 problem=problem or (),
                 size=size or (),
                 kernel=kernel or (),
+                known_failures=known_failures or (),
                 tf32=tf32,
                 test=test,
                 cache=cache,
@@ -277,6 +283,7 @@ def compare(
 @app.command()
 def report(
     files: Annotated[list[Path], Argument(metavar="RESULTS.json...")],
+    known_failures: KnownFailureFiles = None,
     html: Html = None,
     markdown: Markdown = None,
     csv: Csv = None,
@@ -292,6 +299,13 @@ def report(
     outputs = Outputs.given(html=html, markdown=markdown, csv=csv, junit=junit, trace=trace)
     outputs.check(inputs=files)
     runs = read_reports(files)
+    if known_failures:
+        from hwbench.plan.known_failures import KnownFailures
+
+        known = KnownFailures(known_failures)
+        for found in runs.values():
+            known.require_valid((result.case, result.kernel) for result in found.results)
+            known.apply(found)
     if outputs.views:
         outputs.write_views(Overview(runs))
     else:

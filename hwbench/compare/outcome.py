@@ -17,6 +17,15 @@ class Timed:
     change: Change
 
 
+def _newly_fails(old: Result, new: Result) -> bool:
+    """Listing a case that passed does not undo its regression."""
+    if old.status == "passed":
+        return new.status in BAD_STATUSES
+    # A known failure that now ends in another way, which its entry does not cover.
+    got_worse = bool(old.known_failure) and old.status != new.status
+    return new.fails_the_run and (old.status not in BAD_STATUSES or got_worse)
+
+
 class Comparison:
     def __init__(self, matching: Matching, threshold_percent: float) -> None:
         if not 0 <= threshold_percent < math.inf:
@@ -28,11 +37,13 @@ class Comparison:
         found, self.drifts = changes(timings, self._controls(timed), threshold_percent / 100)
         self.timed = [Timed(*pair, change) for pair, change in zip(timed, found, strict=True)]
         self.changed = [(old, new) for old, new in pairs if old.status != new.status]
-        sound_before = [new for old, new in pairs if old.status not in BAD_STATUSES]
-        self.new_failures = [r for r in sound_before + matching.added if r.status in BAD_STATUSES]
+        self.new_failures = [new for old, new in pairs if _newly_fails(old, new)]
+        self.new_failures += [result for result in matching.added if result.fails_the_run]
         self.old_failures = sum(
-            old.status in BAD_STATUSES and new.status in BAD_STATUSES for old, new in pairs
+            old.status in BAD_STATUSES and new.status in BAD_STATUSES and not _newly_fails(old, new)
+            for old, new in pairs
         )
+        self.known_failures = sum(bool(result.known_failure) for result in matching.new.results)
         self.lost_passes = self._lost_passes()
         self.warnings = list(dict.fromkeys(self._warnings()))
 
@@ -54,7 +65,7 @@ class Comparison:
         for before, now in self.matching.pairs:
             if before.timing and now.untimed:
                 return f"{now.kernel} on {now.case} has lost its time in {new.name}: {now.untimed}"
-        return next((f"in {new.name}, {gap}" for gap in new.report.gaps), None)
+        return next((f"in {new.name}, {gap}" for gap in new.report.all_gaps()), None)
 
     def _lost_passes(self) -> list[Result]:
         """The old passes that the new side does not check."""
@@ -110,6 +121,8 @@ class Comparison:
                 facts["timer"] = (old.timing.timer, new.timing.timer)
             elif old.status == new.status and (old.timing or new.timing):
                 yield f"some results are timed only in {sides[bool(new.timing)].name}"
+            if old.status == new.status and old.compiler_checked and new.passed_uncompiled:
+                yield f"some passes are compiler-checked only in {sides[0].name}"
             for name in sorted(before.versions.keys() & now.versions.keys()):
                 facts[f"{name} version"] = (before.versions[name], now.versions[name])
             for name, (first, second) in facts.items():

@@ -12,7 +12,7 @@ from hwbench.core.op import Op
 
 MAX_SIZE = 2**40
 _SIZE = re.compile(r"\+?[1-9](_?[0-9])*([eE]\+?[0-9]+)?")
-_SPELLINGS = {
+SPELLINGS = {
     **{other: name for name, dtype in DTYPES.items() for other in dtype.other_spellings},
     **dict.fromkeys(["yes", "on"], "true"),
     **dict.fromkeys(["no", "off"], "false"),
@@ -95,7 +95,7 @@ def read_number(name: str, text: str) -> float:
 def read_choice(name: str, text: str, choices: Sequence[Any]) -> Any:
     by_spelling = {_spell(choice).lower(): choice for choice in choices}
     spelling = text.lower().removeprefix("torch.")
-    for candidate in (spelling, _SPELLINGS.get(spelling)):
+    for candidate in (spelling, SPELLINGS.get(spelling)):
         if candidate in by_spelling:
             return by_spelling[candidate]
     raise unknown(name, text, map(_spell, choices))

@@ -12,6 +12,7 @@ from hwbench.core.parameters import make_case, read_parameters
 from hwbench.core.suites import SUITES, suite_cases
 from hwbench.plan.cases import op_named_in, parse_case
 from hwbench.plan.catalogue import Catalogue, OwnOps
+from hwbench.plan.known_failures import KnownFailures
 from hwbench.plan.problem_set import ProblemSet
 from hwbench.plan.suite_file import PlannedCase, read_suite
 from hwbench.plan.user_ops.op import HOST_PARAMETERS, UserOp
@@ -36,8 +37,10 @@ class Selection:
         paired: bool = False,
         own: OwnOps | None = None,
         tf32: bool = False,
+        known_failures: Names = (),
     ) -> None:
         self.own, self.tf32, self.catalogue = own or OwnOps(), tf32, Catalogue()
+        self.known = KnownFailures(listed(known_failures), self.catalogue)
         self.suites = listed(suites)
         self.kernels = listed(kernels)
         self.notes: list[str] = []

@@ -55,6 +55,16 @@ def plan(
         relevant = [found for found in offered if found.op in candidates]
         if ops := [found.op for found in relevant if found.name == kernel]:
             return ops
+        if elsewhere := sorted({found.op for found in offered if found.name == kernel}):
+            raise UsageError(
+                f"{backend.name} has no {kernel} kernel for {' or '.join(candidates)}, "
+                f"only for {', '.join(elsewhere)}"
+            )
+        if not relevant:
+            raise UsageError(
+                f"{backend.name} has no kernel for {' or '.join(candidates)}: "
+                "name one of your own as FILE.py:FUNCTION"
+            )
         valid = [*dict.fromkeys(found.name for found in relevant), "FILE.py:FUNCTION"]
         raise unknown(f"{backend.name} kernel", kernel, valid)
 
@@ -89,8 +99,7 @@ def plan(
             kernels = kernels_of(request)
             if len(kernels) < (2 if settings.bitwise else 1):
                 if op in selection.chosen_ops:
-                    which = "both kernels" if settings.bitwise else "a kernel"
-                    raise UsageError(f"{op} is selected, but does not have {which} in this run")
+                    raise _without_a_kernel(op, selection, settings, backend)
                 # A suite's case that the backend has no kernel for stays, to be reported.
                 if selection.kernels or not request.named:
                     continue
@@ -114,7 +123,21 @@ def plan(
         raise UsageError(f"nothing was checked: {why}")
     if settings.test == "performance" and not any(step.timed for step in steps.values()):
         raise UsageError("edge cases are not timed: name one with --case, or use --test precision")
+    selection.known.require_valid((s.case.id, k) for s in steps.values() for k in s.kernels)
     return list(steps.values())
+
+
+def _without_a_kernel(
+    op: str, selection: Selection, settings: Settings, backend: Backend
+) -> UsageError:
+    if selection.kernels or selection.problem_set:
+        which = "both kernels" if settings.bitwise else "a kernel"
+        return UsageError(f"{op} is selected, but does not have {which} in this run")
+    which = "that it can simulate" if settings.simulated else "that runs by default"
+    has_some = any(kernel.op == op for kernel in _offered(selection, backend))
+    return UsageError(
+        f"{backend.name} has no kernel for {op}{f' {which}' * has_some}: name one with --kernel"
+    )
 
 
 def _offered(selection: Selection, backend: Backend) -> list[Kernel]:

@@ -10,7 +10,7 @@ from hwbench.plugins.registry import registry
 
 _MOST_DEVICES = 64
 DEFAULT_PLACE: ContextVar[Settings | None] = ContextVar("place", default=None)
-"""The backend and mode that pytest has chosen for the running test."""
+"""The backend, mode and target that pytest has chosen for the running test."""
 
 
 def place(name: str | None, mode: str | None, target: str | None, device: int | None) -> Settings:
@@ -18,6 +18,7 @@ def place(name: str | None, mode: str | None, target: str | None, device: int | 
     default = DEFAULT_PLACE.get()
     if default and name in (None, default.backend):
         name, mode = default.backend, mode or default.mode
+        target = target or (default.target if mode == "sim" else None)
     return Settings(name, mode or "device", target, device)
 
 

@@ -39,6 +39,8 @@ class Registry:
             key=lambda entry: (not entry.dist or entry.dist.name != DISTRIBUTION, entry.name),
         )
         self.names = [entry.name for entry in found]
+        self.versions: dict[str, str] = {}
+        """Of each distribution, other than ours, from which a plugin was loaded."""
         disabled = list(filter(None, os.environ.get(DISABLED_VARIABLE, "").split(",")))
         for name in disabled:
             if name not in self.names:
@@ -57,6 +59,9 @@ class Registry:
         except (Exception, SystemExit) as error:
             self.manager.unregister(name=entry.name)
             self.problems[f"plugin {entry.name}"] = _located(error)
+            return
+        if entry.dist and entry.dist.name != DISTRIBUTION:
+            self.versions[entry.dist.name] = entry.dist.version
 
     @cached_property
     def backends(self) -> dict[str, Backend]:

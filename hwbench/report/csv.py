@@ -7,6 +7,7 @@ import re
 from hwbench.core.text import visible
 from hwbench.report.overview import Overview
 from hwbench.report.text import BUILD_FIGURES, build_figure, compiler_remarks, remarks
+from hwbench.results.case_ids import dtype_of
 from hwbench.results.records import Result
 
 _OF_RESULT = ("case", "op", "kernel", "backend", "mode", "device", "status", "error_ratio", "bound")
@@ -22,6 +23,7 @@ _OF_TIMING = (
     "cache",
 )
 _OF_STRENGTH = ("smallest_error_caught", "also_passes")
+_QUALIFIERS = ("known_failure", "compiler_checked")
 _OTHERS = ("low_us", "high_us", "device_name", "reason", "remarks", "rerun")
 # Where a formula could start. In many locales a spreadsheet also cuts cells at semicolons.
 _FORMULA = re.compile(r'(^|;)(?=[ "]*[=+\-@])')
@@ -30,7 +32,18 @@ _FORMULA = re.compile(r'(^|;)(?=[ "]*[=+\-@])')
 def render(overview: Overview) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow([*_OF_RESULT, *_OF_TIMING, *_OTHERS, *BUILD_FIGURES, "cause", *_OF_STRENGTH])
+    writer.writerow(
+        [
+            *_OF_RESULT,
+            *_OF_TIMING,
+            *_OTHERS,
+            *BUILD_FIGURES,
+            "cause",
+            *_OF_STRENGTH,
+            "dtype",
+            *_QUALIFIERS,
+        ]
+    )
     writer.writerows(map(_inert, _cells(result, overview)) for result in overview.results)
     return text.getvalue()
 
@@ -48,6 +61,8 @@ def _cells(result: Result, overview: Overview) -> list[object]:
         *(build_figure(result, name) for name in BUILD_FIGURES),
         result.diagnosis and result.diagnosis.cause,
         *(getattr(result, name) for name in _OF_STRENGTH),
+        dtype_of(result.case),
+        *(getattr(result, name) for name in _QUALIFIERS),
     ]
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from hwbench.report import text
 from hwbench.report.overview import grouped
-from hwbench.results.records import BAD_STATUSES, Result
+from hwbench.results.records import Result
 
 _OTHERS_NAMED = 3
 
@@ -29,7 +29,7 @@ class FailureGroup:
 
 
 def failure_groups(results: Iterable[Result]) -> list[FailureGroup]:
-    bad = (result for result in results if result.status in BAD_STATUSES)
+    bad = (result for result in results if result.fails_the_run)
     return [FailureGroup(alike) for alike in grouped(bad, _likeness).values()]
 
 

@@ -17,10 +17,12 @@ from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.image import imsave
 
 from hwbench.core.text import visible
-from hwbench.report import text
+from hwbench.report import known, text
 from hwbench.report.charts import Charts, drawing
 from hwbench.report.failures import failure_groups
 from hwbench.report.overview import SIMULATED, Overview, grouped
+from hwbench.report.scores import SCORE_HEADERS, fast_p, problem_scores
+from hwbench.report.support import support, support_tables
 from hwbench.report.sweeps import sweeps
 from hwbench.results.records import BAD_STATUSES, ErrorMap, Result
 
@@ -47,6 +49,11 @@ def render(overview: Overview) -> str:
         tally=text.tally,
         coverage=text.coverage,
         mood=_mood,
+        support=support,
+        state=known.state,
+        is_current=known.is_current,
+        fast_p=fast_p,
+        status_class=_status_class,
         best=_best_speedup,
         picture=_picture,
         axes=_map_axes,
@@ -55,7 +62,14 @@ def render(overview: Overview) -> str:
     return engine.from_string(template).render(
         overview=overview,
         simulated_note=SIMULATED,
-        counts=Counter(result.status for result in overview.results),
+        counts=Counter(map(text.status, overview.results)),
+        support_tables=support_tables(overview),
+        score_headers=SCORE_HEADERS,
+        scores={
+            name: problem_scores(run)
+            for name, run in overview.runs.items()
+            if len(run.environment.problem_set) > 1
+        },
         timed=sum(result.timing is not None for result in overview.results),
         failures=failure_groups(overview.results),
         by_device=grouped(overview.results, lambda result: result.device),
@@ -90,7 +104,7 @@ def _how_timed(results: Sequence[Result]) -> str:
 
 def _row(result: Result) -> list[object]:
     """In the order of the table's columns. Last comes whether it was simulated."""
-    names = (result.case, result.kernel, result.device, result.status)
+    names = (result.case, result.kernel, result.device, text.status(result))
     figures = [result.error_ratio] + [
         getattr(result.timing, name, None)
         for name in ("median_us", "gb_per_s", "tflop_per_s", "percent_of_floor", "speedup")
@@ -115,8 +129,15 @@ def _number(value: float | None) -> float | str | None:
 
 
 def _mood(results: Sequence[Result]) -> str:
-    statuses = {result.status for result in results}
-    return "bad" if statuses & set(BAD_STATUSES) else "good" if "passed" in statuses else "idle"
+    if any(result.fails_the_run for result in results):
+        return "bad"
+    qualified = any(result.known_failure or result.passed_uncompiled for result in results)
+    return "good" if not qualified and any(r.status == "passed" for r in results) else "idle"
+
+
+def _status_class(status: str) -> str:
+    """As in page.js. A status with a qualifier has neither a pass's colour nor a failure's."""
+    return status if status.isalpha() else "qualified"
 
 
 def _best_speedup(results: Sequence[Result]) -> str:

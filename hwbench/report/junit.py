@@ -3,6 +3,7 @@
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from hwbench.core.text import visible
+from hwbench.report.known import outdated
 from hwbench.report.overview import Overview, grouped
 from hwbench.report.text import compiler_remarks, coverage, remarks, visible_lines
 from hwbench.results.records import Result
@@ -27,8 +28,9 @@ def render(overview: Overview) -> str:
         for key, value in {"mode": device.mode, **device.versions}.items():
             _child(properties, "property", name=key, value=value)
         for result in results:
-            _add_test(suite, result)
-        _child(suite, "system-out").text = visible_lines(coverage(results))
+            _add_test(suite, result, device.device)
+        said = [*coverage(results), *outdated(overview.known_entries)]
+        _child(suite, "system-out").text = visible_lines(said)
     # A CI server would show any of these as green.
     faults = [f"{name} is unfinished" for name in overview.unfinished]
     faults += ["nothing was checked"] * overview.checked_nothing
@@ -53,15 +55,22 @@ def _document(root: Element, faults: list[str]) -> str:
     return tostring(root, encoding="utf-8", xml_declaration=True).decode() + "\n"
 
 
-def _add_test(suite: Element, result: Result) -> None:
+def _add_test(suite: Element, result: Result, device: str) -> None:
     bound = "" if result.bound == "derived" else f" ({result.bound})"
-    name = f"{result.kernel} on {result.case}{bound}"
+    name = f"{result.kernel} on {result.case}{bound}{' (not compiled)' * result.passed_uncompiled}"
     test = _child(suite, "testcase", classname=f"{result.device}.{result.op}", name=name)
-    if timing := result.timing:
-        properties = _child(test, "properties")
-        for key in ("median_us", "timer", "cache"):
-            _child(properties, "property", name=key, value=str(getattr(timing, key)))
-    if tag := _TAGS.get(result.status):
+    facts: dict[str, object] = {"device": device, "error_ratio": result.error_ratio}
+    if result.is_checked and result.compiler_checked is not None:
+        facts["compiler_checked"] = str(result.compiler_checked).lower()
+    facts |= {key: getattr(result.timing, key, None) for key in ("median_us", "timer", "cache")}
+    properties = _child(test, "properties")
+    for key, value in facts.items():
+        if value is not None:
+            _child(properties, "property", name=key, value=str(value))
+    if reason := result.known_failure:
+        outcome = _child(test, "skipped", type="known failure", message=f"known failure: {reason}")
+        outcome.text = visible_lines(result.explain())
+    elif tag := _TAGS.get(result.status):
         outcome = _child(test, tag, type=result.status, message=result.reason)
         outcome.text = visible_lines(result.explain())
     elif said := remarks(result) + compiler_remarks(result):

@@ -4,14 +4,16 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from hwbench.core.text import visible
-from hwbench.report import text
+from hwbench.report import known, text
 from hwbench.report.failures import failure_groups
-from hwbench.report.overview import SIMULATED, Overview, grouped
+from hwbench.report.overview import SIMULATED, Column, Overview, grouped
 from hwbench.report.scores import SCORE_HEADERS, fast_p, problem_scores
+from hwbench.report.support import support, support_tables
 from hwbench.results.records import BAD_STATUSES, Report, Result
 
 # GitHub refuses a comment of more than 65,536 characters.
-_SHORT, _FAILURES, _RESULTS = 4_000, 18_000, 30_000
+_SHORT, _FAILURES, _SUPPORT, _RESULTS = 4_000, 18_000, 16_000, 30_000
+_WHOLE = 65_000
 
 
 def render(overview: Overview) -> str:
@@ -27,21 +29,40 @@ def render(overview: Overview) -> str:
         *(block for run in overview.runs.values() for block in _scores(run)),
         "### Failures" * bool(overview.failures),
         _fitted(_failures(overview), _FAILURES),
-        "### Results",
-        _fitted(_results(overview), _RESULTS),
-        "### To reproduce",
-        _fitted(_devices(overview), _SHORT),
-        _fitted(commands, _SHORT),
+        "### Known failures" * bool(overview.known_entries),
+        _fitted(_known(overview), _SHORT),
     ]
-    return "\n\n".join(filter(None, blocks)) + "\n"
+    last = ["### To reproduce", _fitted(_devices(overview), _SHORT), _fitted(commands, _SHORT)]
+    for title, parts, most in (("Support", _support, _SUPPORT), ("Results", _results, _RESULTS)):
+        room = _WHOLE - sum(map(len, blocks + last))
+        blocks += [f"### {title}", _fitted(parts(overview), min(most, room))]
+    return "\n\n".join(filter(None, blocks + last)) + "\n"
 
 
 def _matrix(overview: Overview) -> Iterator[str]:
     columns, rows = overview.matrix()
-    names = [_cell(f"{c.backend} {c.device}") + " (simulated)" * c.simulated for c in columns]
-    yield _header(["Op", *names])
+    yield _header(["Op", *map(_device_name, columns)])
     for op, cells in rows.items():
         yield _row([_cell(op), *(_emphasised(text.tally(cell), cell) for cell in cells)])
+
+
+def _device_name(column: Column) -> str:
+    return _cell(f"{column.backend} {column.device}") + " (simulated)" * column.simulated
+
+
+def _support(overview: Overview) -> Iterator[str]:
+    for table in support_tables(overview):
+        header = _header([*table.labels, *map(_cell, table.columns)])
+        yield f"\n{_device_name(table.device)}\n\n{header}"
+        for labels, cells in table.rows:
+            yield _row([*map(_cell, labels), *(_emphasised(support(c), c) for c in cells)])
+
+
+def _known(overview: Overview) -> Iterator[str]:
+    if overview.known_entries:
+        yield _header(["Entry", "Cases", "Reason", "State"])
+    for entry in overview.known_entries:
+        yield _row(map(_cell, (entry.place, entry.case, entry.reason, known.state(entry))))
 
 
 def _scores(report: Report) -> list[str]:
@@ -87,7 +108,9 @@ def _results(overview: Overview) -> Iterator[str]:
         ]
     )
     # Failures lead, so that they survive if the table has to be cut.
-    for result in sorted(overview.results, key=lambda result: result.status not in BAD_STATUSES):
+    for result in sorted(
+        overview.results, key=lambda r: (not r.fails_the_run, r.status not in BAD_STATUSES)
+    ):
         cells = [""] * len(figures)
         if timing := result.timing:
             cells = [text.figure(timing.median_us)]
@@ -113,11 +136,12 @@ def _devices(overview: Overview) -> Iterator[str]:
 
 
 def _status(result: Result) -> str:
-    return result.status + " (simulated)" * (result.mode == "sim")
+    words = text.status(result) + " (simulated)" * (result.mode == "sim")
+    return words.replace(") (", ", ")
 
 
 def _emphasised(words: str, results: Sequence[Result]) -> str:
-    return f"**{words}**" if any(result.status in BAD_STATUSES for result in results) else words
+    return f"**{words}**" if any(result.fails_the_run for result in results) else words
 
 
 def _fitted(parts: Iterable[str], budget: int) -> str:

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from statistics import geometric_mean, median
 from typing import TypeVar
 
-from hwbench.report import text
+from hwbench.report import known, text
 from hwbench.report.models import model_summaries
-from hwbench.results.records import BAD_STATUSES, DeviceInfo, Report, Result
+from hwbench.results.records import DeviceInfo, Report, Result
 
 _Key = TypeVar("_Key", bound=Hashable)
 SIMULATED = (
     "Simulated results were worked out on a CPU. They check the kernel's logic, "
-    "and say nothing of its speed. The chip's compiler saw only those marked compiler-checked."
+    "and say nothing of its speed. The chip's compiler never saw a pass marked 'not compiled'."
 )
 
 
@@ -48,12 +48,14 @@ class Overview:
                 result.model_copy(update={"device": prefix + result.device}) if prefix else result
                 for result in report.results
             ]
-        self.failures = [result for result in self.results if result.status in BAD_STATUSES]
+        self.failures = [result for result in self.results if result.fails_the_run]
+        self.known_failures = [result for result in self.results if result.known_failure]
+        self.known_entries = known.added_up(e for run in runs.values() for e in run.known_failures)
         self.simulated = sum(result.mode == "sim" for result in self.results)
 
     @property
     def checked_nothing(self) -> bool:
-        return not self.failures and all(result.status != "passed" for result in self.results)
+        return not any(result.is_checked for result in self.results)
 
     @property
     def unfinished(self) -> list[str]:
@@ -69,15 +71,20 @@ class Overview:
             return "Unfinished"
         if self.shortfalls():
             return "Not all was checked"
-        passes = {result.mode for result in self.results if result.status == "passed"}
-        return "Passed in simulation" if passes == {"sim"} else "Passed"
+        passes = [result for result in self.results if result.status == "passed"]
+        words = ["Passed in simulation" if {r.mode for r in passes} == {"sim"} else "Passed"]
+        if uncompiled := sum(result.passed_uncompiled for result in passes):
+            words.append("not compiled" if uncompiled == len(passes) else "not all compiled")
+        if count := len(self.known_failures):
+            words.append(f"with {count} known failure{'s' * (count > 1)}")
+        return ", ".join(words)
 
     def shortfalls(self) -> list[str]:
         """What was asked for and not shown, through no wrong answer of a kernel's."""
         return [
             said
             for report in self.runs.values()
-            for said in (*(words for words, _ in text.errors(report.errors)), *report.gaps)
+            for said in (*(words for words, _ in text.errors(report.errors)), *report.all_gaps())
         ]
 
     def cautions(self) -> list[str]:
@@ -85,20 +92,20 @@ class Overview:
         said = [f"{name} is unfinished: some of its cases did not run" for name in self.unfinished]
         said += self.shortfalls()
         said += [f"the error bound was {r.bound}" for r in self.results if r.bound != "derived"]
-        said += text.unchecked(self.results)
+        said += text.unchecked(self.results) + known.outdated(self.known_entries)
         for report in self.runs.values():
             problems = report.environment.problems.items()
             said += [f"{name} is broken: {problem}" for name, problem in problems]
             said += [*report.environment.notes, *model_summaries(report)]
         return list(dict.fromkeys(said))
 
+    def column_of(self, result: Result) -> Column:
+        device = self.devices[result.device]
+        return Column(device.backend, device.device, device.simulated)
+
     def matrix(self) -> tuple[list[Column], dict[str, list[list[Result]]]]:
         """The columns, and for each op its results in each of them."""
-
-        def column(result: Result) -> Column:
-            device = self.devices[result.device]
-            return Column(device.backend, device.device, device.simulated)
-
+        column = self.column_of
         columns = sorted(grouped(self.results, column), key=lambda found: found.simulated)
         rows = {
             op: grouped(own, column) for op, own in grouped(self.results, lambda r: r.op).items()

@@ -19,6 +19,7 @@ class Score:
     strongest: Result | None = None
     speedup: float | None = None
     scaled: bool = False
+    uncompiled: bool = False
 
     @property
     def is_right(self) -> bool:
@@ -27,7 +28,8 @@ class Score:
     def cells(self) -> list[str]:
         caught = text.caught(self.strongest) if self.strongest else ""
         speedup = f"{self.speedup:.2f}×" if self.speedup else ""
-        return [self.problem, self.verdict, caught, speedup, "scaled down" * self.scaled]
+        verdict = self.verdict + " (not compiled)" * self.uncompiled
+        return [self.problem, verdict, caught, speedup, "scaled down" * self.scaled]
 
 
 def problem_scores(report: Report) -> list[Score]:
@@ -51,7 +53,9 @@ def fast_p(scores: Sequence[Score]) -> str:
         shares |= {p: sum((score.speedup or 0) > p for score in right) for p in _SPEEDUPS}
     figures = ", ".join(f"fast_{p:g} {count / len(scores):.0%}" for p, count in shares.items())
     scaled = sum(score.scaled for score in scores)
-    return f"{figures}, of {len(scores)} problems" + f" ({scaled} scaled down)" * bool(scaled)
+    counts = {"scaled down": scaled, "not compiled": sum(score.uncompiled for score in right)}
+    caveats = ", ".join(f"{count} {name}" for name, count in counts.items() if count)
+    return f"{figures}, of {len(scores)} problems" + f" ({caveats})" * bool(caveats)
 
 
 def _score(problem: str, results: Sequence[Result], has_error: bool) -> Score:
@@ -65,6 +69,6 @@ def _score(problem: str, results: Sequence[Result], has_error: bool) -> Score:
         return Score(problem, "shows nothing" if passed else "not checked", scaled=scaled)
     speedups = [r.timing.speedup for r in passed if r.timing and r.timing.speedup]
     strongest = min(passed, key=lambda result: result.smallest_error_caught or float("inf"))
-    return Score(
-        problem, "passed", strongest, geometric_mean(speedups) if speedups else None, scaled
-    )
+    speedup = geometric_mean(speedups) if speedups else None
+    uncompiled = any(result.passed_uncompiled for result in passed)
+    return Score(problem, "passed", strongest, speedup, scaled, uncompiled)

@@ -2,13 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from hwbench.core.text import visible
 from hwbench.results.records import NOT_COMPILER_CHECKED, Build, CaseError, Result, Timing
 
 CATCHES = "the smallest relative error, throughout an output, that would have failed"
 BUILD_FIGURES = ("registers", "shared_bytes", "spills")
+_NO_BUILD = "no compiler for the chip was shown a launch"
 
 
 def visible_lines(lines: Iterable[str]) -> str:
@@ -46,9 +47,20 @@ def speedup(timing: Timing) -> str:
     return f"{timing.speedup:.2f}×" if timing.speedup else ""
 
 
-def tally(results: Iterable[Result]) -> str:
-    counts = Counter(result.status for result in results)
-    return ", ".join(f"{count} {status}" for status, count in counts.most_common())
+def status(result: Result) -> str:
+    """With whatever a reader would be misled without."""
+    if result.known_failure:
+        return f"{result.status} (known)"
+    return "passed (not compiled)" if result.passed_uncompiled else result.status
+
+
+def tally(results: Sequence[Result]) -> str:
+    counts = Counter("known" if result.known_failure else result.status for result in results)
+    words = {"known": "known failure" + "s" * (counts["known"] > 1)}
+    if uncompiled := sum(result.passed_uncompiled for result in results):
+        some = f"{uncompiled} " * (uncompiled < counts["passed"])
+        words["passed"] = f"passed ({some}not compiled)"
+    return ", ".join(f"{count} {words.get(name, name)}" for name, count in counts.most_common())
 
 
 def coverage(results: Iterable[Result]) -> list[str]:
@@ -82,7 +94,7 @@ def more(count: int) -> str:
 
 def remarks(result: Result) -> list[str]:
     """What there is to say about a result, apart from a failure."""
-    said = []
+    said = [f"known failure: {result.known_failure}"] if result.known_failure else []
     if result.status in ("unsupported", "skipped"):
         said.append(f"{result.status}: {result.reason}")
     if result.status == "passed" and result.deterministic is False:
@@ -115,17 +127,23 @@ def build_figure(result: Result, name: str) -> int | None:
 
 
 def compiler_remarks(result: Result) -> list[str]:
-    """Whether this one result was compiler-checked, and what the compiler reported."""
-    causes = _unchecked_notes(result)
-    if causes or not result.builds:
-        return causes
-    figures = ((build_figure(result, name), name.replace("_", " ")) for name in BUILD_FIGURES)
+    """Whether this one result was compiler-checked, and what was reported for each launch."""
+    if not result.compiler_checked:
+        return _unchecked_notes(result)
+    launches = dict.fromkeys(filter(None, map(_launch_figures, result.builds)))
+    return [f"compiler-checked: {launch}" for launch in launches] or ["compiler-checked"]
+
+
+def _launch_figures(build: Build) -> str:
+    figures = ((getattr(build, name), name.replace("_", " ")) for name in BUILD_FIGURES)
     listed = ", ".join(f"{value} {name}" for value, name in figures if value is not None)
-    return [f"compiler-checked: {listed}" if listed else "compiler-checked"]
+    configuration = f" ({build.configuration})" if build.configuration else ""
+    return listed and f"{listed} in {build.function}{configuration}"
 
 
 def _unchecked_notes(result: Result) -> list[str]:
-    return [NOT_COMPILER_CHECKED + cause for cause in result.unchecked]
+    causes = result.unchecked or [_NO_BUILD] * result.passed_uncompiled
+    return [NOT_COMPILER_CHECKED + cause for cause in causes]
 
 
 def _compilers(builds: Iterable[Build]) -> list[str]:

@@ -14,7 +14,13 @@ from pydantic import ValidationError
 
 from hwbench.core.errors import UsageError
 from hwbench.core.files import replace_file, writing
-from hwbench.results.records import NOT_COMPILER_CHECKED, SCHEMA_VERSION, Report, Result
+from hwbench.results.records import (
+    BAD_STATUSES,
+    NOT_COMPILER_CHECKED,
+    SCHEMA_VERSION,
+    Report,
+    Result,
+)
 
 MOST_BYTES = 512 << 20
 # A cut leaves the parser inside the last string, number or word, or just after it.
@@ -116,6 +122,8 @@ def _contradiction(result: Result, report: Report) -> str | None:
         return f"environment.devices has no {result.device!r}"
     if result.mode != report.device_of(result).mode:
         return f"its mode is not that of {result.device}"
+    if result.known_failure and result.status not in BAD_STATUSES:
+        return "only a kernel that failed, crashed or timed out can be a known failure"
     if result.traffic and result.traffic.least_bytes <= 0:
         return "least_bytes must be above 0"
     error_map = result.diagnosis and result.diagnosis.error_map
@@ -141,7 +149,9 @@ def _contradiction(result: Result, report: Report) -> str | None:
 
 
 def json_schema() -> dict[str, Any]:
-    schema = Report.model_json_schema()
+    schema = Report.model_json_schema(mode="serialization")
+    # It follows from other fields, and older files lack it.
+    schema["$defs"]["Result"]["required"].remove("compiler_checked")
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         **schema,

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
+from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema, computed_field
 
 from hwbench.core.case import Case
 from hwbench.core.phases import Phase, PhaseError
@@ -137,6 +137,7 @@ class Build(Record):
 
     function: str
     compiler: str
+    configuration: str | None = None
     registers: int | None = None
     scalar_registers: int | None = None
     shared_bytes: int | None = None
@@ -153,6 +154,8 @@ class Result(Record):
     device: str = ""
     status: Status
     reason: str = ""
+    known_failure: str | None = None
+    killed: bool = False
     error_ratio: AnyFloat | None = None
     bound: str = "derived"
     perturbed: list[str] = []
@@ -168,6 +171,25 @@ class Result(Record):
     unchecked: list[str] = []
     timing: Timing | None = None
     untimed: str | None = None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def compiler_checked(self) -> bool | None:
+        """In simulation, whether the chip's compiler accepted every launch. Null on a device."""
+        return bool(self.builds) and not self.unchecked if self.mode == "sim" else None
+
+    @property
+    def passed_uncompiled(self) -> bool:
+        return self.status == "passed" and self.compiler_checked is False
+
+    @property
+    def fails_the_run(self) -> bool:
+        return self.status in BAD_STATUSES and not self.known_failure
+
+    @property
+    def shows_something(self) -> bool:
+        """Whether it passed where a kernel that computes nothing would not have."""
+        return self.status == "passed" and not self.also_passes
 
     @property
     def is_checked(self) -> bool:
@@ -230,6 +252,18 @@ class CaseError(Record):
             message=str(error),
             traceback=error.frames,
         )
+
+
+class KnownEntry(Record):
+    """One pattern of a known-failures file, and how many of a run's results it met."""
+
+    place: str
+    case: str
+    reason: str
+    matched: int = 0
+    excused: int = 0
+    passed: int = 0
+    passing: list[str] = []
 
 
 class DeviceInfo(Record):
@@ -300,15 +334,32 @@ class Report(Record):
     results: list[Result] = []
     errors: list[CaseError] = []
     gaps: list[str] = []
+    known_failures: list[KnownEntry] = []
 
     @property
     def exit_status(self) -> int:
-        statuses = {result.status for result in self.results}
-        if statuses.intersection(BAD_STATUSES):
+        if any(result.fails_the_run for result in self.results):
             return 1
-        return (
-            0 if "passed" in statuses and not (self.errors or self.gaps or self.interrupted) else 2
-        )
+        passed = any(result.status == "passed" for result in self.results)
+        return 0 if passed and not (self.errors or self.all_gaps() or self.interrupted) else 2
+
+    def all_gaps(self) -> list[str]:
+        """With each kernel that has only known failures to show, which follows from the results."""
+        if self.interrupted or not any(result.known_failure for result in self.results):
+            return self.gaps
+        by_kernel: dict[tuple[str, str, str, str], list[Result]] = {}
+        for result in self.results:
+            key = result.op, result.kernel, result.backend, self.device_of(result).device
+            by_kernel.setdefault(key, []).append(result)
+        several = len({key[2:] for key in by_kernel}) > 1
+        return self.gaps + [
+            f"{kernel} passed no case of {op}{f' on {device}' * several}"
+            + " that shows anything" * any(result.status == "passed" for result in own)
+            + ": known failures alone are no success"
+            for (op, kernel, _, device), own in by_kernel.items()
+            if any(result.known_failure for result in own)
+            and not any(result.shows_something or result.fails_the_run for result in own)
+        ]
 
     def shortfall(self) -> str:
         """Why a run in which no kernel failed is still no success."""
@@ -316,7 +367,7 @@ class Report(Record):
             return self.errors[0].message
         if not any(result.is_checked for result in self.results):
             return "nothing was checked: every result is unsupported or skipped"
-        return self.gaps[0] if self.gaps else "the run is unfinished"
+        return next(iter(self.all_gaps()), "the run is unfinished")
 
     def device_of(self, result: Result) -> DeviceInfo:
         return self.environment.devices.get(result.device, self.environment)

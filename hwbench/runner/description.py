@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from hwbench.core.command import command_line
+from hwbench.core.command import command_line, option_words
 from hwbench.core.errors import UsageError
 from hwbench.core.settings import Settings
 from hwbench.core.sources import digest
@@ -40,14 +40,15 @@ def describe_run(
     origins = selection.catalogue.origins.values()
     read = (path for origin in origins for path in origin.data())
     environment.add_loaded({os.path.relpath(path): digest(path) or "" for path in read}, {})
-    environment.command = f"{what} {shlex.join(placement.options())}".rstrip()
+    known = option_words({"known-failures": selection.known.files})
+    environment.command = f"{what} {shlex.join([*known, *placement.options()])}".rstrip()
     environment.notes = [*notes, *selection.notes]
     environment.models = selection.models
     environment.packages = {str(path): digest(path) or "" for path in registry().code_paths()}
     # Too large to hash, so a file of weights is known by its size and time.
     stamps = "".join(f" {stamp}" for stamp in weight_files(pools).values())
     try:
-        # Without the placement: a run may carry on with other devices.
+        # Without the placement and the known failures: a run may carry on with others.
         environment.fingerprint = hashlib.sha256(
             f"{what} {placement.replicate}{stamps}".encode()
         ).hexdigest()

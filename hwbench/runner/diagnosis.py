@@ -49,7 +49,7 @@ class Diagnoser:
                 diagnosis.capture = str(folder)
             except (UsageError, WorkerLost) as error:
                 result.notes.append(f"not captured: {error}")
-        if result.status == "failed":
+        if result.status == "failed" and not result.known_failure:
             self._shrink(worker, step, result.kernel, diagnosis)
 
     def _shrink(self, worker: Worker, step: Step, kernel: str, diagnosis: Diagnosis) -> None:

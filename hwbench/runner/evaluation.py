@@ -71,7 +71,7 @@ def lost_results(
     where = str(worker.backend), settings.mode
     results = [blank_result(step.case, name, *where, step.tolerance) for name in kernels]
     for result in results:
-        result.status, result.reason = lost.status, str(lost)
+        result.status, result.reason, result.killed = lost.status, str(lost), lost.from_outside
     return results
 
 

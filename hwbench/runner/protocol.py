@@ -69,7 +69,9 @@ def execute(
             pool.steps = plan(selection, settings, backend, find, room)
 
         environment = describe_run(settings, placement, selection, pools, executor.notes)
-        record = RunRecord(environment, pools, placement.replicate, selection.chosen_ops)
+        record = RunRecord(
+            environment, pools, placement.replicate, selection.chosen_ops, selection.known
+        )
         record.unplanned = list(selection.gaps)
         outputs.begin(record, selection)
         try:

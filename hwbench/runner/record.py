@@ -8,6 +8,7 @@ from pathlib import Path
 from hwbench.core.errors import UsageError
 from hwbench.core.sources import digest
 from hwbench.core.text import storable
+from hwbench.plan.known_failures import KnownFailures
 from hwbench.plugins.registry import registry
 from hwbench.results.records import CaseError, DeviceInfo, Environment, Report, Result
 from hwbench.runner.executor import Pool
@@ -27,12 +28,13 @@ class RunRecord:
         pools: Sequence[Pool],
         replicate: bool,
         named_ops: Sequence[str] = (),
+        known: KnownFailures | None = None,
     ) -> None:
         self.environment, self.pools, self.replicate = environment, pools, replicate
         self.journal: Journal | None = None
         self.unplanned: list[str] = []
         """What was asked for, and could not be made into cases."""
-        self._named_ops = named_ops
+        self._named_ops, self._known = named_ops, known or KnownFailures()
         self._results: dict[Slot, Result] = {}
         self._errors: dict[Slot, CaseError] = {}
         self._loaded: set[str] = set()
@@ -66,7 +68,9 @@ class RunRecord:
         slot = pool, index, outcome.kernel
         if isinstance(outcome, CaseError):
             self._errors[slot] = outcome
-        elif self._results.setdefault(slot, outcome) is outcome and self.journal:
+            return
+        self._known.mark(outcome, self.environment.devices.get(outcome.device, self.environment))
+        if self._results.setdefault(slot, outcome) is outcome and self.journal:
             self.journal.add_result(f"{pool} {index} {outcome.kernel}", outcome)
 
     @property
@@ -77,13 +81,16 @@ class RunRecord:
         self.environment.problems.update(registry().problems)
         slots = self._slots()
         results = [self._results[slot] for slot in slots if slot in self._results]
-        return Report(
+        report = Report(
             environment=self.environment,
             interrupted=len(results) < len(slots),
             results=results,
             errors=[self._errors[slot] for slot in slots if slot in self._errors],
             gaps=self._gaps() if self.finished else [],
         )
+        # Results taken over from an earlier run are marked by the files as they are now.
+        self._known.apply(report)
+        return report
 
     def take_over(self, earlier: Report) -> None:
         """Adopt the results of an earlier run, if they are what this run would have found."""

@@ -172,7 +172,7 @@ class Scheduler:
                 self._put_back(task)
                 return
             reason = f"its worker was lost on each of {MOST_LOSSES} tries of this case: {lost}"
-            crash = WorkerLost("crashed", reason)
+            crash = WorkerLost("crashed", reason, from_outside=True)
             results = lost_results(worker, self._settings, step, step.kernels, crash)
             for result in results:
                 result.device = label

@@ -163,6 +163,7 @@ class Bench:
                 "python": platform.python_version(),
                 "system": platform.platform(),
                 "torch": str(torch.__version__),
+                **registry().versions,
                 **self.device.details,
             },
             problems=registry().problems,

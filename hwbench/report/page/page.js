@@ -34,7 +34,7 @@ function tableRow({ cells, index }) {
   // A long id breaks after its commas.
   made[CASE].replaceChildren(...cells[CASE].split(/(?<=,)/).flatMap((part) => [part, element("wbr")]));
   if (cells[REMARKS]) made[CASE].append(element("p", { className: "aside", textContent: cells[REMARKS] }));
-  made[STATUS].className = cells[STATUS];
+  made[STATUS].className = cells[STATUS].includes("(") ? "qualified" : cells[STATUS];
   if (document.getElementById(`failure-${index}`)) {
     made[STATUS].replaceChildren(element("a", { href: `#failure-${index}`, textContent: cells[STATUS] }));
   }

@@ -9,7 +9,7 @@ from hwbench.compare.outcome import Comparison, Timed
 from hwbench.core.text import visible
 from hwbench.report.terminal.layout import case_table, wrapped
 from hwbench.report.terminal.output import line
-from hwbench.report.text import figure
+from hwbench.report.text import figure, status
 from hwbench.results.records import Result
 
 _STYLES = {"slower": "bold red", "faster": "green", "inconclusive": "yellow", "same": ""}
@@ -32,12 +32,12 @@ def show_comparison(comparison: Comparison) -> None:
     if comparison.timed:
         _times(comparison, several)
     changed = [
-        f"{named(new)}: {old.status} → {new.status}" + f": {new.reason}" * bool(new.reason)
+        f"{named(new)}: {status(old)} → {status(new)}" + f": {new.reason}" * bool(new.reason)
         for old, new in comparison.changed
     ]
     _section("Changed status", changed)
-    _section("Vanished", [f"{named(old)}: was {old.status}" for old in matching.vanished])
-    _section("Added", [f"{named(new)}: {new.status}" for new in matching.added])
+    _section("Vanished", [f"{named(old)}: was {status(old)}" for old in matching.vanished])
+    _section("Added", [f"{named(new)}: {status(new)}" for new in matching.added])
     line("")
     line(_summary(comparison), "bold")
     if comparison.gap:
@@ -98,6 +98,7 @@ def _summary(comparison: Comparison) -> str:
         "newly failing": len(comparison.new_failures),
         "no longer checked": len(comparison.lost_passes),
         "still failing": comparison.old_failures,
+        "known to fail": comparison.known_failures,
         "changed status": len(comparison.changed),
         "vanished": len(comparison.matching.vanished),
         "added": len(comparison.matching.added),

@@ -4,14 +4,14 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from hwbench.core.text import visible
-from hwbench.report import text
+from hwbench.report import known, text
 from hwbench.report.failures import failure_groups
 from hwbench.report.models import model_summaries
 from hwbench.report.overview import Overview, grouped
 from hwbench.report.scores import SCORE_HEADERS, fast_p, problem_scores
 from hwbench.report.terminal.layout import case_table, wrapped
 from hwbench.report.terminal.output import line, table
-from hwbench.results.records import BAD_STATUSES, Report, Result
+from hwbench.results.records import Report, Result
 
 _STYLES = {"passed": "green", "unsupported": "yellow", "skipped": "yellow"}
 _EXPLAINED_WITHOUT_A_CAUSE = 3
@@ -49,10 +49,11 @@ def show(report: Report) -> None:
     line("")
     if environment.reused:
         line(f"{environment.reused} of these results were reused from the earlier run.")
-    for gap in report.gaps[:_MOST_GAPS]:
-        wrapped(gap, "yellow")
-    if len(report.gaps) > _MOST_GAPS:
-        line(f"{len(report.gaps) - _MOST_GAPS} more like those are in --json.", "yellow")
+    gaps = report.all_gaps()
+    for said in (*known.outdated(report.known_failures), *gaps[:_MOST_GAPS]):
+        wrapped(said, "yellow")
+    if len(gaps) > _MOST_GAPS:
+        line(f"{len(gaps) - _MOST_GAPS} more like those are in --html.", "yellow")
     for covered in text.coverage(results):
         line(covered)
     for summary in text.checked(results):
@@ -75,25 +76,28 @@ def _table(results: Sequence[Result], several: bool) -> None:
     for header, column in _build_columns(results).items() if results[0].mode == "sim" else ():
         headers.append(header)
         cells = [[*row, cell] for row, cell in zip(cells, column, strict=True)]
-    rows = list(zip(cells, (_STYLES.get(r.status, "bold red") for r in results), strict=True))
+    rows = list(zip(cells, map(_style, results), strict=True))
     case_table(headers, rows, [result.device for result in results] if several else None)
 
 
+def _style(result: Result) -> str:
+    if result.known_failure or result.passed_uncompiled:
+        return "yellow"
+    return _STYLES.get(result.status, "bold red")
+
+
 def _build_columns(results: Sequence[Result]) -> dict[str, list[str]]:
-    """Those with anything to show. Where only some passes were checked, they must tell which."""
+    """Those with anything to show."""
     columns = {}
     for header, name in zip(("regs", "shared", "spills"), text.BUILD_FIGURES, strict=True):
         show = _size if name.endswith("bytes") else str
         figures = (text.build_figure(result, name) for result in results)
         columns[header] = ["" if figure is None else show(figure) for figure in figures]
-    mixed = any(result.status == "passed" and not result.builds for result in results)
-    if mixed and not any(map(any, columns.values())):
-        columns["compiler"] = ["checked" * bool(result.builds) for result in results]
     return {header: column for header, column in columns.items() if any(column)}
 
 
 def _cells(result: Result) -> list[str]:
-    cells = [result.case, result.kernel, result.status, text.error_share(result.error_ratio)]
+    cells = [result.case, result.kernel, text.status(result), text.error_share(result.error_ratio)]
     cells.append(text.caught(result))
     if traffic := result.traffic:
         moved = (traffic.bytes_loaded + traffic.bytes_stored) / max(traffic.least_bytes, 1)
@@ -122,7 +126,7 @@ def _devices(report: Report) -> None:
     line("")
     for label, own in sorted(grouped(report.results, lambda result: result.device).items()):
         time = f"; {relative[label]:.2f}× the median time of its kind" if label in relative else ""
-        bad = any(result.status in BAD_STATUSES for result in own)
+        bad = any(result.fails_the_run for result in own)
         line(f"{label}: {text.tally(own)}{time}", "red" if bad else "")
 
 
