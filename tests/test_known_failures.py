@@ -83,7 +83,7 @@ def test_what_a_pattern_matches(pattern, plain, with_grad):
 @pytest.mark.parametrize(
     ("lines", "message"),
     [
-        ("case: softmax", ":2: .* needs `reason:`"),
+        ("case: softmax", ":2: this entry needs `reason:`"),
         ("case: softmax\n  reason: ''", ":3: expected a single value"),
         ("cases: softmax\n  reason: r", ":2: unknown key 'cases'. Did you mean case"),
         ("case: softmax[cols\n  reason: r", ":2: malformed pattern"),
@@ -161,6 +161,7 @@ def test_what_is_not_the_kernels_fault_is_not_excused(tmp_path):
     ("second", "third", "words"),
     [
         ({}, {}, "softmax[rows>1] now passes: remove it"),
+        (*[{"mode": "sim", "device": "cuda:sim"}] * 2, "now passes, though not compiled"),
         ({}, {"status": "failed"}, "passes 1 of its 2 results, such as triton on softmax[rows=2,"),
         ({"status": "unsupported"}, {"status": "skipped"}, "matches no result that failed"),
         ({"case": "softmax[rows=1]"}, {"case": "softmax[rows=0]"}, "match nothing in this run"),

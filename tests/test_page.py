@@ -56,14 +56,14 @@ def test_every_part_of_the_page(opened):
     assert page.inner_text(".verdict") == "Failed"
     assert page.locator("#matrix td").all_inner_texts() == [
         "4 passed, 1 failed triton 2.00×",
-        "1 passed",
+        "1 passed (not compiled)",
     ]
     assert [
         page.locator(part).count() for part in (".roofline svg", ".speedups svg", "#sweeps svg")
     ] == [2, 1, 1]
     assert "memory 3,000 GB/s" in page.text_content(".roofline svg")
     assert page.locator("#matrix th .tag").all_inner_texts() == ["simulated"]
-    assert column(page, 4)[-2:] == ["failed", "passedsimulated"]
+    assert column(page, 4)[-2:] == ["failed", "passed (not compiled)simulated"]
     assert page.inner_text(".failure .command") == "hwbench run --case 'a b'"
     reds = page.eval_on_selector(
         ".failure img",

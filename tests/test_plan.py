@@ -49,6 +49,11 @@ def test_a_users_kernel_also_gets_the_edge_cases_untimed():
             {"kernels": "cuda", "ops": ["rms_norm", "matmul"]},
             "matmul is selected",
         ),
+        (
+            Settings("cuda"),
+            {"kernels": "cudnn", "ops": "softmax"},
+            "cuda has no cudnn kernel for softmax, only for attention",
+        ),
         (Settings("cpu", test="performance"), {"suites": "edge"}, "not timed"),
     ],
 )

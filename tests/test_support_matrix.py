@@ -2,10 +2,21 @@
 
 import csv
 
+import pytest
+
+import hwbench
+from hwbench.core.settings import Settings
+from hwbench.plan.selection import Selection
+from hwbench.plan.steps import plan
+from hwbench.plugins.registry import Registry, registry
 from hwbench.report import csv as csv_report
 from hwbench.report import html, markdown
 from hwbench.report.overview import Overview
+from hwbench.runner.description import describe_run
+from hwbench.runner.executor import Pool
+from hwbench.runner.placement import Placement
 from made_up import report, result, timing
+from support import bench, install
 
 
 def of(op, dtype, **fields):
@@ -44,3 +55,33 @@ def test_the_page_gives_fast_p():
     made.results[0].timing.tflop_per_s = None
     made.runs["run"].environment.problem_set = ["a", "b"]
     assert "fast_0 50%, fast_0.5 50%, fast_1 50%, fast_1.5 0%, fast_2 0%" in html.render(made)
+
+
+def test_an_op_with_no_kernel_is_not_called_unknown(monkeypatch):
+    cpu = registry().backend("cpu")
+    only = [kernel for kernel in registry().kernels(cpu) if kernel.op == "rope"]
+    monkeypatch.setitem(registry()._kernels, "cpu", only)
+    ops = hwbench.open_backend("cpu").ops
+    with pytest.raises(AttributeError, match=r"^cpu has no kernel for softmax, only for rope$"):
+        _ = ops.softmax
+    with pytest.raises(AttributeError, match="unknown op 'rop'"):
+        _ = ops.rop
+    settings = Settings("cpu")
+    with pytest.raises(hwbench.UsageError, match=r"^cpu has no kernel for softmax: name one"):
+        plan(Selection("softmax"), settings, cpu, None)
+
+    made, selection = report([result(1, backend="cpu", device="cpu:0")]), Selection()
+    pool = Pool(made.environment, [], plan(selection, settings, cpu, None))
+    made.environment = describe_run(settings, Placement(), selection, [pool], [])
+    assert made.environment.without_kernel == {"cpu": [op for op in registry().ops if op != "rope"]}
+    for view in (html, markdown):
+        assert f"cpu has no kernel for {next(iter(registry().ops))}, " in view.render(
+            Overview({"": made})
+        )
+
+
+def test_a_plugins_version_is_in_the_results(tmp_path, monkeypatch):
+    install(tmp_path, "acme_chip", "")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(registry(), "versions", Registry().versions)
+    assert bench().environment().versions["acme_chip"] == "1.0"

@@ -177,8 +177,9 @@ def _explained(error: ErrorDetails, document: Placed, kind: str) -> UsageError:
         return cause
     value = error["input"] if isinstance(error["input"], Placed) else document
     *owners, field = (f"a {kind}", *(part for part in error["loc"] if isinstance(part, str)))
+    in_a_list = any(isinstance(part, int) for part in error["loc"][-2:-1])
     messages = {
-        "missing": f"{(owners or [field])[-1]} needs `{field}:`",
+        "missing": f"{'this entry' if in_a_list else (owners or [field])[-1]} needs `{field}:`",
         "dict_type": "expected `name: value` pairs here",
         "list_type": f"`{field}:` needs a list",
     }

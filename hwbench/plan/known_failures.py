@@ -132,6 +132,7 @@ class KnownFailures:
                 entry.matched += 1
                 entry.excused += rule.excuses(result)
                 entry.passed += result.status == "passed"
+                entry.uncompiled += result.passed_uncompiled
                 if result.shows_something:
                     entry.passing.append(f"{result.kernel} on {result.case}")
         report.known_failures = list(entries.values())

@@ -11,12 +11,14 @@ _UNMATCHED_NAMED = 5
 def state(entry: KnownEntry) -> str:
     if not entry.matched:
         return "matches nothing in this run"
+    # What it is there for may be the compiler's refusal.
+    doubt = ", though not compiled" * bool(entry.uncompiled)
     if entry.passed == entry.matched:
-        return "now passes: remove it"
+        return f"now passes{doubt or ': remove it'}"
     if entry.passing or (entry.passed and not entry.excused):
         example = f", such as {entry.passing[0]}" if entry.passing else ""
-        advice = "narrow it" if entry.excused else "remove it"
-        return f"passes {entry.passed} of its {entry.matched} results{example}: {advice}"
+        advice = doubt or (": narrow it" if entry.excused else ": remove it")
+        return f"passes {entry.passed} of its {entry.matched} results{example}{advice}"
     if not entry.excused:
         return "matches no result that failed as it says"
     return f"covers {entry.excused} failure{'s' * (entry.excused > 1)}"
@@ -48,5 +50,6 @@ def added_up(entries: Iterable[KnownEntry]) -> list[KnownEntry]:
         total.matched += entry.matched
         total.excused += entry.excused
         total.passed += entry.passed
+        total.uncompiled += entry.uncompiled
         total.passing += entry.passing
     return list(totals.values())

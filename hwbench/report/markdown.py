@@ -56,6 +56,7 @@ def _support(overview: Overview) -> Iterator[str]:
         yield f"\n{_device_name(table.device)}\n\n{header}"
         for labels, cells in table.rows:
             yield _row([*map(_cell, labels), *(_emphasised(support(c), c) for c in cells)])
+    yield from (f"\n{_code(lacking)}" for lacking in overview.without_kernel)
 
 
 def _known(overview: Overview) -> Iterator[str]:

@@ -51,6 +51,7 @@ class Overview:
         self.failures = [result for result in self.results if result.fails_the_run]
         self.known_failures = [result for result in self.results if result.known_failure]
         self.known_entries = known.added_up(e for run in runs.values() for e in run.known_failures)
+        self.without_kernel = text.without_kernel(run.environment for run in runs.values())
         self.simulated = sum(result.mode == "sim" for result in self.results)
 
     @property

@@ -5,7 +5,14 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from hwbench.core.text import visible
-from hwbench.results.records import NOT_COMPILER_CHECKED, Build, CaseError, Result, Timing
+from hwbench.results.records import (
+    NOT_COMPILER_CHECKED,
+    Build,
+    CaseError,
+    Environment,
+    Result,
+    Timing,
+)
 
 CATCHES = "the smallest relative error, throughout an output, that would have failed"
 BUILD_FIGURES = ("registers", "shared_bytes", "spills")
@@ -74,6 +81,13 @@ def coverage(results: Iterable[Result]) -> list[str]:
         f"{kernel}: {judged[kernel]} of {count} case{'s' * (count > 1)} checked"
         for kernel, count in cases.items()
     ]
+
+
+def without_kernel(environments: Iterable[Environment]) -> list[str]:
+    lacking = (pair for found in environments for pair in found.without_kernel.items())
+    return list(
+        dict.fromkeys(f"{name} has no kernel for {', '.join(ops)}" for name, ops in lacking)
+    )
 
 
 def errors(found: Iterable[CaseError]) -> list[tuple[str, CaseError]]:

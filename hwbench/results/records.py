@@ -263,6 +263,7 @@ class KnownEntry(Record):
     matched: int = 0
     excused: int = 0
     passed: int = 0
+    uncompiled: int = 0
     passing: list[str] = []
 
 
@@ -315,6 +316,7 @@ class Environment(DeviceInfo):
     problems: dict[str, str] = {}
     notes: list[str] = []
     problem_set: list[str] = []
+    without_kernel: dict[str, list[str]] = {}
     devices: dict[str, DeviceInfo] = {}
     models: list[ModelWeights] = []
 

@@ -58,7 +58,18 @@ def describe_run(
         ) from None
     for pool in pools:
         environment.problems.update(pool.environment.problems)
+        if lacking := _ops_without_a_kernel(selection, pool):
+            environment.without_kernel[pool.environment.backend] = lacking
     return environment
+
+
+def _ops_without_a_kernel(selection: Selection, pool: Pool) -> list[str]:
+    """Those that a run of all the backend's kernels leaves out."""
+    if selection.kernels or selection.problem_set:
+        return []
+    offered = registry().kernels(registry().backend(pool.environment.backend))
+    served = {kernel.op for kernel in offered} | {s.case.op for s in pool.steps if s.kernels}
+    return [op for op in selection.ops if op not in served]
 
 
 def weight_files(pools: Sequence[Pool]) -> dict[Path, tuple[int, int]]:

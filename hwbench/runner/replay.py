@@ -134,7 +134,7 @@ class _Replayer:
         names = [found.name for found in offered]
         if kernel in names:
             return [kernel]
-        if kernel:
+        if kernel and names:
             error = unknown(f"{backend} kernel of {manifest.op}", kernel, [*names, _SOURCES])
             raise UsageError(f"{manifest.path}: {error}")
         usable = [

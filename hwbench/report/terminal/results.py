@@ -54,6 +54,8 @@ def show(report: Report) -> None:
         wrapped(said, "yellow")
     if len(gaps) > _MOST_GAPS:
         line(f"{len(gaps) - _MOST_GAPS} more like those are in --html.", "yellow")
+    for lacking in text.without_kernel([environment]):
+        wrapped(f"{lacking}.")
     for covered in text.coverage(results):
         line(covered)
     for summary in text.checked(results):
