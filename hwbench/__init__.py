@@ -17,7 +17,9 @@ from hwbench.api.functions import (
 )
 from hwbench.api.interface import OpenBackend
 from hwbench.api.stopwatch import time, time_in_turns
+from hwbench.core.arithmetic import Arithmetic
 from hwbench.core.backend import Backend, Kernel
+from hwbench.core.backward import with_backward
 from hwbench.core.case import Case
 from hwbench.core.device import Clocks, Device, Observation, TorchDevice
 from hwbench.core.errors import KernelFault, Unavailable, UsageError
@@ -45,6 +47,7 @@ else:
 
 __all__ = [
     "API_VERSION",
+    "Arithmetic",
     "Backend",
     "Case",
     "Clocks",
@@ -79,4 +82,5 @@ __all__ = [
     "run",
     "time",
     "time_in_turns",
+    "with_backward",
 ]

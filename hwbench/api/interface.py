@@ -7,6 +7,7 @@ from typing import Any
 
 from hwbench.api.watching import note_call
 from hwbench.core.backend import Kernel
+from hwbench.core.backward import backward_of
 from hwbench.core.device import Device
 from hwbench.core.errors import Declined, Unavailable, UsageError, unknown
 from hwbench.core.lists import flattened, substituted
@@ -82,6 +83,8 @@ class Ops:
             except Unavailable as missing:
                 return missing
             fills = fills_outputs(function, definition)
+            if backward_of(function):
+                return partial(_called_with_backward, self._device, definition, function, fills)
             return partial(_called, self._device, definition, function, fills)
 
         def call(*positional: Any, **arguments: Any) -> Any:
@@ -120,6 +123,17 @@ def _called(
         return returned
     outputs = tuple(arguments[name] for name in op.output_names)
     return outputs[0] if len(outputs) == 1 else outputs
+
+
+def _called_with_backward(
+    device: Device, op: Op, function: Callable[..., Any], fills: bool, /, **arguments: Any
+) -> Any:
+    from hwbench.api.gradients import joined_for_autograd, needs_gradients
+
+    if not needs_gradients(arguments):
+        return _called(device, op, function, fills, **arguments)
+    to_fill = partial(_empty_outputs, op) if fills else lambda _: {}
+    return joined_for_autograd(device, op, function, arguments, to_fill)
 
 
 def _empty_outputs(op: Op, arguments: dict[str, Any]) -> dict[str, Any]:

@@ -112,6 +112,7 @@ class Comparison:
                 "device": (before.device, now.device),
                 "mode": (old.mode, new.mode),
                 "error bound": (old.bound, new.bound),
+                "declared arithmetic": (before.arithmetic or "none", now.arithmetic or "none"),
                 "seed": (sides[0].report.environment.seed, sides[1].report.environment.seed),
             }
             if before.device == now.device and not now.simulated:

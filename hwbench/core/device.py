@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hwbench.core.arithmetic import USUAL, Arithmetic
 from hwbench.core.errors import Unavailable
 
 if TYPE_CHECKING:
@@ -71,6 +72,8 @@ class Device:
     """The last-level cache: four times this is read to flush it. 0 if it is not flushed."""
     stays_warm_s: float = 0.0
     """How long it may idle before its clocks have to be brought up again."""
+    arithmetic: Arithmetic = USUAL
+    """Where the chip is less exact than bounds assume. Every report shows it."""
     limits: Mapping[str, Any] = {}
     """Launch limits, as data for the kernels."""
     details: Mapping[str, str] = {}
@@ -142,6 +145,13 @@ class Device:
     def _fetch(self, arguments: Mapping[str, Any], sent: Mapping[str, Any], returned: Any) -> Any:
         """Bring what a kernel did back into `arguments`, and give what it returned as tensors."""
         return returned
+
+
+def host_judged_as(device: Device) -> Device:
+    """For torch code that the device cannot run: the host, under that device's bounds."""
+    host = Device()
+    host.arithmetic = device.arithmetic
+    return host
 
 
 class TorchDevice(Device):

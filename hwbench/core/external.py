@@ -82,7 +82,7 @@ class ExternalDevice(Device, ABC):
 
     def _uploaded(self, tensor: Tensor) -> DeviceArray:
         if tensor.requires_grad:
-            raise Declined("autograd does not reach this device")
+            raise Declined("autograd does not reach this device: it needs hwbench.with_backward")
         if tensor.untyped_storage().nbytes() > _LARGEST_UPLOAD:
             raise Unavailable("it would upload more than 4 GiB for one tensor")
         return DeviceArray(

@@ -15,6 +15,17 @@ def flattened(named: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
+def regrouped(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """With the items of each list together again."""
+    named: dict[str, Any] = {}
+    for name, value in flat.items():
+        if whole_name(name) == name:
+            named[name] = value
+        else:
+            named.setdefault(whole_name(name), []).append(value)
+    return named
+
+
 def substituted(named: Mapping[str, Any], flat: Mapping[str, Any]) -> dict[str, Any]:
     """With each value, or item of a list, replaced by its entry in `flat` if it has one."""
     return {

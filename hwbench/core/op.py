@@ -112,7 +112,8 @@ class Op:
     and gives each output's right values and their largest errors. An error of 0 means bit for bit.
     Where several answers are right, it names the outputs as parameters too, and gives the answer
     nearest to the kernel's, or raises `KernelFault`. They are None if there is no kernel. An op
-    that writes into an argument takes `got` instead: all the outputs by name, or None."""
+    that writes into an argument takes `got` instead: all the outputs by name, or None. If it names
+    `arithmetic`, it gets the device's `Arithmetic`."""
     random_input: str | None = None
     """The input that is a kernel's only source of randomness. The outputs must repeat while it
     stays, and change with it. The second is judged in cases whose other inputs are not random."""

@@ -10,7 +10,7 @@ from hwbench.core.overwrites import overwritten_by
 
 def fills_outputs(function: Callable[..., Any], op: Op) -> bool:
     """Whether the function names outputs as parameters, and so receives them allocated."""
-    parameters = _signature(function).parameters
+    parameters = signature_of(function).parameters
     return any(name in parameters for name in op.output_names if name not in op.argument_names)
 
 
@@ -18,7 +18,7 @@ def misfit(function: Callable[..., Any], op: Op) -> str | None:
     """Why the function cannot be called as this op, if it cannot."""
     names = op.argument_names + (op.output_names if fills_outputs(function, op) else [])
     try:
-        _signature(function).bind(**dict.fromkeys(names))
+        signature_of(function).bind(**dict.fromkeys(names))
     except TypeError as error:
         return (
             f"{op.name} calls it with the keywords {', '.join(op.argument_names)}, "
@@ -30,7 +30,7 @@ def misfit(function: Callable[..., Any], op: Op) -> str | None:
     return None
 
 
-def _signature(function: Callable[..., Any]) -> inspect.Signature:
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
     try:
         return inspect.signature(function)
     except ValueError:

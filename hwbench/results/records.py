@@ -275,6 +275,7 @@ class DeviceInfo(Record):
     host: str = ""
     pool: str = ""
     versions: dict[str, str]
+    arithmetic: str = ""
 
     @property
     def simulated(self) -> bool:

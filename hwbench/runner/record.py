@@ -146,7 +146,10 @@ class RunRecord:
 
 
 def _difference(before: DeviceInfo, now: DeviceInfo) -> str | None:
-    then, present = ({"the device": one.device, **one.versions} for one in (before, now))
+    then, present = (
+        {"the device": one.device, "its arithmetic": one.arithmetic or "as usual", **one.versions}
+        for one in (before, now)
+    )
     # A reboot into a patched system is a usual reason to resume.
     for name in sorted((then.keys() | present.keys()) - {"system"}):
         if then.get(name) != present.get(name):

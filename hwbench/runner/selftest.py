@@ -6,8 +6,9 @@ from itertools import takewhile
 from typing import Any
 
 from hwbench.core.case import Case
-from hwbench.core.device import Device
+from hwbench.core.device import Device, host_judged_as
 from hwbench.core.errors import KernelCrash, KernelFault
+from hwbench.core.external import ExternalDevice
 from hwbench.core.op import Op
 from hwbench.core.phases import KERNEL_OUTCOMES, Phase, phase
 from hwbench.core.settings import Settings
@@ -45,6 +46,8 @@ class SelfTest:
 def selftest(op: Op, settings: Settings, seeds: Iterable[int]) -> SelfTest:
     outcome = SelfTest(op, false_alarms=dict.fromkeys(variant.__name__ for variant in op.variants))
     cases, (_, device) = suite_cases(op, "smoke") + suite_cases(op, "edge"), open_device(settings)
+    if isinstance(device, ExternalDevice):
+        device = host_judged_as(device)
     with phase(Phase.JUDGE):
         for turn, seed in enumerate(seeds):
             _try_seed(outcome, cases, seed, device, is_first=turn == 0)

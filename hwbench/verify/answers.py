@@ -11,12 +11,14 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from hwbench.core.arithmetic import Arithmetic
 from hwbench.core.dtypes import torch_dtype
 from hwbench.core.lists import flattened, substituted
 from hwbench.core.op import Op, gradient_of
 from hwbench.core.phases import Phase, op_code, phase
 from hwbench.core.signature import fills_outputs
 from hwbench.verify.bounds import rounding
+from hwbench.verify.bounds.declared import flushed
 from hwbench.verify.bounds.derivation import (
     Operand,
     derive,
@@ -38,11 +40,13 @@ _CHECKED: WeakKeyDictionary[Op, set[str]] = WeakKeyDictionary()
 
 
 class Answers:
-    def __init__(self, specs: CaseTensors, home: str) -> None:
+    def __init__(self, specs: CaseTensors, home: str, arithmetic: Arithmetic) -> None:
         """`home` is the torch device that computes in float64."""
-        self.specs, self.op, self.home = specs, specs.op, home
+        self.specs, self.op, self.home, self.arithmetic = specs, specs.op, home, arithmetic
         answer = self.op.answer
-        self._takes_got = answer is not None and "got" in signature(answer).parameters
+        named = signature(answer).parameters.keys() if answer else ()
+        self._takes_got = "got" in named
+        self._declared = {"arithmetic": arithmetic} if "arithmetic" in named else {}
         self.are_many = answer is not None and (self._takes_got or fills_outputs(answer, self.op))
         """Whether several answers are right, so that the op picks the nearest to a kernel's."""
         self.perturbed: set[str] = set()
@@ -121,7 +125,8 @@ class Answers:
                     sums[key] = parts, estimate
                     continue
                 if parts > 1:
-                    estimate = rounding.stored(estimate, torch_dtype(self.specs.judged[name].dtype))
+                    dtype = torch_dtype(self.specs.judged[name].dtype)
+                    estimate = flushed(rounding.stored(estimate, dtype), dtype, self.arithmetic)
                 yield name, index[name], estimate
 
     def _shared_keywords(self, values: Mapping[str, Tensor]) -> Mapping[str, Any]:
@@ -143,7 +148,7 @@ class Answers:
         dtypes = {name: torch_dtype(spec.dtype) for name, spec in judged.items()}
         tf32 = bool(self.specs.case.parameters.get("tf32"))
         with self._reference_code():
-            derived = derive(function, inputs, dtypes, tf32, self.op.sampled_bound)
+            derived = derive(function, inputs, dtypes, tf32, self.op.sampled_bound, self.arithmetic)
             plain = None if kind in checked else in_plain_float64(function, inputs)
         if plain is not None:
             with phase(Phase.JUDGE):
@@ -200,7 +205,7 @@ class Answers:
     ) -> dict[str, Estimate]:
         """The answer and the bound of an op that works them out itself."""
         assert self.op.answer
-        arguments = substituted(self.specs.arguments, tensors)
+        arguments = {**self._declared, **substituted(self.specs.arguments, tensors)}
         if self.are_many:
             found = {name: got[name].to(self.home) if got else None for name in self.specs.outputs}
             outputs = substituted(self.specs.listed_outputs, found)

@@ -66,7 +66,7 @@ def _precision_cause(problem: Problem, outputs: Mapping[str, Tensor]) -> str | N
     if op.matrix_dtype and op.matrix_dtype(case) == "float32":
         loose = copy(problem)
         loose.case = replace(case, parameters={**case.parameters, "tf32": True})
-        pieces = Answers(loose, problem.answers.home).pieces(values)
+        pieces = Answers(loose, problem.answers.home, problem.answers.arithmetic).pieces(values)
         if _LEAST_TF32_RATIO < _ratio(problem, outputs, pieces) <= 1:
             return TF32
     return None

@@ -36,7 +36,7 @@ class Problem(CaseTensors):
     def __init__(self, op: Op, case: Case, seed: int, device: Device) -> None:
         super().__init__(op, case)
         self.seed, self.device = seed, device
-        self.answers = Answers(self, device.reference_device)
+        self.answers = Answers(self, device.reference_device, device.arithmetic)
         self._values: dict[int, dict[str, Tensor]] = {}
         self._expected: dict[int, list[Piece]] = {}
 

@@ -99,7 +99,7 @@ class CaseTensors:
 
     def placement(self, name: str) -> Layout:
         if name not in self.inputs:
-            return place(self.outputs[name].shape, "contiguous")
+            return place(self.judged[name].shape, "contiguous")
         incoming = self.op.common(self.case, "incoming")
         if incoming in ("expanded", "same_rows") and whole_name(name) not in self.arguments:
             return place(self.inputs[name].shape, incoming)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hwbench.core.backward import backward_of
 from hwbench.core.case import Case
 from hwbench.core.device import Device, Observation, TorchDevice
 from hwbench.core.dtypes import torch_dtype
@@ -23,6 +24,7 @@ from hwbench.core.signature import fills_outputs
 from hwbench.verify import causes, randomness, streams
 from hwbench.verify.allocations import GuardedAllocations
 from hwbench.verify.autograd import lacks_a_formula, refused_by_autograd
+from hwbench.verify.backward import BackwardPass
 from hwbench.verify.buffers import HUGE_GUARD, NAN_GUARD, UNWRITTEN, Buffer, bits
 from hwbench.verify.compare import Mismatch, first_difference, judge
 from hwbench.verify.problem import Problem
@@ -60,7 +62,10 @@ class Trial:
         in_place = [name for name in problem.outputs if name in problem.inputs]
         self._fills = fills_outputs(function, problem.op)
         self._given = list(problem.outputs) if self._fills else in_place
-        specs = {**{name: problem.outputs[name] for name in self._given}, **problem.inputs}
+        backward = backward_of(function) if problem.differentiated else None
+        self._backward = BackwardPass(problem, backward) if backward else None
+        self._given += self._backward.filled if self._backward else []
+        specs = {**{name: problem.judged[name] for name in self._given}, **problem.inputs}
         self._buffers = {
             name: Buffer(problem.placement(name), torch_dtype(spec.dtype), self.device.torch_device)
             for name, spec in specs.items()
@@ -188,7 +193,7 @@ class Trial:
         other = self._sibling(self._other_problem(second))
         other._guard(HUGE_GUARD)
         other.load(0)
-        self._before_backward = other._call_with_gradients
+        self._before_backward = other._forward_pass
         try:
             context = "wrong when a second forward pass came before its backward pass"
             with _context(context, causes.SHARED_STATE):
@@ -210,8 +215,11 @@ class Trial:
         for name, values in self.problem.values(draw).items():
             self._buffers[name].write(values)
         self._tensors = {name: buffer.tensor.detach() for name, buffer in self._buffers.items()}
-        for name in self.problem.differentiated:
-            self._tensors[name].requires_grad_()
+        if self._backward:
+            self._backward.load(self._tensors)
+        else:
+            for name in self.problem.differentiated:
+                self._tensors[name].requires_grad_()
         to_fill = self.problem.listed_outputs if self._fills else {}
         self._arguments = substituted({**self.problem.arguments, **to_fill}, self._tensors)
         self._sent = self.device._send(self._arguments)
@@ -226,15 +234,21 @@ class Trial:
         """Run the kernel, and with `grad=true` its backward pass. This much is timed."""
         if not self.problem.differentiated:
             return self.function(**self._sent)
+        if self._backward:
+            returned, kept = self._forward_pass()
+            self._before_backward()
+            return returned, self._backward.call(kept)
         with torch.enable_grad():
-            outputs = self._forward_outputs(self._call_with_gradients())
+            outputs = self._forward_outputs(self._forward_pass())
             self._before_backward()
             gradients = self._gradients(outputs)
         return dict(zip(self.problem.judged, [*outputs.values(), *gradients], strict=True))
 
     def outputs_of(self, returned: Any) -> dict[str, Tensor]:
         if not self.problem.differentiated:
-            return self._forward_outputs(self.device._fetch(self._arguments, self._sent, returned))
+            return self._fetched(returned)
+        if self._backward:
+            returned = {**self._fetched(returned[0]), **self._backward.gradients(returned[1])}
         return {name: self._well_formed(name, tensor) for name, tensor in returned.items()}
 
     def accept(self, outputs: Mapping[str, Tensor]) -> None:
@@ -339,7 +353,13 @@ class Trial:
             overwrote.cause = causes.OVERWRITES
             raise overwrote
 
-    def _call_with_gradients(self) -> Any:
+    def _fetched(self, returned: Any) -> dict[str, Tensor]:
+        return self._forward_outputs(self.device._fetch(self._arguments, self._sent, returned))
+
+    def _forward_pass(self) -> Any:
+        """Of a case with gradients."""
+        if self._backward:
+            return self._backward.forward(self.function, self._sent)
         try:
             return self.function(**self._arguments)
         except RuntimeError as error:

@@ -166,6 +166,7 @@ class Bench:
                 **registry().versions,
                 **self.device.details,
             },
+            arithmetic=str(self.device.arithmetic),
             problems=registry().problems,
         )
 

@@ -8,7 +8,7 @@ from typing import cast
 import torch
 
 from hwbench.core.case import Case
-from hwbench.core.device import Device
+from hwbench.core.device import Device, host_judged_as
 from hwbench.core.errors import Declined, KernelCrash, KernelFault, Unavailable
 from hwbench.core.external import ExternalDevice
 from hwbench.core.global_state import GlobalState
@@ -42,7 +42,7 @@ def excuse_if_reference_fails(
     """
     problem = trial.problem
     if simulated or isinstance(problem.device, ExternalDevice):
-        problem = Problem(problem.op, problem.case, problem.seed, Device())
+        problem = Problem(problem.op, problem.case, problem.seed, host_judged_as(problem.device))
     own = _outcome_of_reference(problem, trial)
     if isinstance(own, KernelCrash):
         # These say nothing of the case.

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hwbench import Case, Input, UsageError
+from hwbench import Arithmetic, Case, Input, UsageError
 
 UNIT = 2.0**-24
 SIZES = {"rows": 64, "cols": 1024, "tensors": 4}
@@ -87,13 +87,22 @@ class Clipping:
     So the slack that a long sum needs does not loosen the bound on each element.
     """
 
-    def __init__(self, grads: Sequence[Tensor], max_norm: float, found: Tensor | None) -> None:
+    def __init__(
+        self, grads: Sequence[Tensor], max_norm: float, found: Tensor | None, arithmetic: Arithmetic
+    ) -> None:
         self.norm = joint_norm([torch.linalg.vector_norm(grad.double()) for grad in grads])
         relative = _sum_error(grads) / 2 + 4 * UNIT
+        count = sum(grad.numel() for grad in grads)
+        relative += arithmetic.truncation(count) / 2 + arithmetic.extra_error("sqrt")
         self.norm_error = self.norm * relative
+        if least := arithmetic.flushed_below(grads[0].dtype):
+            kept = joint_norm([grad.double() * (grad.abs() >= least) for grad in grads])
+            self.norm_error += self.norm - kept
         near = found is not None and bool((found - self.norm).abs() <= self.norm_error)
         used = found.double() if near and found is not None else self.norm
         slack = 8 * UNIT + (0 if near else relative)
+        # A kernel may take the scale from a reciprocal root, apart from the norm.
+        slack += arithmetic.extra_error("sqrt", "sqrt", "division")
         self.scale = scale_for(used, max_norm)
         self.scale_error = slack if max_norm and used * (1 + slack) > max_norm else 0.0
         """Relative. It is 0 where clipping has to leave the gradients alone."""

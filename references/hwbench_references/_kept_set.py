@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from hwbench import Arithmetic
+
 _FLOAT32_STEP = 2.0**-23
 # However small the temperature, rounding excuses no more than this share of the mass.
 _MOST_ROUNDING = 2.0**-8
@@ -32,7 +34,9 @@ def reaching(shares: Tensor, top_p: float | Tensor) -> Tensor:
 class KeptSet:
     """Tensors are in order of rank. Those with one number for a row are columns."""
 
-    def __init__(self, logits: Tensor, temperature: float, top_k: int, top_p: float) -> None:
+    def __init__(
+        self, logits: Tensor, temperature: float, top_k: int, top_p: float, arithmetic: Arithmetic
+    ) -> None:
         self.values, self.order, self.scores = ranked(logits.double(), temperature)
         self.top_p, vocab = top_p, logits.shape[1]
         self.ranks = torch.arange(vocab, device=logits.device)
@@ -43,6 +47,8 @@ class KeptSet:
         # A float32 kernel errs in each logit / temperature, in each exponential, and in their sum.
         steps = 16 + math.sqrt(vocab) + 4 * magnitude / temperature
         rounding = (steps * _FLOAT32_STEP).clamp(max=_MOST_ROUNDING)
+        each = arithmetic.extra_error("exp", "division")
+        rounding += 2 * each + arithmetic.truncation(min(top_k or vocab, vocab))
         self.least, self.size, self.most = (
             self._size(shares, top_p + side * rounding) for side in (-1, 0, 1)
         )
@@ -53,6 +59,7 @@ class KeptSet:
         # Logits this close may get one float32 probability, and then the index orders them.
         edge = self.values.gather(1, self.most - 1)
         close = 4 * _FLOAT32_STEP * (temperature + torch.maximum(magnitude, edge.abs()))
+        close += 2 * each * temperature
         gap = (self.values - edge).abs()
         blurred = (gap <= close) & ((gap > 0) & (gap <= close)).any(-1, keepdim=True)
         self.allowed = (self.ranks < self.most) | blurred

@@ -13,6 +13,7 @@ from enum import Enum, auto
 import torch
 from torch import Tensor
 
+from hwbench import Arithmetic
 from hwbench_references._arithmetic import FLUSHED
 from hwbench_references._formats import FORMATS, factored
 from hwbench_references._q8_1 import FLOAT32_STEP, VALUES, as_half, unpacked
@@ -50,9 +51,11 @@ class Activations:
 class DecodedMatrix:
     """Decoded once, for all of its products."""
 
-    def __init__(self, weights: Tensor, format: str) -> None:
+    def __init__(self, weights: Tensor, format: str, arithmetic: Arithmetic) -> None:
         self._format, self._factors = FORMATS[format], factored(weights, format)
         self._values = self._factors.values().double().T
+        # A kernel may add its products up on the matrix unit, or off it.
+        self._cut = max(arithmetic.truncation(len(self._values), on) for on in (True, False))
         self.ways = [Way.DECODED]
         if self._format.uses_sums:
             self.ways.append(Way.WITH_SUMS)
@@ -98,6 +101,7 @@ class DecodedMatrix:
     def _bound(self, x: Activations, size: Tensor) -> Tensor:
         # A float32 sum in any order, as for every other op, and four roundings of each term.
         roundings = _DEVIATIONS * math.sqrt(len(self._values)) + 4
+        roundings += self._cut / (FLOAT32_STEP / 2)
         summing = (size + self._size_of_offsets(x)) * roundings * FLOAT32_STEP / 2
         cutting = size * _GGML_DISTANCE
         if self._format.truncated:

@@ -5,13 +5,21 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from hwbench import Input
+from hwbench import Arithmetic, Input
 from hwbench_references._formats import half_from, in_blocks
 
 VALUES, BYTES, LARGEST_CODE = 32, 36, 127
 FLOAT32_STEP = 2.0**-23
-CODE_ERROR = 4 * FLOAT32_STEP
-"""Relative, of x / d in float32: d is rounded, and either step may go through a reciprocal."""
+
+
+def code_error(arithmetic: Arithmetic) -> float:
+    """Relative, of x / d in float32: d is rounded, and either step may go through a reciprocal."""
+    return 4 * FLOAT32_STEP + arithmetic.extra_error("division", "division")
+
+
+def summing_error(arithmetic: Arithmetic) -> float:
+    """Of a block's sum, relative to the sum of its sizes."""
+    return VALUES * FLOAT32_STEP / 2 + arithmetic.truncation(VALUES)
 
 
 def row_bytes(k: int) -> int:

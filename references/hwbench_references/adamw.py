@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from hwbench import Case, Input, Op, Output
+from hwbench import Arithmetic, Case, Input, Op, Output
 from hwbench_references import _gradients
 from hwbench_references._arithmetic import FLUSHED
 from hwbench_references._gradients import SMALL, UNIT, Clipping, joint_norm, scale_for
@@ -72,21 +72,29 @@ def reference(**arguments: Any) -> tuple[list[Tensor], list[Tensor], list[Tensor
     return params, m, v, norm
 
 
-def answer(norm: Tensor | None, **arguments: Any) -> dict[str, tuple[Tensor, Tensor]]:
+def answer(
+    norm: Tensor | None, arithmetic: Arithmetic, **arguments: Any
+) -> dict[str, tuple[Tensor, Tensor]]:
     rule = _rule(arguments)
-    clipping = Clipping(arguments["grads"], rule.max_norm, norm)
+    clipping = Clipping(arguments["grads"], rule.max_norm, norm, arithmetic)
     answers = {"norm": (clipping.norm, clipping.norm_error)}
     for at, tensors in enumerate(_by_tensor(arguments)):
         p, g, m, v = (tensor.double() for tensor in tensors)
         old = p, g * clipping.scale, m, v
         new = rule.applied(*old)
-        errors = _errors(rule, old, new, clipping.scale_error)
+        errors = _errors(rule, old, new, clipping.scale_error, arithmetic)
         for name, value, error in zip(_CHANGED, new, errors, strict=True):
             answers[f"{name}[{at}]"] = value, error
     return answers
 
 
-def _errors(rule: _Rule, old: tuple[Tensor, ...], new: Three, scale_error: float) -> Three:
+def _errors(
+    rule: _Rule,
+    old: tuple[Tensor, ...],
+    new: Three,
+    scale_error: float,
+    arithmetic: Arithmetic,
+) -> Three:
     """The parameter may be off by what its update may be, and by its own last roundings.
 
     The betas may be float32, which leaves an absolute error in 1 − beta and in 1 − beta^step.
@@ -105,6 +113,7 @@ def _errors(rule: _Rule, old: tuple[Tensor, ...], new: Three, scale_error: float
     denominator = rule.denominator(new_v)
     least = rule.denominator((new_v * (1 - of_correction(rule.beta2)) - v_error).clamp(min=0))
     relative = denominator / least - 1 + of_correction(rule.beta1) + 16 * UNIT
+    relative += arithmetic.extra_error("sqrt", "division", "division", "division")
     direction_error = (m_error + new_m.abs() * relative) / rule.correction(rule.beta1) / denominator
     kept = p.abs() * (4 * UNIT * (1 + rule.lr * rule.weight_decay))
     return rule.lr * direction_error + kept + FLUSHED, m_error, v_error

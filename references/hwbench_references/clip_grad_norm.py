@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hwbench import Case, Op, Output
+from hwbench import Arithmetic, Case, Op, Output
 from hwbench_references import _gradients
 from hwbench_references._arithmetic import FLUSHED, cut_mantissa, running_sum
 from hwbench_references._gradients import SMALL, Clipping, joint_norm, scale_for
@@ -19,9 +19,9 @@ def reference(grads: list[Tensor], max_norm: float) -> tuple[list[Tensor], Tenso
 
 
 def answer(
-    grads: list[Tensor], max_norm: float, norm: Tensor | None
+    grads: list[Tensor], max_norm: float, norm: Tensor | None, arithmetic: Arithmetic
 ) -> dict[str, tuple[Tensor, Tensor]]:
-    clipping, answers = Clipping(grads, max_norm, norm), {}
+    clipping, answers = Clipping(grads, max_norm, norm, arithmetic), {}
     for at, grad in enumerate(grads):
         scaled, info = grad.double() * clipping.scale, torch.finfo(grad.dtype)
         error = scaled.abs() * clipping.scale_error
@@ -29,7 +29,10 @@ def answer(
         error += binade * (info.eps / 2) + FLUSHED
         # Unclipped values keep their bits, but a NaN may come back as any other.
         untouched = ~scaled.isnan() & (not clipping.scale_error)
-        answers[f"grads[{at}]"] = scaled, error.masked_fill(untouched, 0.0)
+        error = error.masked_fill(untouched, 0.0)
+        if least := arithmetic.flushed_below(grad.dtype):
+            error = error.maximum(scaled.abs().where(scaled.abs() - error < least, 0.0))
+        answers[f"grads[{at}]"] = scaled, error
     return {**answers, "norm": (clipping.norm, clipping.norm_error)}
 
 

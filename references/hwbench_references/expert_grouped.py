@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from hwbench import Case, Input, Op, Output
+from hwbench import Arithmetic, Case, Input, Op, Output
 from hwbench_references import _formats, _q8_1, quant_matvec
 from hwbench_references._arithmetic import FLUSHED, drawn_below
 from hwbench_references._formats import FORMATS, RARE_FORMATS, Draw, format_named
 from hwbench_references._product import Activations, Answer, DecodedMatrix, Way, nearest
-from hwbench_references._q8_1 import CODE_ERROR, FLOAT32_STEP, as_half, grouped, in_steps
+from hwbench_references._q8_1 import FLOAT32_STEP, as_half, grouped, in_steps
 
 _UNEVEN = (1, 3, 4, 5, 0, 8, 2, 11, 1)
 _MOST_GROUPS, _MOST_SPARE = 1024, 1024
@@ -72,29 +72,34 @@ def reference(**arguments: Any) -> Tensor:
     return out
 
 
-def answer(got: Mapping[str, Tensor] | None, **arguments: Any) -> dict[str, Answer]:
+def answer(
+    got: Mapping[str, Tensor] | None, arithmetic: Arithmetic, **arguments: Any
+) -> dict[str, Answer]:
     out = arguments["out"].double()
     bound = torch.zeros_like(out)
     for group in _groups(**arguments):
-        answers = _answers(group, arguments["gate_format"], arguments["down_format"])
+        answers = _answers(group, arguments["gate_format"], arguments["down_format"], arithmetic)
         out[group.dest], bound[group.dest] = nearest(
             answers, got["out"][group.dest] if got else None
         )
     return {"out": (out, bound)}
 
 
-def _answers(group: _Group, gate_format: str, down_format: str) -> Iterator[Answer]:
+def _answers(
+    group: _Group, gate_format: str, down_format: str, arithmetic: Arithmetic
+) -> Iterator[Answer]:
     """Each way of taking the first product, with each way of taking the second."""
-    down = DecodedMatrix(group.down, down_format)
-    for both in DecodedMatrix(group.gate_and_up, gate_format).answers(Activations.of(group.x)):
-        middles = _requantised(*map(grouped, _activated(*both)))
+    down = DecodedMatrix(group.down, down_format, arithmetic)
+    gate_and_up = DecodedMatrix(group.gate_and_up, gate_format, arithmetic)
+    for both in gate_and_up.answers(Activations.of(group.x)):
+        middles = _requantised(arithmetic, *map(grouped, _activated(*both, arithmetic)))
         for way in down.ways:
             for x, errors in middles[:1] if way is Way.DECODED else middles:
                 bound = down.answer(replace(x, d=x.d + errors.d), Way.DECODED)[1]
                 yield down.answer(x, way)[0], bound + down.moved_by(x, errors, way)
 
 
-def _activated(both: Tensor, errors: Tensor) -> tuple[Tensor, Tensor]:
+def _activated(both: Tensor, errors: Tensor, arithmetic: Arithmetic) -> tuple[Tensor, Tensor]:
     """silu(gate)·up, and its largest error."""
     (gate, up), (gate_error, up_error) = both.chunk(2, 1), errors.chunk(2, 1)
     act, sigmoid = silu(gate), gate.sigmoid()
@@ -103,20 +108,23 @@ def _activated(both: Tensor, errors: Tensor) -> tuple[Tensor, Tensor]:
     gate_error = gate_error + gate.abs() * 2 * FLOAT32_STEP
     # The curvature dies away like the sigmoid's slope, which a step of e changes by at most exp(e).
     bend = ((gate.abs() + gate_error + 2) * (gate_error - gate.abs()).exp()).clamp(max=_BEND)
-    act_error = (slope + bend * gate_error) * gate_error + act.abs() * 4 * FLOAT32_STEP
+    own = 4 * FLOAT32_STEP + arithmetic.extra_error("exp", "division")
+    act_error = (slope + bend * gate_error) * gate_error + act.abs() * own
     error = act_error * (up.abs() + up_error) + act.abs() * up_error
     return act * up, error + FLUSHED
 
 
-def _requantised(h: Tensor, error: Tensor) -> list[tuple[Activations, Activations]]:
+def _requantised(
+    arithmetic: Arithmetic, h: Tensor, error: Tensor
+) -> list[tuple[Activations, Activations]]:
     """q8_1's fields and how far each can be off, which is 0 unless it is near a tie.
 
     With s as Σh, and then as d·Σcodes, from d before and after it is rounded to float16.
     """
-    d, size = _q8_1.scale_of(h), h.abs()
+    d, size, code_error = _q8_1.scale_of(h), h.abs(), _q8_1.code_error(arithmetic)
     least, most = (size - error).clamp(min=0), size + error
     least_d, most_d = (
-        _q8_1.scale_of(sizes) * (1 + sign * CODE_ERROR) for sizes, sign in ((least, -1), (most, 1))
+        _q8_1.scale_of(sizes) * (1 + sign * code_error) for sizes, sign in ((least, -1), (most, 1))
     )
     codes = _q8_1.rounded_away(in_steps(h, d))
     ends = [
@@ -130,8 +138,8 @@ def _requantised(h: Tensor, error: Tensor) -> list[tuple[Activations, Activation
     def summed(terms: Tensor) -> Tensor:
         return terms.sum(-1, keepdim=True)
 
-    sums = [(summed(h), summed(error + size * _q8_1.VALUES * FLOAT32_STEP / 2))]
-    for scale, off in ((d, most_d - least_d), (stored_d, d_error + stored_d * CODE_ERROR)):
+    sums = [(summed(h), summed(error + size * _q8_1.summing_error(arithmetic)))]
+    for scale, off in ((d, most_d - least_d), (stored_d, d_error + stored_d * code_error)):
         sums.append(
             (scale * summed(codes), off * summed(codes).abs() + (scale + off) * summed(flips))
         )

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hwbench import Case, Op, Output
+from hwbench import Arithmetic, Case, Op, Output
 from hwbench_references import _formats, _q8_1
 from hwbench_references._formats import COMMON_FORMATS, FORMATS, RARE_FORMATS, decoded, factored
 from hwbench_references._product import Activations, Answer, DecodedMatrix, nearest
@@ -17,8 +17,10 @@ def reference(weights: Tensor, x: Tensor, format: str) -> Tensor:
     return _q8_1.dequantised(x).double() @ decoded(weights, format).double().T
 
 
-def answer(weights: Tensor, x: Tensor, format: str, y: Tensor | None) -> dict[str, Answer]:
-    return {"y": nearest(DecodedMatrix(weights, format).answers(Activations.of(x)), y)}
+def answer(
+    weights: Tensor, x: Tensor, format: str, y: Tensor | None, arithmetic: Arithmetic
+) -> dict[str, Answer]:
+    return {"y": nearest(DecodedMatrix(weights, format, arithmetic).answers(Activations.of(x)), y)}
 
 
 def arguments(case: Case) -> dict[str, Any]:

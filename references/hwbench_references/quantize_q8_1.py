@@ -5,34 +5,36 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hwbench import Case, Input, Op, Output
+from hwbench import Arithmetic, Case, Input, Op, Output
 from hwbench_references import _q8_1
 from hwbench_references._arithmetic import drawn_below, running_sum
-from hwbench_references._q8_1 import CODE_ERROR, as_half, grouped, in_steps, packed, scale_of
+from hwbench_references._q8_1 import as_half, grouped, in_steps, packed, scale_of
 
 
 def reference(x: Tensor) -> Tensor:
     return _q8_1.quantised(x)
 
 
-def answer(x: Tensor, blocks: Tensor | None) -> dict[str, tuple[Tensor, float]]:
+def answer(
+    x: Tensor, blocks: Tensor | None, arithmetic: Arithmetic
+) -> dict[str, tuple[Tensor, float]]:
     """Each field is the kernel's own where that is right, and else the reference's."""
-    x = x.double()
+    x, code_error = x.double(), _q8_1.code_error(arithmetic)
     usual = _q8_1.unpacked(reference(x))
     got_d, got_s, got_codes = usual if blocks is None else _q8_1.unpacked(blocks)
     groups = grouped(x)
     d = scale_of(groups)
     steps = in_steps(groups, d)
-    margin = steps.abs() * CODE_ERROR
+    margin = steps.abs() * code_error
     near = ((got_codes - steps).abs() <= 0.5 + margin) & (got_codes.abs() <= _q8_1.LARGEST_CODE)
     codes = got_codes.where(near, usual[2])
-    stored_d = got_d.where(_rounds_from(got_d, d, d * CODE_ERROR), usual[0])
+    stored_d = got_d.where(_rounds_from(got_d, d, d * code_error), usual[0])
 
-    summing = groups.abs().sum(-1, keepdim=True) * _q8_1.VALUES * _q8_1.FLOAT32_STEP / 2
+    summing = groups.abs().sum(-1, keepdim=True) * _q8_1.summing_error(arithmetic)
     right_s = _rounds_from(got_s, groups.sum(-1, keepdim=True), summing)
     for scale in (d, stored_d.double()):
         s = scale * codes.sum(-1, keepdim=True)
-        right_s |= _rounds_from(got_s, s, s.abs() * CODE_ERROR)
+        right_s |= _rounds_from(got_s, s, s.abs() * code_error)
     return {"blocks": (packed(stored_d, got_s.where(right_s, usual[1]), codes), 0.0)}
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hwbench import Case, Input, KernelFault, Op, Output, UsageError
+from hwbench import Arithmetic, Case, Input, KernelFault, Op, Output, UsageError
 from hwbench_references._arithmetic import drawn_below
 from hwbench_references._frequencies import Frequencies
 from hwbench_references._kept_set import KeptSet, Strays, first, ranked, reaching
@@ -70,6 +70,7 @@ def answer(
     top_k: int,
     top_p: float,
     tokens: Tensor | None,
+    arithmetic: Arithmetic,
 ) -> dict[str, tuple[Tensor, float]]:
     """The kernel's own tokens, unless they show a fault."""
     rows, vocab = logits.shape
@@ -89,7 +90,7 @@ def answer(
     fair = ((uniform > 0) & (uniform < _JUST_UNDER_1))[:, None]
     for start in range(0, rows, step):
         part = slice(start, start + step)
-        kept = KeptSet(logits[part], temperature, top_k, top_p)
+        kept = KeptSet(logits[part], temperature, top_k, top_p, arithmetic)
         rank = (kept.order == tokens[part, None]).byte().argmax(-1, keepdim=True)
         allowed = kept.allowed.gather(1, rank)
         strays.add(kept, rank, ~allowed, start)

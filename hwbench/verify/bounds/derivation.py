@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._mode_utils import no_dispatch
 
+from hwbench.core.arithmetic import USUAL, Arithmetic
 from hwbench.verify.bounds.decisions import LEANS, covering
+from hwbench.verify.bounds.declared import flushed
 from hwbench.verify.bounds.formulas import attention
 from hwbench.verify.bounds.memory import memory_of
 from hwbench.verify.bounds.operators import leaves
@@ -48,7 +51,7 @@ class Operand:
     differentiated: bool = False
     _kept: Tensor | None = field(default=None, init=False)
 
-    def copy_for(self, mode: type[Float64Mode]) -> Tensor:
+    def copy_for(self, mode: Float64Mode) -> Tensor:
         if not is_inexact(self.values.dtype):
             return self.values.clone()
         return mode.given(self.values, self.slack).requires_grad_(self.differentiated)
@@ -56,9 +59,9 @@ class Operand:
     def holds_nan(self) -> bool:
         return is_inexact(self.values.dtype) and bool(self.values.isnan().any())
 
-    def tracked(self) -> Tensor:
+    def tracked(self, tracker: Tracker) -> Tensor:
         if self._kept is None or self._kept._version:
-            self._kept = self.copy_for(Tracker)
+            self._kept = self.copy_for(tracker)
         return self._kept
 
 
@@ -67,6 +70,7 @@ class Derivation:
     estimates: dict[str, Estimate]
     perturbed: frozenset[str]
     """What was bounded by perturbation: the names of operations, or "the whole function"."""
+    arithmetic: Arithmetic
 
 
 def derive(
@@ -75,31 +79,42 @@ def derive(
     dtypes: Mapping[str, torch.dtype],
     tf32: bool = False,
     sampled: bool = False,
+    arithmetic: Arithmetic = USUAL,
 ) -> Derivation:
     """What `function` gives for each name in `dtypes`, and how far off a kernel's may be.
 
     With `sampled`, a bound that the rules leave loose is tightened by many more runs.
     """
+    floats = {
+        d for d in (*dtypes.values(), *(x.values.dtype for x in inputs.values())) if is_inexact(d)
+    }
+    if floats == {torch.float64}:
+        # A chip declares nothing of float64.
+        arithmetic = USUAL
+    tracking = partial(Tracker, tf32, arithmetic)
 
     def run(tracker: Tracker) -> dict[str, Estimate]:
-        tensors = {name: operand.tracked() for name, operand in inputs.items()}
+        tensors = {name: operand.tracked(tracker) for name, operand in inputs.items()}
         results = _run(function, tensors, tracker)
-        return {name: _as_output(results[name], dtype) for name, dtype in dtypes.items()}
+        return {
+            name: flushed(_as_output(results[name], dtype), dtype, arithmetic)
+            for name, dtype in dtypes.items()
+        }
 
-    estimates = run(tracker := Tracker(tf32))
+    estimates = run(tracker := tracking())
     perturbed = tracker.perturbed | tracker.deciding
     # Behind a quantiser errors are no longer in proportion to their causes, as sampling assumes.
     sampled &= not tracker.quantises
     if loose := {n: e for n, e in estimates.items() if sampled and is_loose(e, dtypes[n])}:
         with suppress(*_REFUSALS):
-            if tighter := tightened(loose, lambda jitter: run(Tracker(tf32, jitter=jitter))):
+            if tighter := tightened(loose, lambda jitter: run(tracking(jitter=jitter))):
                 estimates.update(tighter)
                 perturbed.add("the whole function")
     if tracker.deciding:
         others = []
         for lean in LEANS:
             with suppress(*_REFUSALS):
-                others.append(run(Tracker(tf32, lean)))
+                others.append(run(tracking(lean)))
         estimates = {n: covering(e, [other[n] for other in others]) for n, e in estimates.items()}
     elif tracker.only_float64 and torch.float64 in dtypes.values():
         narrow = (x.values.dtype for x in inputs.values() if x.values.dtype != torch.float64)
@@ -110,7 +125,7 @@ def derive(
         if estimate.drift is not None and not is_inexact(dtypes[name]):
             found = (ranking for ranking in tracker.rankings[::-1] if ranking.gave(estimate.value))
             estimates[name] = replace(estimate, ranking=next(found, None))
-    return Derivation(estimates, frozenset(perturbed))
+    return Derivation(estimates, frozenset(perturbed), arithmetic)
 
 
 def _held_to_float64(estimate: Estimate, plain: Tensor) -> Estimate:
@@ -124,8 +139,9 @@ def _held_to_float64(estimate: Estimate, plain: Tensor) -> Estimate:
 
 def in_plain_float64(function: Function, inputs: Mapping[str, Operand]) -> dict[str, Tensor]:
     """By torch's own kernels, with no rule, formula or error bound."""
-    tensors = {name: operand.copy_for(Float64Mode) for name, operand in inputs.items()}
-    return unwrapped(_run(function, tensors, Float64Mode()))
+    mode = Float64Mode()
+    tensors = {name: operand.copy_for(mode) for name, operand in inputs.items()}
+    return unwrapped(_run(function, tensors, mode))
 
 
 def require_same_values(
@@ -135,7 +151,9 @@ def require_same_values(
         value, other = estimate.value.double(), plain[name].double()
         if value.shape != other.shape:
             raise TrackingFault(f"{name} has shape {list(value.shape)}, not {list(other.shape)}")
-        share = _SHARE_OF_FLOAT32_BOUND if estimate.noise is None else _SHARE_OF_HALF_BOUND
+        # Declared errors are noise even in float32.
+        may_be_float32 = estimate.noise is None or derived.arithmetic != USUAL
+        share = _SHARE_OF_FLOAT32_BOUND if may_be_float32 else _SHARE_OF_HALF_BOUND
         if not plain[name].is_floating_point():
             # An integer that is in doubt may fall either way in float64 too.
             share = 1.0

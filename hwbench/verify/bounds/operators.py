@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from hwbench.core.arithmetic import USUAL, Arithmetic
 from hwbench.verify.bounds.rankings import Ranking
 from hwbench.verify.bounds.rounding import Estimate
 
@@ -88,6 +89,7 @@ class Call:
     """How far each element of an integer argument may be off, if any may."""
     rankings: Sequence[Ranking] = ()
     """Those so far that left a position in doubt."""
+    arithmetic: Arithmetic = USUAL
 
     @property
     def named(self) -> dict[str, Any]:

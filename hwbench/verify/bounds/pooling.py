@@ -45,7 +45,7 @@ def _max_pool_gradient(call: Call) -> Any:
     sums = gradient.map(routed)
     if (most := int(routed(torch.ones_like(gradient.value)).max())) > 1:
         error = routed(gradient.value.abs()) * accumulation_error(
-            cycled(gradient.value, most)[None]
+            cycled(gradient.value, most)[None], call.arithmetic
         )
         sums = stored(replace(sums, drift=plus(error, sums.drift)), call.dtype)
     if terms.is_exact:
@@ -99,7 +99,7 @@ def _averaged(call: Call) -> Any:
     # Σ c²·x is at most Σ c·x times the largest weight c.
     noise = None if terms.noise is None else pooled(terms.noise).abs_() / least
     scale = pooled(terms.value.square()).abs_().div_(least).sqrt_().add_(value.abs())
-    drift = scale.mul_(accumulation_error(cycled(terms.value, most)[None]))
+    drift = scale.mul_(accumulation_error(cycled(terms.value, most)[None], call.arithmetic))
     if terms.drift is not None:
         drift += pooled(terms.drift).abs_()
     return stored(Estimate(value, noise, drift), call.dtype, 2)

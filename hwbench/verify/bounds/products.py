@@ -95,7 +95,7 @@ def _contracted(
     a_squared, b_squared = a.value.square(), b.value.square()
     scale = product(a_squared, b_squared).sqrt_().add_(total.abs())
 
-    relative, length = accumulation_error(terms), terms.shape[-1]
+    relative, length = accumulation_error(terms, call.arithmetic, matmul=True), terms.shape[-1]
     if call.origins:
         # Tensor cores cut each group of products short rather than round it, always towards zero.
         relative += length / 8 * UNIT

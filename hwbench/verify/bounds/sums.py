@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hwbench.core.arithmetic import Arithmetic
 from hwbench.verify.bounds.operators import RULES, Call, aten, leaves
 from hwbench.verify.bounds.rounding import (
     DEVIATIONS,
@@ -30,7 +31,8 @@ def _reduced(call: Call) -> Any:
     summed = sorted(axis % len(shape) for axis in named.get("dim") or range(len(shape)))
     kept = [axis for axis in range(len(shape)) if axis not in summed]
     count = math.prod(shape[axis] for axis in summed)
-    total = _summed(terms.map(lambda part: part.permute(kept + summed).reshape(-1, count)))
+    rows = terms.map(lambda part: part.permute(kept + summed).reshape(-1, count))
+    total = _summed(rows, call.arithmetic)
     if call.func.overloadpacket is aten.mean:
         noise = None if total.noise is None else total.noise / count**2
         total = Estimate(total.value / count, noise, total.errors()[1] / count)
@@ -39,11 +41,12 @@ def _reduced(call: Call) -> Any:
     return stored(total.map(lambda part: part.reshape(sizes)), call.dtype)
 
 
-def _summed(terms: Estimate) -> Estimate:
+def _summed(terms: Estimate, arithmetic: Arithmetic) -> Estimate:
     """The sum of each row."""
     total = terms.value.sum(-1)
     scale = total.abs() + torch.linalg.vector_norm(terms.value, dim=-1)
-    drift = scale * accumulation_error(terms.value[spread_over(len(total), REPLAYED_SUMS)])
+    replayed = terms.value[spread_over(len(total), REPLAYED_SUMS)]
+    drift = scale * accumulation_error(replayed, arithmetic)
     if terms.drift is not None:
         sizes = torch.linalg.vector_norm(terms.value, 1, dim=-1)
         drift += summed_drift(total, sizes, terms.drift.sum(-1), terms.drift.square().sum(-1))
@@ -64,7 +67,8 @@ def _added_by_index(call: Call) -> Any:
     value = total(terms.value)
     scale = total(terms.value.square()).sqrt_().add_(value.abs())
     longest = terms.value[index == index.bincount().argmax()].T
-    drift = scale.mul_(accumulation_error(longest[spread_over(len(longest), REPLAYED_SUMS)]))
+    replayed = longest[spread_over(len(longest), REPLAYED_SUMS)]
+    drift = scale.mul_(accumulation_error(replayed, call.arithmetic))
     noise, inherited = (None if e is None else total(e) for e in (terms.noise, terms.drift))
     return stored(Estimate(value, noise, plus(drift, inherited)), call.dtype)
 
@@ -92,7 +96,7 @@ def accumulated(call: Call) -> Any:
     else:
         terms = cycled(terms, most)[None]
     scale = call.on(lambda e: e.value.square()).sqrt_().add_(sums.value.abs())
-    drift = plus(scale.mul_(accumulation_error(terms)), sums.drift)
+    drift = plus(scale.mul_(accumulation_error(terms, call.arithmetic)), sums.drift)
     return stored(Estimate(sums.value, sums.noise, drift), call.dtype)
 
 
@@ -133,7 +137,7 @@ def summed_drift(total: Tensor, sizes: Tensor, drifts: Tensor, squares: Tensor) 
     return torch.minimum(drifts, common + squares.sqrt())
 
 
-def accumulation_error(terms: Tensor) -> float:
+def accumulation_error(terms: Tensor, arithmetic: Arithmetic, matmul: bool = False) -> float:
     """The error of one running float32 total over each row, relative to |Σt| + √Σt².
 
     Roundings usually wander, and grow as √n. Equal terms, or terms too small for the total, err the
@@ -147,7 +151,11 @@ def accumulation_error(terms: Tensor) -> float:
     steps = step * terms.new_tensor([1.0, 0.87, 0.76, 0.66, 0.57, 0.5])[:, None, None]
     lost = ((terms / steps).round_().mul_(steps) - terms).sum(-1).abs_()
     replayed = finite(lost / scale).max().item()
-    return max(DEVIATIONS * math.sqrt(terms.shape[-1]) * UNIT, 2 * replayed)
+    error = max(DEVIATIONS * math.sqrt(terms.shape[-1]) * UNIT, 2 * replayed)
+    if cut := arithmetic.truncation(terms.shape[-1], matmul):
+        # A total that climbs and comes back loses more than its end suggests.
+        error += cut * max(1.0, finite(running.abs().mean(-1) / scale).max().item())
+    return error
 
 
 def spread_over(length: int, count: int) -> slice:

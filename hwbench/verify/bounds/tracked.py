@@ -16,8 +16,10 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 from torch.utils._mode_utils import no_dispatch
 
+from hwbench.core.arithmetic import USUAL, Arithmetic
 from hwbench.verify.bounds import pointwise, pooling, precision, products, shifts  # noqa: F401
 from hwbench.verify.bounds.decisions import Lean
+from hwbench.verify.bounds.declared import approximated, flushed
 from hwbench.verify.bounds.formulas import FORMULAS
 from hwbench.verify.bounds.integers import carries_doubt, doubt_after, doubt_of, is_in_doubt
 from hwbench.verify.bounds.memory import Memory, memory_of
@@ -98,11 +100,16 @@ class Tracker(Float64Mode):
     tensor_type = Tracked
 
     def __init__(
-        self, tf32: bool = False, lean: Lean | None = None, jitter: Jitter | None = None
+        self,
+        tf32: bool = False,
+        arithmetic: Arithmetic = USUAL,
+        lean: Lean | None = None,
+        jitter: Jitter | None = None,
     ) -> None:
         """With `tf32`, a product may read its float32 operands as TF32."""
         super().__init__()
-        self.tf32, self.lean, self.jitter = tf32, lean, jitter
+        self.tf32, self.arithmetic, self.lean, self.jitter = tf32, arithmetic, lean, jitter
+        self._approximates = bool(arithmetic.extra_error("exp", "log", "division", "sqrt"))
         self.deciding: set[str] = set()
         """The operations that acted on a close decision, and could not carry its doubt along."""
         self.quantises = False
@@ -116,10 +123,10 @@ class Tracker(Float64Mode):
         """Whether it has made no float tensor of any other dtype."""
         self._being_taken_apart: list[Any] = []
 
-    @classmethod
-    def given(cls, values: Tensor, slack: float = 0.0) -> Widened:
+    def given(self, values: Tensor, slack: float = 0.0) -> Widened:
         tensor = super().given(values)
-        precision.of_input(values.dtype).attach(precision.with_slack(Estimate(tensor.wide), slack))
+        estimate = precision.with_slack(Estimate(tensor.wide), slack)
+        precision.of_input(values.dtype).attach(flushed(estimate, values.dtype, self.arithmetic))
         return tensor
 
     def wrapped(self, wide: Tensor, dtype: torch.dtype) -> Tensor:
@@ -193,6 +200,8 @@ class Tracker(Float64Mode):
                     return result
             if rule:
                 estimates = rule(call := self._call(func, args, kwargs, memory))
+                if self._approximates:
+                    estimates = approximated(call, estimates)
                 if packet in shifts.CARRYING and isinstance(estimates, Estimate):
                     estimates = shifts.with_shift(call, estimates)
                 if packet in _NEAR_ONE and self._being_taken_apart:
@@ -205,7 +214,7 @@ class Tracker(Float64Mode):
         # A rule may hand on an argument's errors, which a later write to it must not reach.
         shared = any(argument.written for argument in held)
         if self.jitter and (kept := self.jitter.kept(packet, estimates)):
-            memory.attach(kept)
+            memory.attach(self._flushed(kept, memory.stored_as))
             return self.wrapped(kept.value, dtype)
         if type(estimates) is Estimate:
             return self._made(estimates, dtype, memory, shared)
@@ -223,7 +232,9 @@ class Tracker(Float64Mode):
             if held.stored_as == torch.float64 and packet in _ARITHMETIC:
                 return tensor.wide
             if packet in products.PRODUCTS:
-                return precision.operand(held.read(tensor.wide), held, memory.origins, self.tf32)
+                read = precision.operand(held.read(tensor.wide), held, memory.origins, self.tf32)
+                narrowed = held.computed and torch.float16 in memory.origins
+                return self._flushed(read, torch.float16) if narrowed else read
             return held.read(tensor.wide)
 
         args, kwargs = widened_options(func, args, kwargs)
@@ -231,7 +242,20 @@ class Tracker(Float64Mode):
         if self._scalars and packet in _ARITHMETIC and func._overloadname == "Tensor":
             beside = leaves(Estimate, args)
             args = [self._number(beside, part) if type(part) is float else part for part in args]
-        return Call(func, args, kwargs, memory.stored_as, memory.origins, doubt_of, self.rankings)
+        return Call(
+            func,
+            args,
+            kwargs,
+            memory.stored_as,
+            memory.origins,
+            doubt_of,
+            self.rankings,
+            self.arithmetic,
+        )
+
+    def _flushed(self, estimate: Estimate, dtype: torch.dtype) -> Estimate:
+        """Of a result. The rules allow for flushing at the far smaller limit of other dtypes."""
+        return flushed(estimate, dtype, self.arithmetic) if dtype == torch.float16 else estimate
 
     def _number(self, beside: list[Estimate], number: float) -> Any:
         if not beside or not (error := self._scalars.error_of(number)):
@@ -244,6 +268,7 @@ class Tracker(Float64Mode):
     ) -> Tensor:
         if copy:
             estimate = estimate.map(Tensor.clone)
+        estimate = self._flushed(estimate, memory.stored_as)
         if self.jitter:
             estimate = self.jitter.applied(estimate)
         value, drift = estimate.value, estimate.drift
@@ -323,7 +348,7 @@ class Tracker(Float64Mode):
         with self:
             results = args[1] if name == "copy_" else getattr(aten, plain_name)(*args, **options)
         for target, result in zip(leaves(Tensor, targets), leaves(Tensor, results), strict=True):
-            _write(target, result)
+            _write(target, result, self.arithmetic)
         if not func._schema.returns:
             return None
         return targets[0] if len(targets) == 1 else tuple(targets)
@@ -347,7 +372,7 @@ class Tracker(Float64Mode):
         )
         targets = leaves(Tensor, [named[name] for name in written])
         for target, result in zip(targets, leaves(Tensor, results), strict=True):
-            _write(target, result)
+            _write(target, result, self.arithmetic)
         self.perturbed.add(func.overloadpacket.__name__)
         return returned
 
@@ -387,10 +412,11 @@ def _held(tensor: Tensor) -> Memory:
     return memory_of(unwrapped(tensor)) or Memory(torch.float64, computed=True)
 
 
-def _write(target: Tensor, result: Tensor) -> None:
+def _write(target: Tensor, result: Tensor, arithmetic: Arithmetic) -> None:
     place, written = unwrapped(target), _held(result)
     estimate = estimate_of(result).map(lambda part: part.to(place.device))
     estimate = precision.cast(estimate, estimate.value.to(place.dtype), written, target.dtype)
+    estimate = flushed(estimate, target.dtype, arithmetic)
     if not (memory := memory_of(place)):
         if estimate.drift is None:
             place.copy_(estimate.value)

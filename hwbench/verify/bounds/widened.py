@@ -146,10 +146,9 @@ class Float64Mode(TorchDispatchMode):
         wide = whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
         return self.tensor_type(wide, tensor.dtype)
 
-    @classmethod
-    def given(cls, values: Tensor, slack: float = 0.0) -> Widened:
+    def given(self, values: Tensor, slack: float = 0.0) -> Widened:
         """A copy of floating-point values, for the function to work on."""
-        return cls.tensor_type(values.detach().to(widest(values.dtype), copy=True), values.dtype)
+        return self.tensor_type(values.detach().to(widest(values.dtype), copy=True), values.dtype)
 
     def viewed(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         base, result = args[0], func(*unwrapped(args), **kwargs)
