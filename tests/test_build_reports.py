@@ -88,6 +88,25 @@ def test_each_launch_has_its_own_figures(tmp_path, kind):
     assert "255 registers, 12 spills in f" in text
 
 
+def test_what_simulation_knows_of_speed_is_in_every_report(tmp_path):
+    counted = simulated(1, {})
+    counts = {"accesses": 1000, "uncoalesced_accesses": 1, "lanes": 64, "idle_lanes": 16}
+    counted.traffic = Traffic(
+        launches=1, bytes_loaded=200, bytes_stored=100, least_bytes=200, **counts
+    )
+    file = saved(tmp_path / "in.json", [counted, simulated(2, {})])
+    rows = [line.split() for line in invoke("report", file)[1].splitlines() if "×" in line]
+    assert (rows[0][-3:], rows[1][-1]) == (["1.50×", "<1%", "25%"], "2469.12×")
+    for kind, words in {
+        "markdown": "| 1.50× | &lt;1% | 25% |",
+        "csv": ",200,100,200,1.5,0.001,0.25",
+        "junit": 'name="idle" value="0.25"',
+        "html": ",1.5,0.001,0.25,",
+    }.items():
+        invoke("report", file, f"--{kind}", tmp_path / kind)
+        assert words in (tmp_path / kind).read_text()
+
+
 def test_a_cause_that_an_old_file_holds_in_its_notes_alone_is_found(tmp_path):
     file = saved(tmp_path / "old.json", [unchecked(1)])
     document = json.loads(file.read_text())

@@ -76,6 +76,21 @@ def test_the_options_choose_for_unmarked_tests(pytester):
     assert '"device" value="gfx950"' in junit and '"compiler_checked" value="false"' in junit
 
 
+def test_declared_arithmetic_is_in_the_summary_and_the_junit_file(pytester):
+    pytester.makepyfile(
+        """
+        import hwbench
+
+        def test_it(monkeypatch):
+            monkeypatch.setattr(hwbench.Device, "arithmetic", hwbench.Arithmetic(exp_ulps=64))
+            hwbench.check("softmax", lambda x: x.softmax(-1), backend="cpu", case="softmax[cols=8]")
+        """
+    )
+    outcome = pytester.runpytest_subprocess("--junitxml=j.xml")
+    outcome.stdout.fnmatch_lines(["the bounds allow for the arithmetic declared for *64 ulp"])
+    assert 'name="arithmetic"' in (pytester.path / "j.xml").read_text()
+
+
 def test_a_target_that_no_backend_has_is_an_error(pytester):
     outcome = pytester.runpytest_inprocess("--hw-target=gfx924")
     outcome.stderr.fnmatch_lines(["*unknown target 'gfx924'. Did you mean gfx942*"])

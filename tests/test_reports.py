@@ -10,6 +10,7 @@ from markdown_it import MarkdownIt
 from hwbench import UsageError
 from hwbench.report.overview import Overview
 from hwbench.report.sweeps import sweeps
+from hwbench.results.file import write_report
 from hwbench.verify.error_map import ErrorGrid
 from made_up import HOSTILE, hostile_results, invoke, report, result, saved, timing
 from support import command, evaluate, softmax
@@ -136,6 +137,15 @@ def test_nothing_is_overwritten_by_mistake(tmp_path, monkeypatch, options, messa
     with pytest.raises(UsageError, match=message):
         invoke("report", "in.json", *options)
     assert [file.read_bytes() for file in files] == before
+
+
+@pytest.mark.parametrize("option", ["html", "markdown", "csv", "junit", None])
+def test_declared_arithmetic_is_in_every_report(tmp_path, option):
+    made, file = report([result(1)]), tmp_path / "in.json"
+    made.environment.devices["cuda:0"].arithmetic = "exp errs by up to 64 ulp"
+    write_report(file, made)
+    printed = invoke("report", file, *([f"--{option}", tmp_path / "out"] if option else []))[1]
+    assert "exp errs by up to 64 ulp" in (printed or (tmp_path / "out").read_text())
 
 
 def test_files_keep_their_devices_apart_and_the_odd_card_shows():

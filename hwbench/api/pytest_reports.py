@@ -14,6 +14,7 @@ class PytestReports:
     def __init__(self) -> None:
         self._entries_sent: set[tuple[str, str]] = set()
         self._entries: list[dict[str, Any]] = []
+        self._arithmetic: dict[str, str] = {}
         self._not_compiled: list[list[str]] = []
         """For each test that passed unseen by the chip's compiler, the causes."""
 
@@ -34,12 +35,15 @@ class PytestReports:
         report = yield
         if watch.compiler_checked is False:
             vars(report)["hwbench_unchecked"] = list(watch.unchecked)
+        if watch.arithmetic:
+            vars(report)["hwbench_arithmetic"] = watch.arithmetic
         if entries := list(self._news(watch)):
             vars(report)["hwbench_entries"] = entries
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._entries += getattr(report, "hwbench_entries", ())
+        self._arithmetic |= getattr(report, "hwbench_arithmetic", {})
         if _passed_unseen(report):
             self._not_compiled.append(vars(report)["hwbench_unchecked"])
 
@@ -50,13 +54,15 @@ class PytestReports:
         return None
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        if not (self._entries or self._not_compiled):
+        if not (self._entries or self._arithmetic or self._not_compiled):
             return
         from hwbench.core.text import visible
         from hwbench.report.known import added_up, outdated
+        from hwbench.report.text import declared_arithmetic
         from hwbench.results.records import KnownEntry
 
-        said = outdated(added_up(map(KnownEntry.model_validate, self._entries)))
+        said = [declared_arithmetic(*pair) for pair in self._arithmetic.items()]
+        said += outdated(added_up(map(KnownEntry.model_validate, self._entries)))
         if count := len(self._not_compiled):
             causes = dict.fromkeys(cause for causes in self._not_compiled for cause in causes)
             said.append(
@@ -87,6 +93,8 @@ def _properties(watch: Watch) -> Iterator[tuple[str, object]]:
         ("backend", "mode", "device"), zip(*watch.devices, strict=True), strict=False
     ):
         yield name, ", ".join(dict.fromkeys(values))
+    if watch.arithmetic:
+        yield "arithmetic", "; ".join(watch.arithmetic.values())
     if watch.error_ratios:
         yield "error_ratio", max(watch.error_ratios)
     if watch.compiler_checked is not None:

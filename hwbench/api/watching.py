@@ -18,6 +18,8 @@ class Watch:
     known_failures_files: Sequence[str] = ()
     devices: dict[tuple[str, str, str], None] = field(default_factory=dict)
     """The backend, mode and name of each."""
+    arithmetic: dict[str, str] = field(default_factory=dict)
+    """By a device's name, what was declared of it that widens the bounds."""
     error_ratios: list[float] = field(default_factory=list)
     compiler_checked: bool | None = None
     """Whether the chip's compiler saw every simulated pass. None if there was none."""
@@ -43,6 +45,8 @@ def note_report(report: Report) -> None:
         return
     where = report.environment
     watch.devices[where.backend, where.mode, where.device] = None
+    if where.arithmetic:
+        watch.arithmetic[where.device] = where.arithmetic
     watch.entries += report.known_failures
     for result in report.results:
         if result.error_ratio is not None:

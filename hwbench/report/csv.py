@@ -7,6 +7,7 @@ import re
 from hwbench.core.text import visible
 from hwbench.report.overview import Overview
 from hwbench.report.text import BUILD_FIGURES, build_figure, compiler_remarks, remarks
+from hwbench.report.traffic import TRAFFIC_FIGURES, traffic_figures
 from hwbench.results.case_ids import dtype_of
 from hwbench.results.records import Result
 
@@ -25,6 +26,12 @@ _OF_TIMING = (
 _OF_STRENGTH = ("smallest_error_caught", "also_passes")
 _QUALIFIERS = ("known_failure", "compiler_checked")
 _OTHERS = ("low_us", "high_us", "device_name", "reason", "remarks", "rerun")
+_OF_TRAFFIC = ("bytes_loaded", "bytes_stored", "least_bytes")
+# New columns go last, for those who read them by position.
+_HEADER = (
+    *(*_OF_RESULT, *_OF_TIMING, *_OTHERS, *BUILD_FIGURES, "cause", *_OF_STRENGTH, "dtype"),
+    *(*_QUALIFIERS, "arithmetic", *_OF_TRAFFIC, *TRAFFIC_FIGURES),
+)
 # Where a formula could start. In many locales a spreadsheet also cuts cells at semicolons.
 _FORMULA = re.compile(r'(^|;)(?=[ "]*[=+\-@])')
 
@@ -32,18 +39,7 @@ _FORMULA = re.compile(r'(^|;)(?=[ "]*[=+\-@])')
 def render(overview: Overview) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(
-        [
-            *_OF_RESULT,
-            *_OF_TIMING,
-            *_OTHERS,
-            *BUILD_FIGURES,
-            "cause",
-            *_OF_STRENGTH,
-            "dtype",
-            *_QUALIFIERS,
-        ]
-    )
+    writer.writerow(_HEADER)
     writer.writerows(map(_inert, _cells(result, overview)) for result in overview.results)
     return text.getvalue()
 
@@ -63,6 +59,9 @@ def _cells(result: Result, overview: Overview) -> list[object]:
         *(getattr(result, name) for name in _OF_STRENGTH),
         dtype_of(result.case),
         *(getattr(result, name) for name in _QUALIFIERS),
+        overview.devices[result.device].arithmetic,
+        *(getattr(result.traffic, name, None) for name in _OF_TRAFFIC),
+        *traffic_figures(result),
     ]
 
 

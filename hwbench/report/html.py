@@ -24,6 +24,7 @@ from hwbench.report.overview import SIMULATED, Overview, grouped
 from hwbench.report.scores import SCORE_HEADERS, fast_p, problem_scores
 from hwbench.report.support import support, support_tables
 from hwbench.report.sweeps import sweeps
+from hwbench.report.traffic import TRAFFIC_LEGEND, traffic_figures
 from hwbench.results.records import BAD_STATUSES, ErrorMap, Result
 
 MOST_SWEEPS = 24
@@ -62,6 +63,7 @@ def render(overview: Overview) -> str:
     return engine.from_string(template).render(
         overview=overview,
         simulated_note=SIMULATED,
+        traffic_legend=TRAFFIC_LEGEND,
         counts=Counter(map(text.status, overview.results)),
         support_tables=support_tables(overview),
         score_headers=SCORE_HEADERS,
@@ -103,7 +105,7 @@ def _how_timed(results: Sequence[Result]) -> str:
 
 
 def _row(result: Result) -> list[object]:
-    """In the order of the table's columns. Last comes whether it was simulated."""
+    """In the order of the table's columns. Then its remarks, whether simulated, its launches."""
     names = (result.case, result.kernel, result.device, text.status(result))
     figures = [result.error_ratio] + [
         getattr(result.timing, name, None)
@@ -111,13 +113,13 @@ def _row(result: Result) -> list[object]:
     ]
     said = [result.reason] if result.status in BAD_STATUSES else []
     said += text.remarks(result) + [f"bound {result.bound}"] * (result.bound != "derived")
-    said += text.compiler_remarks(result) if result.builds else []
     said += [f"catches {caught}"] if (caught := text.caught(result)) else []
     return [
         *map(visible, names),
-        *map(_number, figures),
+        *map(_number, figures + traffic_figures(result)),
         visible("; ".join(said)),
         result.mode == "sim",
+        list(map(visible, text.compiler_remarks(result))) if result.builds else [],
     ]
 
 

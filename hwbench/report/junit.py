@@ -6,6 +6,7 @@ from hwbench.core.text import visible
 from hwbench.report.known import outdated
 from hwbench.report.overview import Overview, grouped
 from hwbench.report.text import compiler_remarks, coverage, remarks, visible_lines
+from hwbench.report.traffic import TRAFFIC_FIGURES, traffic_figures
 from hwbench.results.records import Result
 
 _TAGS = {
@@ -25,7 +26,8 @@ def render(overview: Overview) -> str:
         name = f"{label} {device.device}{' (simulated)' * device.simulated}"
         suite = _child(root, "testsuite", name=name)
         properties = _child(suite, "properties")
-        for key, value in {"mode": device.mode, **device.versions}.items():
+        declared = {"arithmetic": device.arithmetic} if device.arithmetic else {}
+        for key, value in {"mode": device.mode, **declared, **device.versions}.items():
             _child(properties, "property", name=key, value=value)
         for result in results:
             _add_test(suite, result, device.device)
@@ -63,6 +65,7 @@ def _add_test(suite: Element, result: Result, device: str) -> None:
     if result.is_checked and result.compiler_checked is not None:
         facts["compiler_checked"] = str(result.compiler_checked).lower()
     facts |= {key: getattr(result.timing, key, None) for key in ("median_us", "timer", "cache")}
+    facts |= zip(TRAFFIC_FIGURES, traffic_figures(result), strict=True)
     properties = _child(test, "properties")
     for key, value in facts.items():
         if value is not None:

@@ -9,6 +9,7 @@ from hwbench.report.failures import failure_groups
 from hwbench.report.overview import SIMULATED, Column, Overview, grouped
 from hwbench.report.scores import SCORE_HEADERS, fast_p, problem_scores
 from hwbench.report.support import support, support_tables
+from hwbench.report.traffic import TRAFFIC_FIGURES, traffic_cells
 from hwbench.results.records import BAD_STATUSES, Report, Result
 
 # GitHub refuses a comment of more than 65,536 characters.
@@ -96,6 +97,7 @@ def _results(overview: Overview) -> Iterator[str]:
     several = len(overview.devices) > 1
     timed = any(result.timing for result in overview.results)
     figures = ["Time µs", "Rate", "Floor", "vs torch"] * timed
+    counted = any(result.traffic for result in overview.results)
     yield _header(
         [
             "Case",
@@ -105,6 +107,7 @@ def _results(overview: Overview) -> Iterator[str]:
             "Err/bound",
             "Catches",
             *figures,
+            *(name.capitalize() for name in TRAFFIC_FIGURES if counted),
             "Remarks",
         ]
     )
@@ -116,6 +119,7 @@ def _results(overview: Overview) -> Iterator[str]:
         if timing := result.timing:
             cells = [text.figure(timing.median_us)]
             cells += [show(timing) for show in (text.rate, text.floor_share, text.speedup)]
+        cells += [cell.replace("<", "&lt;") for cell in traffic_cells(result) if counted]
         names = [result.case, result.kernel, *[result.device] * several]
         verdict = [_emphasised(_status(result), [result]), text.error_share(result.error_ratio)]
         verdict.append(text.caught(result))

@@ -9,6 +9,7 @@ from hwbench.results.records import (
     NOT_COMPILER_CHECKED,
     Build,
     CaseError,
+    DeviceInfo,
     Environment,
     Result,
     Timing,
@@ -81,6 +82,15 @@ def coverage(results: Iterable[Result]) -> list[str]:
         f"{kernel}: {judged[kernel]} of {count} case{'s' * (count > 1)} checked"
         for kernel, count in cases.items()
     ]
+
+
+def arithmetic(devices: Iterable[DeviceInfo]) -> list[str]:
+    declared = dict.fromkeys((found.device, found.arithmetic) for found in devices)
+    return [declared_arithmetic(name, clauses) for name, clauses in declared if clauses]
+
+
+def declared_arithmetic(device: str, clauses: str) -> str:
+    return f"the bounds allow for the arithmetic declared for {device}: {clauses}"
 
 
 def without_kernel(environments: Iterable[Environment]) -> list[str]:

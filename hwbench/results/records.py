@@ -130,6 +130,14 @@ class Traffic(Record):
     bytes_loaded: int
     bytes_stored: int
     least_bytes: int
+    accesses: int | None = None
+    """Loads, stores and atomics, once for each program. None where only bytes were counted."""
+    uncoalesced_accesses: int | None = None
+    """Those whose lanes are not neighbours in memory along any axis of the block."""
+    lanes: int | None = None
+    """The elements of all the accesses' blocks."""
+    idle_lanes: int | None = None
+    """Those that were masked off."""
 
 
 class Build(Record):

@@ -25,6 +25,7 @@ from hwbench.plugins.opening import named_backend
 from hwbench.plugins.registry import registry
 from hwbench.report.terminal.output import line
 from hwbench.report.terminal.replay import show
+from hwbench.report.text import arithmetic
 from hwbench.results.records import Environment, Status, blank_result
 from hwbench.runner.evaluation import replace_if_unhealthy
 from hwbench.worker.process import PATIENCE_S, WorkerLost, WorkerProcess
@@ -63,6 +64,8 @@ def replay_folder(
                 verdicts["not compared"] += 1
             else:
                 line(f"{folder}: {outcome.result.kernel} on {replayer.place}", "bold")
+                for declared in arithmetic([replayer.opened]):
+                    line(declared, "yellow")
                 show(outcome)
                 statuses.add(outcome.exit_status)
                 verdicts[outcome.verdict.lower()] += 1
@@ -103,17 +106,17 @@ class _Replayer:
         self.worker, self.settings = worker, worker.settings
 
     @cached_property
-    def _opened(self) -> Environment:
+    def opened(self) -> Environment:
         return self.worker.open()
 
     @property
     def place(self) -> str:
-        opened = self._opened
+        opened = self.opened
         return f"{opened.backend}, {'simulated' if opened.simulated else 'device'}: {opened.device}"
 
     def outcome(self, manifest: Manifest, kernel: str | None) -> Outcome | UsageError:
         """Raises only if the device does not open, which is no fault of this capture."""
-        backend = self._opened.backend
+        backend = self.opened.backend
         try:
             for name in self._candidates(manifest, kernel or manifest.kernel, backend):
                 outcome = self._replayed(manifest, name)
@@ -161,7 +164,7 @@ class _Replayer:
         return outcome
 
     def _without_buffers(self, kernel: str, status: Status, cause: Exception) -> Outcome:
-        where = self._opened.backend, self.settings.mode
+        where = self.opened.backend, self.settings.mode
         result = blank_result(Case("", "", {}), kernel, *where, self.settings.tolerance)
         result.status, result.reason = status, str(cause)
         return Outcome(result)

@@ -1,17 +1,22 @@
 "use strict";
 // Whatever comes from a result reaches the page as text, never as HTML.
 const PAGE_ROWS = 100;
-const [CASE, KERNEL, DEVICE, STATUS, ERROR, TIME, GB, TFLOP, FLOOR, SPEEDUP, REMARKS, SIMULATED] =
-  Array(12).keys();
+const [CASE, KERNEL, DEVICE, STATUS, ERROR, TIME, GB, TFLOP, FLOOR, SPEEDUP] = Array(10).keys();
+const [TRAFFIC, UNCOALESCED, IDLE, REMARKS, SIMULATED, LAUNCHES] = [10, 11, 12, 13, 14, 15];
+const LAUNCHES_SHOWN = 3;
 const find = (selector) => document.querySelector(selector);
 const rows = JSON.parse(find("#rows").textContent).map((cells, index) => ({
   cells,
   index,
-  words: [...cells.slice(CASE, ERROR), cells[REMARKS], cells[SIMULATED] ? "simulated" : ""]
+  words: [...cells.slice(CASE, ERROR), cells[REMARKS], ...cells[LAUNCHES], cells[SIMULATED] ? "simulated" : ""]
     .join(" ")
     .toLowerCase(),
 }));
 const headers = [...document.querySelectorAll("#results thead th")];
+// Simulation has no times, and a device no counts.
+headers.forEach((header, column) => {
+  header.hidden = column >= TIME && rows.every((row) => row.cells[column] === null);
+});
 const alphabet = new Intl.Collator("en", { numeric: true });
 let ordered = rows;
 let matching = rows;
@@ -21,7 +26,10 @@ function shown(cells, column) {
   if (column < ERROR || cells[column] === null) return cells[column] ?? "";
   const value = Number(cells[column]);
   if (column === FLOOR) return `${value.toFixed(0)}%`;
-  if (column === SPEEDUP) return `${value.toFixed(2)}×`;
+  if (column === UNCOALESCED || column === IDLE) {
+    return value > 0 && value < 0.01 ? "<1%" : `${(100 * value).toFixed(0)}%`;
+  }
+  if (column === SPEEDUP || column === TRAFFIC) return `${value.toFixed(2)}×`;
   if (column === ERROR) return value < 1000 ? value.toFixed(2) : value.toExponential(0);
   if (value > 0 && value < 0.01) return value.toExponential(1);
   return value >= 99.95 ? value.toFixed(0) : value.toPrecision(3);
@@ -30,10 +38,17 @@ function shown(cells, column) {
 const element = (tag, properties) => Object.assign(document.createElement(tag), properties);
 
 function tableRow({ cells, index }) {
-  const made = headers.map((_, column) => element("td", { textContent: shown(cells, column) }));
+  const made = headers.map(({ hidden }, column) => element("td", { hidden, textContent: shown(cells, column) }));
   // A long id breaks after its commas.
   made[CASE].replaceChildren(...cells[CASE].split(/(?<=,)/).flatMap((part) => [part, element("wbr")]));
   if (cells[REMARKS]) made[CASE].append(element("p", { className: "aside", textContent: cells[REMARKS] }));
+  const launches = cells[LAUNCHES].map((textContent) => element("p", { className: "aside", textContent }));
+  if (launches.length > LAUNCHES_SHOWN) {
+    const folded = made[CASE].appendChild(element("details", { className: "aside" }));
+    folded.append(element("summary", { textContent: `${launches.length} launches` }), ...launches);
+  } else {
+    made[CASE].append(...launches);
+  }
   made[STATUS].className = cells[STATUS].includes("(") ? "qualified" : cells[STATUS];
   if (document.getElementById(`failure-${index}`)) {
     made[STATUS].replaceChildren(element("a", { href: `#failure-${index}`, textContent: cells[STATUS] }));

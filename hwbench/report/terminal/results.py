@@ -11,6 +11,7 @@ from hwbench.report.overview import Overview, grouped
 from hwbench.report.scores import SCORE_HEADERS, fast_p, problem_scores
 from hwbench.report.terminal.layout import case_table, wrapped
 from hwbench.report.terminal.output import line, table
+from hwbench.report.traffic import TRAFFIC_FIGURES, TRAFFIC_LEGEND, traffic_cells
 from hwbench.results.records import Report, Result
 
 _STYLES = {"passed": "green", "unsupported": "yellow", "skipped": "yellow"}
@@ -31,7 +32,7 @@ def show(report: Report) -> None:
         )
     for name, problem in environment.problems.items():
         wrapped(f"{name} is broken: {problem}", "yellow")
-    for note in environment.notes:
+    for note in (*text.arithmetic(devices), *environment.notes):
         wrapped(note, "yellow")
     if not results:
         _errors(report)
@@ -72,7 +73,7 @@ def _table(results: Sequence[Result], several: bool) -> None:
     if any(result.timing for result in results):
         headers += ["time µs", "host µs", "rate", "floor", "extra", "vs torch"]
     elif results[0].mode == "sim":
-        headers += ["loaded", "stored", "traffic"]
+        headers += TRAFFIC_FIGURES
     cells = [(_cells(result) + [""] * len(headers))[: len(headers)] for result in results]
     # Beside times, the compiler's figures would not fit.
     for header, column in _build_columns(results).items() if results[0].mode == "sim" else ():
@@ -101,9 +102,8 @@ def _build_columns(results: Sequence[Result]) -> dict[str, list[str]]:
 def _cells(result: Result) -> list[str]:
     cells = [result.case, result.kernel, text.status(result), text.error_share(result.error_ratio)]
     cells.append(text.caught(result))
-    if traffic := result.traffic:
-        moved = (traffic.bytes_loaded + traffic.bytes_stored) / max(traffic.least_bytes, 1)
-        cells += [_size(traffic.bytes_loaded), _size(traffic.bytes_stored), f"{moved:.2f}×"]
+    if result.traffic:
+        cells += traffic_cells(result)
     if timing := result.timing:
         cells += [
             text.figure(timing.median_us) + ("!" if timing.warnings else ""),
@@ -145,11 +145,7 @@ def _legend(results: Sequence[Result]) -> None:
             "dim",
         )
     if results[0].mode == "sim":
-        wrapped(
-            "Simulated on this CPU, so nothing is timed. "
-            "traffic: bytes loaded and stored, over the least that the op needs.",
-            "dim",
-        )
+        wrapped(f"Simulated on this CPU, so nothing is timed. {TRAFFIC_LEGEND}", "dim")
         if "regs" in _build_columns(results):
             wrapped(
                 "regs, shared (memory or LDS) and spills: the most that any function launched "
