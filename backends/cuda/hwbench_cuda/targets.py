@@ -30,12 +30,16 @@ LANES, MOST_THREADS, _REGISTERS = 32, 1024, 65536
 def limits(
     capability: tuple[int, int], shared_bytes: int, cores: int = MODEST_LIMITS["cores"]
 ) -> Limits:
-    common = MODEST_LIMITS | {
-        "programs": 2**31 - 1,
-        "cores": cores,
-        "row_block": 16384,
+    common = MODEST_LIMITS | {"programs": 2**31 - 1, "cores": cores, "row_block": 16384}
+    # Before Ampere, Triton does not use the tensor cores, and a tile takes twice the room.
+    if capability < (8, 0) or shared_bytes < 99 << 10:
+        return common
+    common |= {
         "matmul_tile": (128, 128, 32),
         "matmul_stages": 3,
+        "attention_forward": AttentionTile(64, 64, warps=4, stages=1),
+        "attention_dq": AttentionTile(64, 32, warps=4, stages=1),
+        "attention_dkv": AttentionTile(32, 64, warps=4, stages=1),
     }
     # Only the data-centre chips have the shared memory for large tiles.
     if capability == (9, 0):

@@ -15,6 +15,8 @@ def limits(vector_cores: int) -> Limits:
         "cores": vector_cores,
         "matmul_tile": (128, 128, 64),
         "attention_forward": AttentionTile(64, 32, warps=4, stages=1),
+        "attention_dq": AttentionTile(64, 32, warps=4, stages=1),
+        "attention_dkv": AttentionTile(32, 64, warps=4, stages=1),
         "narrowest_block": 16,
         # Without either of these, triton-ascend 3.2 crashes.
         "least_gathered": 2,

@@ -60,7 +60,8 @@ class Limits(TypedDict):
     """The built-in kernels decline arguments of these."""
 
 
-# For a backend that states none: small enough for any chip that Triton supports.
+# For a backend that states none: they fit 64 KiB of shared memory, even on a chip with no matrix
+# instructions, where `tl.dot` keeps its operands there in float32.
 MODEST_LIMITS = Limits(
     programs=65535,
     cores=64,
@@ -68,9 +69,9 @@ MODEST_LIMITS = Limits(
     lanes=32,
     matmul_tile=(64, 64, 32),
     matmul_stages=2,
-    attention_forward=AttentionTile(64, 64, warps=4, stages=1),
-    attention_dq=AttentionTile(64, 32, warps=4, stages=1),
-    attention_dkv=AttentionTile(32, 64, warps=4, stages=1),
+    attention_forward=AttentionTile(32, 32, warps=8, stages=1),
+    attention_dq=AttentionTile(32, 32, warps=8, stages=1),
+    attention_dkv=AttentionTile(32, 32, warps=8, stages=1),
     copy_engine=False,
     narrowest_block=1,
     least_gathered=1,
