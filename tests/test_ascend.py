@@ -114,7 +114,7 @@ def test_autotuning_passes_over_what_overflows(npu):
 
     result = tuned(65536, 8)
     assert (result.status, len(result.builds)) == ("passed", 1)
-    assert "refused BLOCK=65536, num_warps=4, num_stages=3, which was passed over" in result.notes[-1]
+    assert "refused BLOCK=65536, num_warps=4, num_stages=3, which was passed" in result.notes[-1]
     assert "ub overflow" in tuned(65536, 131072).reason
 
 

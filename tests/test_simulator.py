@@ -192,7 +192,7 @@ def idioms_kernel(x, out, highest):
 def test_what_people_write_runs():
     x = torch.tensor([-1.0, 2.0, -8.0, 0.0], dtype=torch.bfloat16)
     out, highest = torch.zeros(6), torch.zeros(1)
-    with sim().device.observe(), torch.cuda.device(x.device):
+    with sim().device.observe():
         idioms_kernel[(1,)](x, out, highest)
     assert (out.tolist(), highest.item()) == ([-1, 1, -7, -7, 1, 0.5], 2)
     assert (load, rsqrt) == (tl.load, libdevice.rsqrt)

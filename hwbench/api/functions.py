@@ -97,7 +97,7 @@ def run(
         )
         placement = placed(settings, device, replicate, jobs, ray, accelerator_type)
         named_backend(settings)
-        own = OwnOps(reference, inputs, listed(problem), read_sizes(size))
+        own = OwnOps(reference, inputs, listed(problem), read_sizes(size), settings)
         known = listed(known_failures)
         select = partial(
             Selection, op, case, suite, listed(kernel), gguf, bitwise, own, tf32, known

@@ -79,7 +79,8 @@ class Ops:
         @cache
         def load(kernel: Kernel) -> Callable[..., Any] | Unavailable:
             try:
-                function = kernel.load(self._device)
+                with self._device.emulate():
+                    function = kernel.load(self._device)
             except Unavailable as missing:
                 return missing
             fills = fills_outputs(function, definition)

@@ -127,6 +127,11 @@ class Device:
         return ()
 
     @contextmanager
+    def emulate(self) -> Iterator[None]:
+        """Wraps the loading of a kernel. A simulator answers here what code asks of a device."""
+        yield
+
+    @contextmanager
     def observe(self) -> Iterator[Observation | None]:
         """Wraps each untimed call. A simulator raises `KernelFault` here for what it caught."""
         yield None

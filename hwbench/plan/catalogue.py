@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING
 from hwbench.core.case import as_op_name
 from hwbench.core.errors import UsageError, unknown
 from hwbench.core.op import Op
+from hwbench.core.settings import Settings
 from hwbench.plan.user_ops.origins import FunctionOrigin, Origin
+from hwbench.plugins.opening import open_device
 from hwbench.plugins.registry import registry
 
 if TYPE_CHECKING:
@@ -18,7 +20,8 @@ if TYPE_CHECKING:
 
 
 class Catalogue:
-    def __init__(self) -> None:
+    def __init__(self, settings: Settings | None = None) -> None:
+        self._settings = settings
         self.own: dict[str, Op] = {}
         self.origins: dict[str, Origin] = {}
         """Of those that a worker can load."""
@@ -38,7 +41,14 @@ class Catalogue:
         return op.name
 
     def load(self, origin: Origin) -> Op:
-        op = origin.load(self._files)
+        try:
+            op = origin.load(self._files)
+        except UsageError:
+            if not (self._settings and self._settings.simulated):
+                raise
+            # The file may hold the kernel too, and ask about the chip. Few do, and this takes time.
+            self._files.emulate = open_device(self._settings)[1].emulate
+            op = origin.load(self._files)
         self.own[op.name], self.origins[op.name] = op, origin
         return op
 
@@ -68,6 +78,8 @@ class OwnOps:
     inputs: str | None = None
     problems: Sequence[str] = ()
     sizes: Mapping[str, object] = field(default_factory=dict)
+    settings: Settings | None = None
+    """Of the run that they are for."""
 
     def __post_init__(self) -> None:
         if not all(isinstance(name, str | None) for name in (self.reference, self.inputs)):

@@ -39,7 +39,8 @@ class Selection:
         tf32: bool = False,
         known_failures: Names = (),
     ) -> None:
-        self.own, self.tf32, self.catalogue = own or OwnOps(), tf32, Catalogue()
+        self.own, self.tf32 = own or OwnOps(), tf32
+        self.catalogue = Catalogue(self.own.settings)
         self.known = KnownFailures(listed(known_failures), self.catalogue)
         self.suites = listed(suites)
         self.kernels = listed(kernels)

@@ -5,7 +5,7 @@ import importlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_loader
 from pathlib import Path
@@ -20,6 +20,8 @@ from hwbench.core.patches import Patches
 from hwbench.core.phases import innermost, module_of
 from hwbench.plugins.imports import Imports
 from hwbench.plugins.loaded_files import loaded_files
+
+Emulate = Callable[[], AbstractContextManager[object]]
 
 
 @contextmanager
@@ -52,9 +54,10 @@ class UserCode:
 class UserSource:
     """An imported file or module."""
 
-    def __init__(self, name: str, path: Path | None, imports: Imports, torch_device: str) -> None:
-        self.name, self.imports, self.torch_device = name, imports, torch_device
-        self.state, self.patches = GlobalState(torch_device), Patches({})
+    def __init__(self, name: str, path: Path | None, imports: Imports, files: "UserFiles") -> None:
+        self.name, self.imports, self.torch_device = name, imports, files.torch_device
+        self.state, self.patches = GlobalState(files.torch_device), Patches({})
+        self._emulate = files.emulate
         try:
             self._module = self._imported(path)
         finally:
@@ -74,7 +77,7 @@ class UserSource:
 
     def _imported(self, path: Path | None) -> ModuleType:
         try:
-            with _in_place(self.imports, self.state, self.patches):
+            with _in_place(self.imports, self.state, self.patches), self._emulate():
                 return _import_file(path) if path else importlib.import_module(self.name)
         except (Exception, SystemExit) as error:
             wants_a_gpu = module_of(innermost(error)) == "triton.runtime.driver"
@@ -85,8 +88,9 @@ class UserSource:
 class UserFiles:
     """Each file is imported once, even if it holds both a reference and a kernel."""
 
-    def __init__(self, torch_device: str) -> None:
-        self.torch_device = torch_device
+    def __init__(self, torch_device: str, emulate: Emulate = nullcontext) -> None:
+        """`emulate` is the device's."""
+        self.torch_device, self.emulate = torch_device, emulate
         self.root = Path("/")
         """Where the files were copied to, if they are from another machine."""
         self._imports: dict[Path, Imports] = {}
@@ -120,7 +124,7 @@ class UserFiles:
             if folder not in self._imports:
                 self._imports[folder] = Imports(folder)
             operators = dict(torch._library.custom_ops.OPDEFS)
-            source = UserSource(name, path, self._imports[folder], self.torch_device)
+            source = UserSource(name, path, self._imports[folder], self)
             if self._sources:
                 _require_unchanged(operators, name)
             self._sources[path or name] = source

@@ -57,7 +57,7 @@ class Bench:
         """Where the user's kernels lie on this machine, by the names that the user gave them."""
         self.last_draws: dict[str, int | None] = {}
         """The values of the current case that each kernel had last. None if they show no fault."""
-        self.files = UserFiles(self.device.torch_device)
+        self.files = UserFiles(self.device.torch_device, self.device.emulate)
         self.own_ops: dict[str, Op] = {}
         """The user's, which hide any plugin's of the same name."""
         self._origins: dict[str, Origin] = {}
@@ -231,7 +231,7 @@ class Bench:
             raise Declined(f"the simulator cannot execute the {name} kernel")
         if kernel is None:
             return cast(UserOp, self.op(op)).baseline(self.device.torch_device)
-        with self.scope(op, name)():
+        with self.scope(op, name)(), self.device.emulate():
             return self.adapted(op, kernel.load(self.device))
 
     def _offered(self, op: str, name: str) -> Kernel | None:
@@ -246,7 +246,7 @@ class Bench:
             if name == BASELINE and not self._offered(case.op, name):
                 scope = partial(as_baseline, op, case, self.device)
             arguments = self.problem(case).arguments
-            with scope(), kernel_code():
+            with scope(), kernel_code(), self.device.emulate():
                 function.prepare(arguments)
         return function, scope
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch
 import triton
@@ -9,8 +10,11 @@ import triton.language as tl
 
 from hwbench import Device, KernelFault, Observation, Unavailable
 from hwbench_portable.chips import Chip
+from hwbench_portable.simulator.emulation import Emulation
 from hwbench_portable.simulator.interpreter import interpreting
+from hwbench_portable.simulator.launches import LAUNCHERS
 from hwbench_portable.simulator.monitor import Monitor
+from hwbench_portable.simulator.patching import restored
 
 
 class SimulatedDevice(Device):
@@ -22,6 +26,7 @@ class SimulatedDevice(Device):
                 self.details = {**self.details, "compiler": chip.compiler.toolchain().name}
         self.monitor: Monitor | None = None
         """Of the call that is being observed."""
+        self._emulation = Emulation(chip, type(self).__module__.partition(".")[0])
         canary(Chip(chip.name))
 
     def findings(self) -> Iterator[tuple[str, bool, str]]:
@@ -34,13 +39,25 @@ class SimulatedDevice(Device):
                 yield "compiler check", True, compiler.toolchain().name
 
     @contextmanager
+    def emulate(self) -> Iterator[None]:
+        def launch(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+            with self.observe():
+                return kernel.run(*args, **kwargs)
+
+        # A file may launch or warm up a kernel as it is imported, and a module as it is built.
+        with self._emulation.in_place(), restored(*LAUNCHERS):
+            for launcher in () if self.monitor else LAUNCHERS:
+                launcher.run = launch
+            yield
+
+    @contextmanager
     def observe(self) -> Iterator[Observation | None]:
         if self.monitor:
             yield None
             return
         monitor = self.monitor = Monitor(self.chip)
         try:
-            with interpreting(monitor), monitor.provenance:
+            with self._emulation.in_place(), interpreting(monitor), monitor.provenance:
                 yield monitor.observation
         finally:
             self.monitor = None

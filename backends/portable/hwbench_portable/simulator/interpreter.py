@@ -49,7 +49,7 @@ def interpreting(monitor: Monitor) -> Iterator[None]:
         getattr(tl.core, n) for n in ("tensor_descriptor_base", "condition") if hasattr(tl.core, n)
     ]
     machinery = [interpreter, interpreter.interpreter_builder, _BUILDER]
-    machinery += [interpreter.ReduceOps, interpreter.ScanOps, torch.cuda.device]
+    machinery += [interpreter.ReduceOps, interpreter.ScanOps]
     launchers = [JITFunction, Autotuner, interpreter.InterpretedFunction, interpreter.GridExecutor]
     with (
         restored(*language, *machinery, *launchers),
@@ -92,12 +92,6 @@ def _mend_language(monitor: Monitor) -> None:
 
     wrap(tl, "atomic_max", excused)
     wrap(tl, "atomic_min", excused)
-    # Launchers often say `with torch.cuda.device(x.device)`. A negative index changes nothing.
-    wrap(
-        torch.cuda.device,
-        "__init__",
-        lambda original, guard, device: original(guard, -1 if str(device) == "cpu" else device),
-    )
     builder, precisions = interpreter.interpreter_builder, monitor.chip.dot_precisions
     builder.options = dataclasses.replace(
         builder.options,

@@ -18,11 +18,13 @@ from hwbench_portable.simulator.autotuning import Tuning, tensors_in
 from hwbench_portable.simulator.monitor import Monitor
 
 Execute = Callable[[Any, dict[str, Any], tuple[int, ...]], None]
+LAUNCHERS = (JITFunction, InterpretedFunction, Autotuner)
+"""The classes whose `run` is replaced."""
 _BUILT_IN = "hwbench_portable.triton_kernels."
 
 
 def redirect_launches(monitor: Monitor, execute: Execute, origin: Origin) -> None:
-    """The caller restores the classes that this patches."""
+    """The caller restores `LAUNCHERS`."""
 
     def launch(kernel: Any, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Compiled:
         for hook in getattr(kernel, "pre_run_hooks", ()):
@@ -51,7 +53,8 @@ def redirect_launches(monitor: Monitor, execute: Execute, origin: Origin) -> Non
             for tensor in tensors.values():
                 monitor.use_dtype(triton_dtype(tensor.dtype))
             result = compiled()
-            execute(kernel, arguments, sides)
+            with torch._C.DisableTorchFunction():
+                execute(kernel, arguments, sides)
         except MissingDtype as missing:
             # Its author did not write it for this chip, and the chip's vendor cannot mend it.
             if not kernel.fn.__module__.startswith(_BUILT_IN):

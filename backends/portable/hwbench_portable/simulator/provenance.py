@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
+from torch._library.custom_ops import OPDEFS
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -36,6 +38,10 @@ class Provenance(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
+        if func.name() in OPDEFS:
+            # A `custom_op` is a launcher like any other, so what it does inside is followed.
+            with self:
+                return func.redispatch(DispatchKeySet(DispatchKey.CPU), *args, **(kwargs or {}))
         result = func(*args, **(kwargs or {}))
         name = func.overloadpacket.__name__
         if func.is_view or name.startswith(_CREATING):

@@ -1,0 +1,85 @@
+"""Lets a launcher name the simulated device, while its tensors stay in host memory."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+# These take a device by position.
+_MOVES = (Tensor.to, torch._C._nn._parse_to)
+
+
+class NamedDevice(str):
+    """To Python it is `torch.device("cuda:0")`, say. To torch's C++ it is the string "cpu".
+
+    So it works wherever a launcher keeps it, and for a kind of device that torch does not know.
+    """
+
+    type: str
+    index: Any
+
+    def __new__(cls, kind: str, index: int | None = None) -> Self:
+        device = super().__new__(cls, "cpu")
+        device.type, device.index = kind, index
+        return device
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return torch.device
+
+    def __str__(self) -> str:
+        return self.type if self.index is None else f"{self.type}:{self.index}"
+
+    def __repr__(self) -> str:
+        index = "" if self.index is None else f", index={self.index}"
+        return f"device(type={self.type!r}{index})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, torch.device) and str(self) == str(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash((self.type, self.index))
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return NamedDevice, (self.type, self.index)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """It was the default for new tensors, as the host is anyway."""
+
+
+class OnTheHost(TorchFunctionMode):
+    """What a launcher asks for on this kind of device is made on the host."""
+
+    def __init__(self, kind: str) -> None:
+        super().__init__()
+        self._kind = kind
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.device:
+            return self._named(*args, **kwargs) or func(*args, **kwargs)
+        if self._named(kwargs.get("device")):
+            kwargs = {**kwargs, "device": "cpu"}
+        if func in _MOVES:
+            args = ["cpu" if self._named(argument) else argument for argument in args]
+        return func(*args, **kwargs)
+
+    def _named(self, device: Any = None, index: int | None = None, **named: Any) -> Any:
+        device = named.get("type", device)
+        if type(device) is int:
+            return NamedDevice(self._kind, device)
+        if isinstance(device, str | torch.device):
+            kind, _, number = str(device).partition(":")
+            if kind == self._kind:
+                return NamedDevice(kind, int(number) if number else index)
+        return None
