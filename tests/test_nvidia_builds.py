@@ -26,9 +26,8 @@ def test_the_triton_kernels_compile_and_fit(op, target):
 def test_attentions_backward_pass_fits_a_t4():
     chip = chip_of("cuda", "sm_75")
     _, *backward = launches(chip, case_of("attention[head_dim=128,dtype=float16,grad=true]"))
-    assert [chip.compiler.check(launch)["shared_bytes"] <= 65536 for launch in backward] == [
-        True
-    ] * 2
+    needed = [chip.compiler.check(launch)["shared_bytes"] for launch in backward]
+    assert len(needed) == 2 and max(needed) <= 65536
 
 
 @triton.jit
@@ -58,9 +57,9 @@ def test_a_users_kernel_gets_its_figures(target):
 
 
 def test_what_does_not_fit_or_compile_fails():
-    assert compiled_for("sm_80", 64, 16, maxnreg=24)["spills"] > 0
+    assert compiled_for("sm_80", 64, 16, maxnreg=32)["spills"] > 0
     assert compiled_for("sm_90", 64, 512)["shared_bytes"] == 128 << 10
     with pytest.raises(hwbench.KernelFault, match=r"shared memory, Required: 262144, .* 232448"):
         compiled_for("sm_90", 64, 1024)
-    with pytest.raises(hwbench.KernelFault, match="rejected for sm_80 .* num_ctas"):
+    with pytest.raises(hwbench.KernelFault, match=r"rejected for sm_80 .* num_ctas"):
         compiled_for("sm_80", 64, 16, num_ctas=2)
