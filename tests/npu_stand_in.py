@@ -1,11 +1,15 @@
 """torch_npu as its documentation and source describe it, over a clock that only kernels advance."""
 
 import csv
+import shutil
 from collections import defaultdict
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import SimpleNamespace
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 COLUMNS = ["Device_id", "Name", "Type", "Accelerator Core", "Start Time(us)", "Duration(us)"]
 VECTOR_CORE_FAULT = (
@@ -14,11 +18,23 @@ VECTOR_CORE_FAULT = (
 )
 
 
+class Shifts(TorchDispatchMode):
+    """op-plugin makes a shift's result like its left operand, and promotes neither operand."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func in (torch.ops.aten.__rshift__.Tensor, torch.ops.aten.__lshift__.Tensor):
+            left, right = args
+            assert left.dtype == right.dtype
+            args = left, right.expand(left.shape)
+        return func(*args, **(kwargs or {}))
+
+
 class Npu:
     """`torch_npu.npu`. Kernels queue on streams, and a fault shows at each later wait."""
 
     def __init__(self):
         self.count, self.current, self.synchronized = 4, None, []
+        self.opened = []
         self.fault, self.profiles = None, True
         self._now_ns, self._busy_until = 1_766_678_400_000_001_234, defaultdict(int)
         self._ran = []
@@ -45,6 +61,7 @@ class Npu:
 
     def set_device(self, device):
         self.current = device
+        self.opened.append(device)
 
     def get_device_properties(self, device):
         return SimpleNamespace(name="Ascend910B1", L2_cache_size=192 << 20, vector_core_num=48)
@@ -67,8 +84,9 @@ class Npu:
         assert activities == ["npu"]
         self._ran.clear()
         yield
+        print("[INFO] profiler.py: Start parsing profiling data")
         # Where its analysis fails, torch_npu logs that, and writes no table.
-        if not self.profiles:
+        if not (self.profiles and shutil.which("msprof")):
             return
         folder = on_trace_ready / "host_1_20260101_ascend_pt/ASCEND_PROFILER_OUTPUT"
         folder.mkdir(parents=True)

@@ -49,6 +49,7 @@ def hip(stand_in_file, tmp_path, monkeypatch):
     properties = SimpleNamespace(
         name="stand-in",
         L2_cache_size=4 << 20,
+        total_memory=192 << 30,
         multi_processor_count=304,
         gcnArchName="gfx942:xnack-",
     )

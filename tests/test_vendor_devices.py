@@ -1,7 +1,9 @@
 """The ROCm and Ascend device paths, against stand-ins for what the vendors' packages provide."""
 
+import os
 import sys
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,7 +14,9 @@ from hwbench.plugins.opening import open_device
 from hwbench.plugins.registry import registry
 from hwbench.timing.timers import Subject, TimerUnavailable, timers_for
 from hwbench.worker.bench import Bench
+from hwbench_cuda.launch import cupy_stream
 from hwbench_npu.chips import chip
+from hwbench_rocm.device import RocmDevice
 from npu_stand_in import VECTOR_CORE_FAULT, Npu
 from support import evaluate, softmax, write
 
@@ -27,8 +31,11 @@ def device_module(**properties):
 
 
 @pytest.fixture
-def npu(monkeypatch):
+def npu(monkeypatch, tmp_path):
     module = Npu()
+    write(tmp_path / "cann/msprof", "").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path / 'cann'}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.delenv("ASCEND_HOME_PATH", raising=False)
     monkeypatch.setitem(sys.modules, "torch_npu", module.package())
     monkeypatch.setattr(torch, "get_device_module", lambda kind: module)
     monkeypatch.delenv("TILE_FWK_DEVICE_ID", raising=False)
@@ -49,6 +56,38 @@ def test_the_npu_comes_from_the_flag_then_the_variable_then_zero(npu, monkeypatc
         opened("npu", 4)
 
 
+def test_an_index_opens_no_other_device(npu):
+    assert opened(None, 2).torch_device == "npu:2"
+    with pytest.raises(hwbench.UsageError, match="no device 4: found 4"):
+        opened(None, 4)
+    assert npu.opened == [2]
+
+
+@pytest.mark.parametrize(
+    ("cause", "said"),
+    [("it needs pybind11", "it needs pybind11"), (None, "cannot launch on Ascend910B1: no g")],
+)
+def test_without_a_working_triton_torch_is_still_checked_and_timed(npu, monkeypatch, cause, said):
+    on = Bench(Settings("npu"))
+    on.device.torch_device, on.device.free_bytes = "cpu", lambda: 1 << 30
+    monkeypatch.setattr("hwbench_npu.device.why_no_triton", lambda: cause)
+    failing = Mock(side_effect=RuntimeError("no g++"))
+    monkeypatch.setattr("hwbench_portable.triton_kernels.probe.launch", failing)
+    result = evaluate("softmax[rows=2,cols=8]", "triton", on)
+    assert result.status == "skipped" and said in result.reason
+    assert evaluate("softmax[rows=2,cols=8]", "torch", on).status == "passed"
+    # These are what timing asks of Triton, for the ceilings.
+    assert [read(torch.ones(4)) for read in on.device.readers()] == [4]
+
+
+def test_without_msprof_the_npu_says_so_and_does_not_trace(npu, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    device = opened("npu")
+    assert [row[:2] for row in device.findings()] == [("profiler", False)]
+    with pytest.raises(hwbench.Unavailable, match="msprof is not on the PATH"):
+        device.trace(lambda: None)
+
+
 def test_a_device_variable_that_is_not_an_integer(monkeypatch):
     monkeypatch.setenv("TILE_FWK_DEVICE_ID", "first")
     with pytest.raises(
@@ -64,6 +103,7 @@ def test_each_reason_for_having_no_npu_is_named(npu, monkeypatch, tmp_path):
     monkeypatch.delitem(sys.modules, "torch_npu")
     write(tmp_path / "torch_npu.py", "raise ImportError('libhccl.so: cannot open\\n it')")
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(torch.version, "cuda", None)
     with pytest.raises(hwbench.Unavailable, match=r"\(libhccl.so: cannot open it\): install CANN"):
         opened("npu")
     monkeypatch.setitem(sys.modules, "torch_npu", None)
@@ -71,7 +111,7 @@ def test_each_reason_for_having_no_npu_is_named(npu, monkeypatch, tmp_path):
         opened("npu")
 
 
-def test_the_npu_describes_itself_and_reads_its_profilers_table(npu):
+def test_the_npu_describes_itself_and_reads_its_profilers_table(npu, capsys):
     device = opened("npu", 3)
     assert (device.name, device.details["torch_npu"]) == ("Ascend910B1", "2.7.1")
     assert (device.reference_device, device.cache_bytes) == ("cpu", 192 << 20)
@@ -82,6 +122,7 @@ def test_the_npu_describes_itself_and_reads_its_profilers_table(npu):
     assert device.trace(lambda: npu.launch("add, fused", 2500)) == [
         ("add, fused", 1766678400000001234, 1766678400000003734)
     ]
+    assert not capsys.readouterr().out
 
 
 def timers_of(npu):
@@ -136,7 +177,10 @@ def test_an_npu_error_code_is_a_crash_that_costs_the_worker_its_device(npu):
 
 def test_a_rocm_build_belongs_to_the_rocm_backend(monkeypatch):
     module = device_module(
-        L2_cache_size=4 << 20, multi_processor_count=304, gcnArchName="gfx942:sramecc+:xnack-"
+        L2_cache_size=4 << 20,
+        total_memory=192 << 30,
+        multi_processor_count=304,
+        gcnArchName="gfx942:sramecc+:xnack-",
     )
     monkeypatch.setattr(torch, "get_device_module", lambda kind: module)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
@@ -147,6 +191,30 @@ def test_a_rocm_build_belongs_to_the_rocm_backend(monkeypatch):
     assert device.cache_bytes == 256 << 20
     with pytest.raises(hwbench.Unavailable, match="not a CUDA build"):
         opened("cuda")
+
+
+@pytest.mark.parametrize(
+    ("target", "gibibytes", "l2", "mebibytes"),
+    [
+        *[("gfx1201", 15.92, 8, 64), ("gfx1100", 23.98, 6, 96), ("gfx1100", 19.98, 6, 80)],
+        *[("gfx90a", 63.98, 8, 8), ("gfx1399", 32, 8, 256)],
+    ],
+)
+def test_an_amd_chip_has_its_own_cache_size(monkeypatch, target, gibibytes, l2, mebibytes):
+    module = device_module(
+        L2_cache_size=l2 << 20,
+        total_memory=int(gibibytes * 2**30),
+        multi_processor_count=32,
+        gcnArchName=target,
+    )
+    monkeypatch.setattr(torch, "get_device_module", lambda kind: module)
+    assert RocmDevice(0).cache_bytes == mebibytes << 20
+
+
+def test_cupy_gets_a_stream_from_a_torch_without_the_stream_protocol(monkeypatch):
+    streams = SimpleNamespace(from_external=lambda stream: stream.__cuda_stream__())
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=SimpleNamespace(Stream=streams)))
+    assert cupy_stream.__wrapped__(SimpleNamespace(cuda_stream=0x7F00)) == (0, 0x7F00)
 
 
 def test_a_device_that_fails_to_open_is_named_when_the_run_takes_another(monkeypatch):

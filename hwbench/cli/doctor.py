@@ -21,6 +21,7 @@ def findings(backend: Backend) -> Iterator[tuple[str, bool, str]]:
         yield "device", True, f"{device.name} ({details})" if details else device.name
         yield from _kernel_findings(backend, device)
         yield from device.findings()
+    yield from backend.findings()
     if backend.targets:
         try:
             simulated = backend.simulate(backend.targets[0])
@@ -36,6 +37,9 @@ def _kernel_findings(backend: Backend, device: Device) -> Iterator[tuple[str, bo
     for kernel in registry().kernels(backend):
         try:
             kernel.load(device)
+        except NotImplementedError:
+            # The kernel declines this op, which is no fault of the installation.
+            continue
         except Exception as error:
             causes[kernel.name] = _cause(error)
         else:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +28,10 @@ class Backend(ABC):
     def simulate(self, target: str) -> Device:
         """A simulated device for one of `targets`. Raises `Unavailable` with the cause."""
         raise NotImplementedError
+
+    def findings(self) -> Iterable[tuple[str, bool, str]]:
+        """As `Device.findings`, for what can be known even where no device opens."""
+        return ()
 
 
 @dataclass(frozen=True, kw_only=True)

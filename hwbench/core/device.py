@@ -159,6 +159,10 @@ def host_judged_as(device: Device) -> Device:
     return host
 
 
+class NoSuchDevice(Unavailable):
+    """There are devices of this kind, but none has the index."""
+
+
 class TorchDevice(Device):
     """An accelerator with a torch device module, such as `torch.xpu` for the kind "xpu"."""
 
@@ -173,7 +177,8 @@ class TorchDevice(Device):
         self.index = index or 0
         count = self.module.device_count()
         if not 0 <= self.index < count:
-            raise Unavailable(f"there is no device {self.index}: found {count}, numbered from 0")
+            error = NoSuchDevice if count else Unavailable
+            raise error(f"there is no device {self.index}: found {count}, numbered from 0")
         self.module.set_device(self.index)
         self.kind = kind
         self.properties = self.module.get_device_properties(self.index)

@@ -3,7 +3,7 @@
 from contextvars import ContextVar
 
 from hwbench.core.backend import Backend
-from hwbench.core.device import Device, TorchDevice
+from hwbench.core.device import Device, NoSuchDevice, TorchDevice
 from hwbench.core.errors import Unavailable, UsageError, describe, unknown
 from hwbench.core.settings import Settings
 from hwbench.plugins.registry import registry
@@ -77,12 +77,20 @@ def count_devices(backend: Backend, first: Device) -> int:
 def _present_device(index: int | None) -> tuple[Backend, Device]:
     for backend in sorted(registry().backends.values(), key=lambda b: not b.accelerator):
         try:
-            device = try_open(backend, None if index is None else 0)
+            return backend, try_open(backend, index)
         except Unavailable as error:
+            # A wrong index is an error, not a reason to try the next backend.
+            if isinstance(error, NoSuchDevice) or (index and _has_a_device(backend)):
+                raise
             # A backend that raises something else may well have a device, so the run says so.
             if error.__cause__:
                 registry().problems[f"backend {backend.name}"] = str(error)
-            continue
-        # Only now the index: a wrong one is an error, not a reason to try the next backend.
-        return backend, device if index is None else try_open(backend, index)
     raise Unavailable("no backend found a device: `hwbench doctor` says why")
+
+
+def _has_a_device(backend: Backend) -> bool:
+    try:
+        try_open(backend, 0)
+    except Unavailable:
+        return False
+    return True

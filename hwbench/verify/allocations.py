@@ -40,6 +40,11 @@ class GuardedAllocations(TorchDispatchMode):
         """Otherwise torch.compile would quietly run its function eagerly."""
         return True
 
+    @classmethod
+    def is_infra_mode(cls) -> bool:
+        """The only way to say the same before torch 2.9."""
+        return not hasattr(TorchDispatchMode, "ignore_compile_internals")
+
     def check(self, outputs: Mapping[str, Tensor]) -> None:
         """Once the call's work is done."""
         names = {tensor.data_ptr(): name for name, tensor in outputs.items()}

@@ -100,11 +100,21 @@ def _compiled(program: Program, device_index: int) -> Any:
     return cupy.RawKernel(program.source(), program.entry, options=program.options())
 
 
+@dataclass(frozen=True)
+class _ForeignStream:
+    """The CUDA stream protocol, which torch's streams have only from 2.10."""
+
+    stream: torch.cuda.Stream
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.stream.cuda_stream
+
+
 @cache
 def cupy_stream(stream: torch.cuda.Stream) -> Any:
     import cupy
 
-    return cupy.cuda.Stream.from_external(stream)
+    return cupy.cuda.Stream.from_external(_ForeignStream(stream))
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,12 @@
 """Ascend NPUs, through torch_npu and triton-ascend."""
 
 import os
-from importlib import import_module
-from importlib.util import find_spec
+from collections.abc import Iterator
 
 import hwbench
 import hwbench_portable
 from hwbench_npu.chips import VECTOR_CORES, chip
+from hwbench_npu.stack import triton_findings, why_no_npu
 
 _DEVICE_VARIABLE = "TILE_FWK_DEVICE_ID"
 
@@ -17,7 +17,7 @@ class Npu(hwbench.Backend):
     targets = tuple(VECTOR_CORES)
 
     def open(self, index: int | None) -> hwbench.Device:
-        absent = _why_absent()
+        absent = why_no_npu()
         if index is None:
             text = os.environ.get(_DEVICE_VARIABLE, "").strip() or "0"
             if not text.removeprefix("-").isdecimal():
@@ -31,21 +31,11 @@ class Npu(hwbench.Backend):
 
         return NpuDevice(index)
 
+    def findings(self) -> Iterator[tuple[str, bool, str]]:
+        return triton_findings()
+
     def simulate(self, target: str) -> hwbench.Device:
         return hwbench_portable.simulate(chip(target))
-
-
-def _why_absent() -> str | None:
-    if find_spec("torch_npu") is None:
-        return "torch_npu is not installed: install CANN and hwbench-kernels[npu]"
-    try:
-        torch_npu = import_module("torch_npu")
-    except Exception as error:
-        cause = " ".join(str(error).split())
-        return f"torch_npu does not load ({cause}): install CANN and source its set_env.sh"
-    if not torch_npu.npu.is_available():
-        return "torch_npu finds no NPU: check the driver with npu-smi info"
-    return None
 
 
 @hwbench.hookimpl

@@ -97,8 +97,12 @@ def _compiled(op: str, device: hwbench.Device) -> Callable[..., Any]:
 
 
 def _triton(op: str, device: hwbench.Device) -> Callable[..., Any]:
+    from hwbench_portable.accelerator import TritonDevice
+
     if isinstance(device, hwbench.ExternalDevice):
         raise hwbench.Unavailable("Triton needs a device that torch knows, or --mode sim")
+    if isinstance(device, TritonDevice):
+        device.require_triton()
     require_triton(compiled=device.torch_device != "cpu")
     device.limits = {**MODEST_LIMITS, **device.limits}
     launcher = getattr(import_module(f"{__name__}.triton_kernels.{op}"), op)

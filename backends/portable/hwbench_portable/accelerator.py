@@ -1,6 +1,7 @@
 """The device path that CUDA, ROCm and Ascend share."""
 
 from collections.abc import Callable
+from functools import cached_property
 
 from torch import Tensor
 
@@ -16,9 +17,25 @@ class TritonDevice(TorchDevice):
         self.reference_device = self.torch_device
         self.details = triton_version()
 
+    def require_triton(self) -> None:
+        """Raises `Unavailable` unless Triton can launch a kernel here."""
+        require_triton(compiled=True)
+        if self._launch_error:
+            raise Unavailable(f"Triton cannot launch on {self.name}: {self._launch_error}")
+
+    @cached_property
+    def _launch_error(self) -> str | None:
+        try:
+            from hwbench_portable.triton_kernels.probe import launch
+
+            launch(self.torch_device)
+        except Exception as error:
+            return " ".join(str(error).split())[:300] or type(error).__name__
+        return None
+
     def readers(self) -> list[Callable[[Tensor], object]]:
         try:
-            require_triton(compiled=True)
+            self.require_triton()
         except Unavailable:
             return super().readers()
         from hwbench_portable.triton_kernels.read import readers

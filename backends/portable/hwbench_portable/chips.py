@@ -133,6 +133,10 @@ def triton_dtype(dtype: object) -> str:
 def require_triton(compiled: bool = False) -> None:
     if find_spec("triton") is None:
         raise Unavailable("Triton is not installed: install hwbench-kernels[sim], or triton itself")
+    try:
+        import triton  # noqa: F401
+    except Exception as error:
+        raise Unavailable(f"Triton does not load: {' '.join(str(error).split())}") from None
     if compiled and os.environ.get("TRITON_INTERPRET", "0") not in ("", "0"):
         raise Unavailable("TRITON_INTERPRET is set, so Triton would not use the device: unset it")
 

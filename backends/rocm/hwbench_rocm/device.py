@@ -18,8 +18,9 @@ class RocmDevice(TritonDevice, HipDevice):
         self.target = Target(self.properties.gcnArchName.partition(":")[0])
         self.details = {**self.details, "hip": str(torch.version.hip), "target": self.target.name}
         self.limits = self.target.limits(self.properties.multi_processor_count)
-        # torch reports only the L2. Behind it lies a cache of up to 256 MB.
-        self.cache_bytes = max(self.cache_bytes, 256 << 20)
+        # torch reports only the L2.
+        behind = self.target.infinity_cache_bytes(self.properties.total_memory)
+        self.cache_bytes = max(self.cache_bytes, behind)
         self._functions: dict[HipProgram, runtime.Function] = {}
         self._checked: set[tuple[HipProgram, tuple[str, ...]]] = set()
 

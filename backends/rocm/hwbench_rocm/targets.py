@@ -16,6 +16,25 @@ _ATTENTION: dict[str, tuple[tuple[int, ...], ...]] = {
     "gfx11": ((64, 16, 4, 1, 32), (64, 16, 4, 1, 32), (32, 32, 4, 1, 32)),
     "gfx12": ((128, 32, 8, 1), (64, 16, 4, 1), (32, 32, 8, 1)),
 }
+# The cache behind the L2, in MiB, from ROCm's table of GPU specifications.
+_INFINITY_CACHE = {
+    **dict.fromkeys(("gfx900", "gfx906", "gfx908", "gfx90a", "gfx1012"), 0),
+    **dict.fromkeys(("gfx1032", "gfx1102", "gfx1200"), 32),
+    **dict.fromkeys(("gfx1101", "gfx1201"), 64),
+    **dict.fromkeys(("gfx1031", "gfx1100"), 96),
+    "gfx1030": 128,
+    **dict.fromkeys(("gfx942", "gfx950"), 256),
+}
+# A board with fewer memory channels has less of it. The key has its memory, in GiB.
+_NARROWER_BOARDS = {
+    ("gfx1031", 10): 80,
+    ("gfx1100", 16): 64,
+    ("gfx1100", 20): 80,
+    ("gfx1100", 32): 64,
+    ("gfx1101", 12): 48,
+    ("gfx1101", 28): 56,
+    ("gfx1201", 12): 48,
+}
 
 
 @dataclass(frozen=True)
@@ -39,6 +58,11 @@ class Target:
     def has_matrix_tiles(self) -> bool:
         """Whether it has the instructions that wave.h is written for."""
         return self.name.startswith(("gfx908", "gfx90a", "gfx94", "gfx950", "gfx11", "gfx120"))
+
+    def infinity_cache_bytes(self, memory_bytes: int) -> int:
+        """A chip that is not listed gets the largest, so that a flush is sure to empty it."""
+        whole = _INFINITY_CACHE.get(self.name, max(_INFINITY_CACHE.values()))
+        return _NARROWER_BOARDS.get((self.name, round(memory_bytes / 2**30)), whole) << 20
 
     def limits(self, cores: int = MODEST_LIMITS["cores"]) -> Limits:
         tiles = _ATTENTION.get(self.family, _ATTENTION["gfx11"])

@@ -55,7 +55,9 @@ class _Blocks:
         return _codebook(self.name, str(index.device))[index].flatten(2).float()
 
     def signed(self, entry: Tensor, signs: Tensor) -> Tensor:
-        return torch.where(signs >> self.lane.int() & 1 == 1, -entry, entry)
+        # Ascend's shifts give the shape and dtype of their left operand, and do not broadcast it.
+        bits = signs.expand_as(entry) >> self.lane.int()
+        return torch.where(bits & 1 == 1, -entry, entry)
 
     def pattern(self, bit: Tensor) -> Tensor:
         return _sign_patterns(str(bit.device))[self.field(bit, 7)].int()
@@ -100,7 +102,7 @@ def _iq3_s(b: _Blocks) -> Tensor:
 
 def _iq1_m(b: _Blocks) -> Tensor:
     nibbles = b.field(8 * 48 + 12 + 16 * b.lane[None, :4], 4)
-    scale = _half((nibbles << 4 * b.lane[:4]).sum(-1, keepdim=True))
+    scale = _half((nibbles << 4 * b.lane[:4].int()).sum(-1, keepdim=True))
     high = b.field(8 * 32 + 4 * b.octet, 4)
     entry = b.entry(b.field(8 * b.octet, 8) | (high & 7) << 8)
     factor = 2 * b.field(8 * 48 + 16 * (b.octet // 8) + 3 * (b.octet // 2 % 4), 3) + 1

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from hwbench_portable.triton_kernels.attention.forward import forward_kernel
 from hwbench_portable.triton_kernels.launching import grid_of
 
 _WIDEST = 128
+# Triton 3.3, which torch 2.7 brings, has none.
+_HAS_DESCRIPTORS = find_spec("triton.tools.tensor_descriptor") is not None
 # For float32 and for odd widths, where a tile goes through registers.
 _SMALL_TILE = AttentionTile(queries=32, keys=32, warps=8, stages=1)
 
@@ -77,6 +80,7 @@ def _launch(
     width = max(16, triton.next_power_of_2(dim))
     tiled = [(x, tile.queries) for x in by_query] + [(x, tile.keys) for x in by_key]
     use_tma = device.limits["copy_engine"] and dim == width and by_key[0].element_size() == 2
+    use_tma &= _HAS_DESCRIPTORS
     kernel(
         *(_descriptor(x, rows, width) if use_tma else x for x, rows in tiled),
         *(*rest, batch, seq, heads, by_key[0].shape[2], 1 / math.sqrt(dim)),
