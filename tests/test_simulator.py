@@ -64,6 +64,10 @@ def test_traffic_is_counted_exactly():
         "bytes_loaded": 102,
         "bytes_stored": 102,
         "least_bytes": 204,
+        "accesses": 6,
+        "uncoalesced_accesses": 0,
+        "lanes": 192,
+        "idle_lanes": 90,
     }
 
 
@@ -102,11 +106,6 @@ def test_each_axis_of_a_grid_has_its_limit():
     refused = pytest.raises(hwbench.KernelFault, match="65536 programs along axis 1")
     with refused, sim("cuda").device.observe():
         copy_kernel[(1, 65536)](*torch.ones(2, 1))
-
-
-def test_fp8_is_declined_and_not_converted_wrongly():
-    with pytest.raises(NotImplementedError, match="FP8"), sim("cuda").device.observe():
-        copy_kernel[(1,)](torch.ones(1).to(torch.float8_e4m3fn), torch.ones(1))
 
 
 def test_a_launch_is_counted_by_the_outermost_observer():
@@ -199,13 +198,18 @@ def test_what_people_write_runs():
 
 
 @triton.jit
-def bessel_kernel(x):
-    tl.store(x, libdevice.j0(tl.load(x)))
+def assembly_kernel(x):
+    value = tl.load(x)
+    tl.store(
+        x, tl.inline_asm_elementwise("ex2.approx.f32 $0, $1;", "=r,r", [value], tl.float32, True, 1)
+    )
 
 
-def test_what_the_interpreter_lacks_is_unsupported_and_a_mistyped_option_crashes():
+def test_inline_assembly_is_unsupported_and_a_mistyped_option_crashes():
     case = "softmax[rows=1,cols=8,dtype=float32]"
-    assert evaluate(case, lambda x: bessel_kernel[(1,)](x), sim()).status == "unsupported"
+    declined = evaluate(case, lambda x: assembly_kernel[(1,)](x), sim())
+    assert declined.status == "unsupported"
+    assert "inline assembly (tl.inline_asm_elementwise: ex2.approx.f32" in declined.reason
     mistyped = evaluate(case, lambda x, y: softmax_kernel[(1,)](x, y, 8, 8, 0, num_warp=4), sim())
     assert (mistyped.status, "num_warps?" in mistyped.reason) == ("crashed", True)
 
@@ -216,10 +220,10 @@ def test_simulating_leaves_triton_as_it_was():
     assert [dict(vars(owner)) for owner in (tl, tl.core, tl.tensor, triton.JITFunction)] == before
 
 
-def test_the_canary_refuses_a_triton_that_the_patches_no_longer_reach(monkeypatch):
-    from hwbench_portable.simulator import interpreter
+def test_the_canary_refuses_a_triton_on_which_the_engine_goes_wrong(monkeypatch):
+    from hwbench_portable.simulator.engine import arithmetic
 
-    monkeypatch.setattr(interpreter, "_mend_arithmetic", lambda monitor: None)
+    monkeypatch.setattr(arithmetic, "numbers", lambda block: block.data)
     with pytest.raises(hwbench.Unavailable, match="bfloat16 arithmetic is wrong"):
         hwbench.open_backend("npu", mode="sim")
 

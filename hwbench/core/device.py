@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -41,12 +41,22 @@ class Observation:
 
     outputs: Mapping[str, Tensor] = field(default_factory=dict)
     """Set by the runner once the call returns, so that the simulator can tell who wrote them."""
+    unspecified: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """Set with `outputs`: the places along each one's last axis that may hold anything."""
+    unwritten: list[Tensor] = field(default_factory=list)
+    """The runner adds the outputs that it passes in. Nothing has written their storages."""
     most_steps: int | None = None
     """Set by the runner for a case that may be too long to simulate. Past this many programs, or
     loads and stores, the simulator raises `Unavailable`."""
     launches: int = 0
     bytes_loaded: int = 0
     bytes_stored: int = 0
+    accesses: int = 0
+    """Loads, stores and atomics of blocks or scalars, counted once for each program."""
+    uncoalesced_accesses: int = 0
+    lanes: int = 0
+    """The elements of those blocks, of which `idle_lanes` were masked off."""
+    idle_lanes: int = 0
     notes: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
     """Why the chip's compiler did not see a launch. Each is shown once, in the run's summary."""

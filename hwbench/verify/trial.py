@@ -32,7 +32,7 @@ from hwbench.verify.strength import Strength
 from hwbench.verify.tensors import named_results, size_in_bytes, specified
 
 REPEATS = 2
-# About a second in Triton's interpreter.
+# Under a second of simulation.
 _STEPS_OF_A_LONG_CASE = 600
 
 
@@ -91,7 +91,7 @@ class Trial:
             outputs = self._checked_call(1)
         if self.problem.op.random_input:
             randomness.require_redrawn(self.problem, self.accepted[0], self.accepted[1])
-        # A simulator runs one program after another, so repeating a call there shows no race.
+        # A simulator repeats itself bit for bit, and looks for races in its own way.
         if not self.observation:
             outputs.clear()
             outputs = self._repeated_call()
@@ -326,14 +326,17 @@ class Trial:
             if observation:
                 observation.most_steps = _STEPS_OF_A_LONG_CASE if is_long else None
                 observation.variant, self._choices = self._variant, observation.choices
+                fresh = (name for name in self._given if name not in self.problem.inputs)
+                observation.unwritten += [self._tensors[name] for name in fresh]
             returned = self.call()
             self.device.synchronize()
             with phase(Phase.JUDGE):
                 outputs = self.outputs_of(returned)
             if observation:
                 observation.outputs = outputs
+                observation.unspecified = {n: self.problem.judged[n].unspecified for n in outputs}
         if observation:
-            observation.outputs = {}
+            observation.outputs, observation.unwritten = {}, []
         self.observation = self.observation or observation
         return outputs
 

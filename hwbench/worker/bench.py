@@ -276,6 +276,10 @@ class Bench:
                 bytes_loaded=seen.bytes_loaded,
                 bytes_stored=seen.bytes_stored,
                 least_bytes=sum(least_traffic(problem)),
+                accesses=seen.accesses or None,
+                uncoalesced_accesses=seen.uncoalesced_accesses if seen.accesses else None,
+                lanes=seen.lanes or None,
+                idle_lanes=seen.idle_lanes if seen.accesses else None,
             )
         return trial
 

@@ -10,7 +10,7 @@ import inspect
 import linecache
 import sys
 import textwrap
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from types import FunctionType, ModuleType
@@ -20,8 +20,6 @@ import triton.language as tl
 
 from hwbench import Unavailable
 
-# Given a namespace and a name in it: the module and the name in Triton that it was imported from.
-Origin = Callable[[dict[str, Any], str], tuple[str, str] | None]
 _DECORATORS = {
     "JITFunction": "jit",
     "InterpretedFunction": "jit",
@@ -33,10 +31,9 @@ def describe(
     kernel: Any,
     arguments: Mapping[str, Any],
     options: Mapping[str, Any],
-    origin: Origin = lambda namespace, name: None,
 ) -> dict[str, Any]:
     """Launches that Triton's JIT would compile once have equal descriptions."""
-    values = _Values(origin)
+    values = _Values()
     values.encode(kernel)
     constant, free = constexprs(kernel), unspecialised(kernel)
     given = {
@@ -63,9 +60,8 @@ def _settings(wrapper: Any) -> Mapping[str, Any]:
 
 
 class _Values:
-    def __init__(self, origin: Origin) -> None:
+    def __init__(self) -> None:
         self.functions: list[dict[str, Any]] = []
-        self._origin = origin
         self._numbers: dict[int, int] = {}
 
     def stand_in(self, value: Any, specialised: bool) -> Any:
@@ -102,8 +98,6 @@ class _Values:
             return float(value)
         if isinstance(value, ModuleType) and _is_shared(value.__name__):
             return ["import", value.__name__]
-        if source := self._origin({"": value}, ""):
-            return ["import", *source]
         defined = getattr(value, "fn", value)
         module, name = getattr(defined, "__module__", ""), getattr(defined, "__name__", "")
         if name and _is_shared(module):
@@ -158,9 +152,7 @@ class _Values:
         found: dict[str, Any] = {}
         for name in (name for name in chains if name in namespace):
             value = namespace[name]
-            if source := self._origin(namespace, name):
-                found[name] = ["import", *source]
-            elif isinstance(value, ModuleType) and not _is_shared(value.__name__):
+            if isinstance(value, ModuleType) and not _is_shared(value.__name__):
                 found[name] = ["module", self._read(vars(value), chains[name])]
             else:
                 found[name] = self.encode(value)

@@ -13,7 +13,7 @@ from triton.runtime.jit import JITFunction, MockTensor
 
 from hwbench import KernelFault
 from hwbench_portable.chips import MissingDtype, triton_dtype
-from hwbench_portable.compiler.description import Origin, constexprs, describe, unspecialised
+from hwbench_portable.compiler.description import constexprs, describe, unspecialised
 from hwbench_portable.simulator.autotuning import Tuning, tensors_in
 from hwbench_portable.simulator.monitor import Monitor
 
@@ -23,7 +23,7 @@ LAUNCHERS = (JITFunction, InterpretedFunction, Autotuner)
 _BUILT_IN = "hwbench_portable.triton_kernels."
 
 
-def redirect_launches(monitor: Monitor, execute: Execute, origin: Origin) -> None:
+def redirect_launches(monitor: Monitor, execute: Execute) -> None:
     """The caller restores `LAUNCHERS`."""
 
     def launch(kernel: Any, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Compiled:
@@ -37,7 +37,7 @@ def redirect_launches(monitor: Monitor, execute: Execute, origin: Origin) -> Non
 
         def compiled() -> Compiled:
             build = monitor.compiler_check(
-                partial(describe, kernel, arguments, options, origin),
+                partial(describe, kernel, arguments, options),
                 _configuration(kernel, arguments, options),
             )
             if build is None:
@@ -49,7 +49,7 @@ def redirect_launches(monitor: Monitor, execute: Execute, origin: Origin) -> Non
         sides = tuple(int(side) for side in (grid(dict(arguments)) if callable(grid) else grid))
         tensors = dict(tensors_in(arguments))
         try:
-            monitor.launch(name, sides, tensors)
+            monitor.launch(name, sides, tensors, by_engine=True)
             for tensor in tensors.values():
                 monitor.use_dtype(triton_dtype(tensor.dtype))
             result = compiled()

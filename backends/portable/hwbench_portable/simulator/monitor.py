@@ -2,8 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -15,12 +14,15 @@ from hwbench import KernelFault, Observation, Unavailable
 from hwbench_portable.chips import Chip, MissingDtype
 from hwbench_portable.compiler import Rejected
 from hwbench_portable.simulator.provenance import Provenance
+from hwbench_portable.simulator.undefined import Undefined
 
 _LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "enable_fp_fusion", "debug")
+# What the engine's accesses count as, against `Observation.most_steps`.
+_LEAST_STEP, _LANES_IN_A_STEP = 0.5, 16384
 
 
 @dataclass(frozen=True)
-class _Extent:
+class Span:
     """The addresses from a tensor's first element to just past its last."""
 
     name: str
@@ -28,26 +30,41 @@ class _Extent:
     start: int
     end: int
 
+    @classmethod
+    def of(cls, name: str, tensor: Tensor) -> "Span":
+        last = sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+        length = (last + 1) * tensor.element_size() if tensor.numel() else 0
+        return cls(name, tensor, tensor.data_ptr(), tensor.data_ptr() + length)
+
 
 class Monitor:
     def __init__(self, chip: Chip) -> None:
         self.chip = chip
         self.observation = Observation()
-        self.provenance = Provenance()
+        self.undefined = Undefined(self.observation.unwritten)
+        self.provenance = Provenance(self.undefined)
+        self.find_store: Callable[[int], str | None] = lambda address: None
+        """The line and the program that last stored to an address, in the last Triton launch."""
         self.fault: KernelFault | Unavailable | None = None
         """Kept, because the kernel's Python half may catch the exception and carry on."""
         self._kernel = ""
-        self._accesses = 0
+        self._steps = 0.0
         self._all_checked = True
-        self._missing_dtypes = chip.missing_dtypes
-        self.extents: list[_Extent] = []
+        self.extents: list[Span] = []
         """Of the last launch's tensors, in their order."""
 
     def note(self, text: str) -> None:
         if text not in self.observation.notes:
             self.observation.notes.append(text)
 
-    def launch(self, kernel: str, grid: Sequence[int], tensors: Mapping[str, Tensor]) -> None:
+    def launch(
+        self,
+        kernel: str,
+        grid: Sequence[int],
+        tensors: Mapping[str, Tensor],
+        by_engine: bool = False,
+    ) -> None:
+        """Only the engine runs programs side by side, and follows undefined values."""
         self._kernel, chip = kernel, self.chip
         self.observation.launches += 1
         if chip.max_programs and math.prod(grid) > chip.max_programs:
@@ -61,17 +78,27 @@ class Monitor:
                     f"has {side} programs along axis {axis}, "
                     f"and the grid limit of {chip.name} there is {limit}"
                 )
-        self._require_patience(math.prod(grid))
+        self._require_patience(math.prod(grid) / (_LANES_IN_A_STEP if by_engine else 1))
         self.extents = []
         for name, tensor in tensors.items():
             self.provenance.passed(tensor)
-            last = sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
-            length = (last + 1) * tensor.element_size() if tensor.numel() else 0
-            self.extents.append(
-                _Extent(name, tensor, tensor.data_ptr(), tensor.data_ptr() + length)
-            )
+            self.extents.append(Span.of(name, tensor))
+            if not by_engine:
+                self.undefined.forget(tensor)
 
-    def _require_patience(self, steps: int) -> None:
+    def spend(self, lanes: int) -> None:
+        """For an access that the engine makes with this many lanes at once."""
+        self._steps += _LEAST_STEP + lanes / _LANES_IN_A_STEP
+        self._require_patience(self._steps)
+
+    def require_defined_outputs(self) -> None:
+        for name, output in self.observation.outputs.items():
+            unspecified = self.observation.unspecified.get(name, ())
+            if found := self.undefined.first_in(name, output, unspecified):
+                self.fault = self.fault or KernelFault(found)
+                raise self.fault
+
+    def _require_patience(self, steps: float) -> None:
         if steps > (self.observation.most_steps or steps):
             self.fault = self.fault or Unavailable(
                 "too long to simulate, so only its grid was checked; any other length runs in full"
@@ -114,22 +141,12 @@ class Monitor:
                 raise TypeError(f"Triton has no launch option {name}. Did you mean {meant[0]}?")
             self.note(f"the launch option {name} was not checked: a device refuses unknown ones")
 
-    @contextmanager
-    def any_dtype(self) -> Iterator[None]:
-        self._missing_dtypes = ()
-        try:
-            yield
-        finally:
-            self._missing_dtypes = self.chip.missing_dtypes
-
     def use_dtype(self, name: str) -> None:
-        if name.startswith(self._missing_dtypes):
+        if name.startswith(self.chip.missing_dtypes):
             spelled = name.replace("fp", "float").replace("bf16", "bfloat16")
             lacks = f"{self._kernel} uses {spelled}, which {self.chip.name} does not have"
             self.fault = self.fault or MissingDtype(lacks)
             raise self.fault
-        if name.startswith("fp8"):
-            raise NotImplementedError("Triton's interpreter does not convert FP8 correctly")
 
     def access(
         self,
@@ -139,8 +156,6 @@ class Monitor:
         stores: bool,
         program: Sequence[int],
     ) -> None:
-        self._accesses += 1
-        self._require_patience(self._accesses)
         if not addresses.size:
             return
         low, high = int(addresses.min()), int(addresses.max()) + itemsize

@@ -9,13 +9,16 @@ from torch._library.custom_ops import OPDEFS
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from hwbench_portable.simulator.undefined import Undefined
+
 _CREATING = ("empty", "zero", "ones", "full", "fill", "new_", "resize", "set_", "scalar_tensor")
 _COPYING = ("clone", "copy_", "_to_copy", "_unsafe_view", "cat", "stack", "_local_scalar_dense")
 
 
 class Provenance(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, undefined: Undefined) -> None:
         super().__init__()
+        self._undefined = undefined
         self.torch_arithmetic: dict[str, None] = {}
         # By their storage's address. Holding them keeps it from being used again.
         self._simulated: dict[int, Tensor] = {}
@@ -43,6 +46,7 @@ class Provenance(TorchDispatchMode):
             with self:
                 return func.redispatch(DispatchKeySet(DispatchKey.CPU), *args, **(kwargs or {}))
         result = func(*args, **(kwargs or {}))
+        self._undefined.follow(func, args, kwargs or {}, result)
         name = func.overloadpacket.__name__
         if func.is_view or name.startswith(_CREATING):
             return result

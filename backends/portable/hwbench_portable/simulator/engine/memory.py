@@ -1,0 +1,134 @@
+"""The steps that load and store."""
+
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from hwbench_portable.simulator.engine.accesses import Access, Role
+from hwbench_portable.simulator.engine.addressing import located, pointer_from_integer
+from hwbench_portable.simulator.engine.arithmetic import Step
+from hwbench_portable.simulator.engine.batch import running
+from hwbench_portable.simulator.engine.blocks import UNSIGNED, Array, Block, Kind
+from hwbench_portable.simulator.undefined import NEVER_WRITTEN
+
+# What an undefined value leaves in memory, so that it shows even after torch has worked on it.
+# It is NaN in every float format but AMD's FP8.
+_POISON = {1: 0xFF, 2: 0x7FA5, 4: 0x7FA57FA5, 8: 0x7FF57FA57FA57FA5}
+
+
+def load(
+    kind: Kind,
+    pointer: Block,
+    mask: Block | None,
+    other: Block | None,
+    role: Role = Role.READ,
+    acquires: bool = False,
+) -> Block:
+    batch, lone = running.batch, (1, *kind.ones)
+    data = np.zeros(lone, kind.storage) if other is None else other.data
+    undefined = None if other is None else other.undefined
+    accesses = located(pointer, mask, role)
+    if other is None and mask is not None and (not accesses or accesses[0][0].mask is not None):
+        undefined = ~mask.data * batch.cause("a lane that the load at {} masks off with no `other`")
+    for access, index in accesses:
+        words = _gathered(access.extent.words(access.size), access, index)
+        marks = marks_at(access, index)
+        if access.mask is None:
+            data, undefined = words.view(kind.storage), marks
+        else:
+            data = np.where(access.mask, words.view(kind.storage), data)
+            if marks is not None or undefined is not None:
+                none = np.uint8(0)
+                undefined = np.where(
+                    access.mask,
+                    none if marks is None else marks,
+                    none if undefined is None else undefined,
+                )
+        access.observes, access.acquires = role is Role.POLL, acquires
+        record(access, words if access.observes else None)
+    return Block(kind, data, undefined)
+
+
+def record(access: Access, observed: Array | None = None) -> None:
+    batch = running.batch
+    batch.launch.record(access)
+    if batch.seen is not None:
+        parts = (access.outer, access.inner, observed)
+        digest = hash(tuple(part.tobytes() for part in parts if part is not None))
+        batch.seen.append((observed is not None, digest))
+
+
+def _gathered(words: Array, access: Access, index: Array | None) -> Array:
+    if index is not None:
+        return words.take(index)
+    outer, inner = access.outer, access.inner
+    if inner is not None and outer.shape[-1] == 1 and 1 < inner.size == inner.shape[-1]:
+        columns = inner.reshape(-1)
+        step = int(columns[1] - columns[0])
+        if step > 0 and not np.count_nonzero(columns[1:] - columns[:-1] != step):
+            # Every row that the tile could hold, so that each is copied whole.
+            shape = (len(words) - (len(columns) - 1) * step, len(columns))
+            rows = as_strided(words, shape, (words.itemsize, words.itemsize * step))
+            return rows[outer[..., 0] + columns[0]]
+    return words.take(access.index())
+
+
+def marks_at(access: Access, index: Array | None) -> Array | None:
+    """Why each of the words that it reads is undefined, if any is."""
+    extent, size = access.extent, access.size
+    if extent.marks.is_clear:
+        return None
+    words = _gathered(extent.marked_words(size), access, index)
+    words = words ^ _in_each_byte(np.uint8(extent.marks.blank), size)
+    if not np.count_nonzero(words):
+        return None
+    marks = np.ascontiguousarray(words)[..., None].view(np.uint8).max(-1)
+    text = f"memory of {extent.name} that nothing had written when it was read at {{}}"
+    return np.where(marks == NEVER_WRITTEN, running.batch.cause(text), marks)
+
+
+def _in_each_byte(marks: Any, size: int) -> Array:
+    dtype = UNSIGNED[size]
+    return marks.astype(dtype) * dtype.type(0x0101010101010101 >> (64 - 8 * size))
+
+
+def store(pointer: Block, value: Block, mask: Block | None) -> None:
+    for access, index in located(pointer, mask, Role.WRITE):
+        index = access.active(access.index() if index is None else index)
+        access.old = access.extent.words(access.size).take(index)
+        access.new = access.active(value.whole().view(UNSIGNED[access.size]))
+        write(access, index, None if value.undefined is None else access.active(value.undefined))
+        record(access)
+
+
+def write(access: Access, index: Array, undefined: Array | None) -> None:
+    """Put the access's `new` words in place, with their marks."""
+    extent, size = access.extent, access.size
+    if undefined is not None and np.count_nonzero(undefined):
+        access.new = np.where(undefined, UNSIGNED[size].type(_POISON[size]), access.new)
+        access.stores_undefined = True
+    else:
+        undefined = None
+    extent.words(size)[index] = access.new
+    if undefined is not None or not extent.marks.is_clear:
+        marks, blank = extent.marked_words(size), np.uint8(extent.marks.blank)
+        access.old_marks = marks.take(index)
+        marks[index] = _in_each_byte(blank if undefined is None else undefined ^ blank, size)
+
+
+def masked_load(
+    kind: Kind, pointer: Block, mask: Block | None, other: Block | None, *options: Any
+) -> Block:
+    # Kernels wait on a volatile load, and then read what its writer has published.
+    is_volatile = bool(options[-1])
+    return load(kind, pointer, mask, other, Role.POLL if is_volatile else Role.READ, is_volatile)
+
+
+STEPS: dict[str, Step] = {
+    "load": lambda kind, pointer, *options: masked_load(kind, pointer, None, None, *options),
+    "masked_load": masked_load,
+    "store": lambda kind, pointer, value, *_: store(pointer, value, None),
+    "masked_store": lambda kind, pointer, value, mask, *_: store(pointer, value, mask),
+    "int_to_ptr": pointer_from_integer,
+}
