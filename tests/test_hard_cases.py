@@ -176,11 +176,13 @@ def test_each_axis_passes_the_limit_of_a_grid(op, sizes):
 
 
 @pytest.mark.sim
-def test_a_simulated_long_case_has_its_grid_checked():
+def test_a_simulated_long_case_has_its_grid_checked(monkeypatch):
     from test_simulator import users_softmax
 
     case = next(case for case in long_cases(OPS["softmax"]) if case["rows"] > 2**16)
     assert "grid limit" in evaluate(case.id, users_softmax(), bench("npu", "sim")).reason
+    assert evaluate(case.id, users_softmax(), bench("cuda", "sim")).status == "passed"
+    monkeypatch.setattr("hwbench.verify.trial._STEPS_OF_A_LONG_CASE", 10)
     assert evaluate(case.id, users_softmax(), bench("cuda", "sim")).status == "skipped"
 
 

@@ -1,6 +1,6 @@
 """Changes to other libraries that last only while a kernel is simulated."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,9 +17,3 @@ def restored(*owners: Any) -> Iterator[None]:
                     delattr(owner, name)
                 elif value is not attributes[name]:
                     setattr(owner, name, attributes[name])
-
-
-def wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-    """`replacement` gets the original function before its own arguments."""
-    original = getattr(owner, name)
-    setattr(owner, name, lambda *args, **kwargs: replacement(original, *args, **kwargs))
