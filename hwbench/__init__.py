@@ -21,7 +21,7 @@ from hwbench.core.arithmetic import Arithmetic
 from hwbench.core.backend import Backend, Kernel
 from hwbench.core.backward import with_backward
 from hwbench.core.case import Case
-from hwbench.core.device import Clocks, Device, Observation, TorchDevice
+from hwbench.core.device import Clocks, Device, Observation, Peaks, Probe, TorchDevice
 from hwbench.core.errors import KernelFault, Unavailable, UsageError
 from hwbench.core.external import DeviceArray, ExternalDevice
 from hwbench.core.op import Input, Op, Output
@@ -61,6 +61,8 @@ __all__ = [
     "Op",
     "OpenBackend",
     "Output",
+    "Peaks",
+    "Probe",
     "Report",
     "Result",
     "Timing",

@@ -9,6 +9,7 @@ import hwbench
 from emulated_chip import on_chip
 from foreign import Foreign, bench_on
 from hwbench import Arithmetic, Device
+from hwbench.core.parameters import make_case
 from hwbench.core.settings import Settings
 from hwbench.plugins.registry import registry
 from hwbench.runner.selftest import selftest
@@ -98,15 +99,17 @@ def test_it_enters_the_bound_of_a_users_op(monkeypatch, arithmetic):
     def inputs(dtype=torch.float32):
         return torch.rand(2, 2048, dtype=dtype), torch.rand(2048, 3, dtype=dtype) / 512
 
-    def check(declared, factor=1.0):
-        bench_on(monkeypatch, declaring(declared))
-        kernel = on_chip(lambda x, w: [y * factor for y in reference(x, w)], arithmetic, "low")
-        hwbench.check(reference, kernel, inputs=inputs, backend="foreign", case="reference")
+    op = hwbench.Op.from_function(reference, inputs)
 
-    check(arithmetic)
-    for wrong in ([Arithmetic()], [arithmetic, 1.001]):
-        with pytest.raises(AssertionError, match=" failed on "):
-            check(*wrong)
+    def status(declared, factor):
+        on = bench_on(monkeypatch, declaring(declared))
+        kernel = on_chip(lambda x, w: [y * factor for y in reference(x, w)], arithmetic, "low")
+        on.own_ops[op.name] = op
+        on.functions[op.name, "own"] = on.adapted(op.name, kernel)
+        return on.evaluate(make_case(op, {}), "own", timed=False).status
+
+    found = status(Arithmetic(), 1), status(arithmetic, 1), status(arithmetic, 1.001)
+    assert found == ("failed", "passed", "failed")
 
 
 def bounds(text, arithmetic):

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from hwbench.core.backend import Backend
 from hwbench.core.device import Device
 from hwbench.core.errors import UsageError, describe
+from hwbench.core.external import ExternalDevice
 from hwbench.plugins.opening import try_open
 from hwbench.plugins.registry import registry
+from hwbench.timing.device_clock import clock_finding
 
 
 def findings(backend: Backend) -> Iterator[tuple[str, bool, str]]:
@@ -20,6 +22,8 @@ def findings(backend: Backend) -> Iterator[tuple[str, bool, str]]:
         details = ", ".join(f"{name} {value}" for name, value in device.details.items())
         yield "device", True, f"{device.name} ({details})" if details else device.name
         yield from _kernel_findings(backend, device)
+        if isinstance(device, ExternalDevice) and device.clock_name:
+            yield "clock", *clock_finding(device)
         yield from device.findings()
     yield from backend.findings()
     if backend.targets:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hwbench.core.arithmetic import USUAL, Arithmetic
-from hwbench.core.errors import Unavailable
+from hwbench.core.dtypes import DTYPES
+from hwbench.core.errors import Unavailable, UsageError, unknown
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -33,6 +36,39 @@ class Clocks:
     core_mhz: int
     memory_mhz: int
     throttled: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A backend's own kernel for hwbench to time, and the bytes or FLOPs of one `run()`."""
+
+    run: Callable[[], object]
+    work: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Peaks:
+    """A device's best rates. Each is a figure from its data sheet, or a probe that measures it."""
+
+    gb_per_s: float | Probe
+    tflop_per_s: Mapping[str, float | Probe] = field(default_factory=dict)
+    """Of matmuls, by dtype or "tf32"."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.tflop_per_s, Mapping):
+            raise UsageError('tflop_per_s gives a rate for each dtype, as {"float16": 120} does')
+        for dtype in self.tflop_per_s:
+            if dtype not in (*DTYPES, "tf32"):
+                raise unknown("dtype in tflop_per_s", dtype, (*DTYPES, "tf32"))
+        for peak in (self.gb_per_s, *self.tflop_per_s.values()):
+            figure = peak.work if isinstance(peak, Probe) else peak
+            if not (isinstance(figure, Real) and 0 < float(figure) < math.inf):
+                raise UsageError(f"a peak, or a probe's work, must be above 0, not {figure!r}")
+
+    def states(self, name: str) -> bool:
+        """Whether it has a figure for "memory", or for a dtype."""
+        peak = self.gb_per_s if name == "memory" else self.tflop_per_s.get(name)
+        return peak is not None and not isinstance(peak, Probe)
 
 
 @dataclass
@@ -102,11 +138,20 @@ class Device:
             free = min(free, limit - psutil.Process().memory_info().rss)
         return free
 
+    @property
+    def flushes(self) -> bool:
+        """Whether a call that follows `flush_cache` meets a cold cache."""
+        return self.cache_bytes > 0
+
     def flush_cache(self) -> None:
         # By reading: after a write, the kernel would pay to evict our dirty lines.
         self._flush_buffer.sum()
 
     def clocks(self) -> Clocks | None:
+        return None
+
+    def peaks(self) -> Peaks | None:
+        """For floors and the roofline, in place of the ceilings that are measured with torch."""
         return None
 
     def readers(self) -> list[Callable[[Tensor], object]]:

@@ -59,8 +59,13 @@ class ExternalDevice(Device, ABC):
         """The device time of the kernels since this was last called. It follows `synchronize`."""
         raise NotImplementedError
 
+    @property
+    def flushes(self) -> bool:
+        is_own = getattr(self.flush_cache, "__func__", None) is not ExternalDevice.flush_cache
+        return is_own and super().flushes
+
     def flush_cache(self) -> None:
-        """Read enough to empty the device's cache, and set `cache_bytes` to say that it does."""
+        """Read enough to empty the device's cache, and set `cache_bytes` to its size."""
 
     def peak_bytes(self, call: Callable[[], object]) -> None:
         return None

@@ -169,8 +169,15 @@ def _draw_roofs(axes: Axes, roofs: Sequence[Roof], intensities: Sequence[float])
     for rate in rates.values():
         axes.plot([rate / slope, last], [rate, rate], color=_INK, linewidth=1.2)
     # Together, because the flat roofs of two dtypes often lie on one another.
-    names = [f"{_label(str(dtype))} {figure(rate)} TFLOP/s" for dtype, rate in rates.items()]
-    key = "\n".join(["Measured roofs", f"memory {slope * 1e3:,.0f} GB/s", *names])
+    stated = {"memory" if kind == "memory" else r.matrix_dtype for r in roofs for kind in r.stated}
+    lines = {"memory": f"memory {slope * 1e3:,.{0 if slope >= 0.01 else 2}f} GB/s"} | {
+        str(dtype): f"{_label(str(dtype))} {figure(rate)} TFLOP/s" for dtype, rate in rates.items()
+    }
+    measured = [line for name, line in lines.items() if name not in stated]
+    given = [line for name, line in lines.items() if name in stated]
+    key = "\n".join(
+        ["Measured roofs", *measured] * bool(measured) + ["Stated roofs", *given] * bool(given)
+    )
     axes.text(
         0.98, 0.03, key, transform=axes.transAxes, ha="right", color="#57606a", linespacing=1.4
     )

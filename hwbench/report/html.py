@@ -91,12 +91,28 @@ def _charts(overview: Overview) -> dict[str, Any]:
     with drawing():
         return {
             "speeds": {
-                label: (_how_timed(own), charts.roofline(own), *charts.speedups(own))
+                label: (
+                    _how_timed(own),
+                    charts.roofline(own),
+                    _whose_roofs(own),
+                    *charts.speedups(own),
+                )
                 for label, own in timed.items()
             },
             "sweeps": [(sweep, charts.sweep(sweep)) for sweep in found[:MOST_SWEEPS]],
             "sweeps_left_out": len(found[MOST_SWEEPS:]),
         }
+
+
+def _whose_roofs(results: Sequence[Result]) -> str:
+    roofs = [result.timing.roof for result in results if result.timing and result.timing.roof]
+    if not roofs:
+        return "There are no roofs: this backend gives no peaks."
+    whose = "measured"
+    if any(roof.stated for roof in roofs):
+        some_measured = any(len(roof.stated) < 1 + bool(roof.tflop_per_s) for roof in roofs)
+        whose = "measured or " * some_measured + "stated by the backend"
+    return f"Roofs are {whose}, not proved: a kernel whose data stays in the cache can pass them."
 
 
 def _how_timed(results: Sequence[Result]) -> str:

@@ -62,11 +62,12 @@ class Diagnosis(Record):
 
 
 class Roof(Record):
-    """The device's measured ceilings that apply to one case."""
+    """The device's ceilings that apply to one case."""
 
     gb_per_s: float
     tflop_per_s: float | None = None
     matrix_dtype: str | None = None
+    stated: list[Literal["memory", "matrix"]] = []
 
 
 class TimedLaunch(Record):

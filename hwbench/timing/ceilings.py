@@ -1,7 +1,7 @@
 """The best that a device was seen to do, measured once and kept on disk."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import accumulate
@@ -15,13 +15,18 @@ from hwbench.core.files import replace_file
 from hwbench.core.global_state import GlobalState
 from hwbench.core.op import Input
 from hwbench.results.records import Record
+from hwbench.timing.readings import Subject
 from hwbench.timing.sampler import Sampler
-from hwbench.timing.timers import Subject
+from hwbench.timing.timers import WallTimer
 from hwbench.verify.inputs import generate
 
 _BUDGET_S = 0.05
 # A probe that takes this long has shown its rate, and a larger one would only cost time.
 _LONG_ENOUGH_US = 10_000
+
+# The ways to do one job, and a size with its jobs.
+_Ways = Sequence[Callable[[], object]]
+_Rung = tuple[int, Sequence[_Ways]]
 
 
 class _Measured(Record):
@@ -81,42 +86,62 @@ class Ceilings:
         return self._measured
 
     def _measure_curves(self) -> None:
-        reads: dict[int, float] = {}
-        copies: dict[int, float] = {}
+        times = self._climbed(self._transfers())
+        reads, copies = ({size: both[at] for size, both in times.items()} for at in (0, 1))
+        self._measured.read_us, self._measured.copy_us = _rising(reads), _rising(copies)
+
+    def _transfers(self) -> Iterator[_Rung]:
         for size in (1 << power for power in (12, 16, 18, *range(20, 31))):
             if 3 * size > self._device.free_bytes():
                 break
             vector = torch.ones(size // 4, dtype=torch.float32, device=self._device.torch_device)
             other = torch.empty_like(vector)
-            reads[size] = self._fastest([partial(read, vector) for read in self._device.readers()])
-            copies[size] = self._fastest(
-                [partial(other.copy_, vector), partial(torch.neg, vector, out=other)]
+            reads: _Ways = [partial(read, vector) for read in self._device.readers()]
+            yield (
+                size,
+                [reads, [partial(other.copy_, vector), partial(torch.neg, vector, out=other)]],
             )
-            if reads[size] > _LONG_ENOUGH_US:
-                break
-        self._measured.read_us, self._measured.copy_us = _rising(reads), _rising(copies)
 
     def _measure_matrix_rate(self, dtype: str) -> float:
-        best, device = 0.0, self._device
+        with GlobalState(self._device.torch_device).in_place():
+            torch.set_float32_matmul_precision("high" if dtype == "tf32" else "highest")
+            times = self._climbed(self._products("float32" if dtype == "tf32" else dtype))
+        return max((2 * side**3 / time for side, (time,) in times.items()), default=0.0)
+
+    def _products(self, dtype: str) -> Iterator[_Rung]:
+        device = self._device
         for side in (128, 256, 512, 1024, 2048, 4096, 8192):
             if 64 * side * side > device.free_bytes():
                 break
             # Random values, because zeros draw less power and run faster than real data.
-            spec = Input((side, side), "float32" if dtype == "tf32" else dtype)
+            spec = Input((side, side), dtype)
             matrix = generate(spec, "ceiling", device.reference_device).to(device.torch_device)
-            with GlobalState(device.torch_device).in_place():
-                torch.set_float32_matmul_precision("high" if dtype == "tf32" else "highest")
-                products = [partial(torch.mm, matrix, other) for other in (matrix, matrix.T)]
-                time = self._fastest(products)
-            best = max(best, 2 * side**3 / time)
+            yield side, [[partial(torch.mm, matrix, other) for other in (matrix, matrix.T)]]
+
+    def _climbed(self, ladder: Iterator[_Rung]) -> dict[int, list[float]]:
+        """The time of each job at each size. A slow profiler gets the rest in one trace."""
+        times: dict[int, list[float]] = {}
+        left: list[_Rung] = []
+        for size, jobs in ladder:
+            if left or self._sampler.is_slow:
+                left.append((size, jobs))
+                wall = WallTimer(self._device.synchronize, self._sampler.clock)
+                # Twice, since a first call may compile.
+                time = min(seen.microseconds for seen in wall.measure([*map(Subject, jobs[0])] * 2))
+            else:
+                times[size] = [self._fastest([ways])[0] for ways in jobs]
+                time = times[size][0]
             if time > _LONG_ENOUGH_US:
                 break
-        return best
+        if left:
+            found = iter(self._fastest([ways for _, jobs in left for ways in jobs]))
+            times |= {size: [next(found) for _ in jobs] for size, jobs in left}
+        return times
 
-    def _fastest(self, probes: Sequence[Callable[[], object]]) -> float:
-        subjects = [Subject(probe) for probe in probes]
-        timings = self._sampler.measure(subjects, "cold", _BUDGET_S, settle=False)
-        return min(timing.median_us for timing in timings)
+    def _fastest(self, jobs: Sequence[_Ways]) -> list[float]:
+        subjects = [Subject(way) for ways in jobs for way in ways]
+        timings = iter(self._sampler.measure(subjects, "cold", _BUDGET_S, False, slow_traces=1))
+        return [min(next(timings).median_us for _ in ways) for ways in jobs]
 
     def _save(self) -> None:
         # Without a writable cache they are simply measured again next time.

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from hwbench.core.errors import KernelFault
 from hwbench.results.records import Timing
+from hwbench.timing.readings import Subject
 from hwbench.timing.sampler import Sampler
-from hwbench.timing.timers import Subject
 from hwbench.verify.buffers import bits
 from hwbench.verify.problem import FIRST_TIMED_DRAW, forget_timed_draws
 from hwbench.verify.tensors import specified

@@ -15,8 +15,8 @@ from hwbench.core.errors import UsageError
 from hwbench.core.settings import Settings
 from hwbench.plugins.opening import open_device, place
 from hwbench.results.records import Timing
+from hwbench.timing.readings import Subject
 from hwbench.timing.sampler import Sampler
-from hwbench.timing.timers import Subject
 
 
 def time_functions(

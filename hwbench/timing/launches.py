@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from hwbench.results.records import TimedLaunch
-from hwbench.timing.timers import Event
+from hwbench.timing.readings import Event
 
 # Eager code can launch thousands of kernels, and C++ templates give them long names.
 _MOST_LAUNCHES = 200

@@ -5,51 +5,17 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from typing import Any, Protocol
 
 import torch
 
 from hwbench.core.device import Device, TorchDevice
 from hwbench.core.external import ExternalDevice
+from hwbench.timing.device_clock import DeviceClockTimer
+from hwbench.timing.readings import Event, Reading, Subject, Timer, TimerUnavailable, WrongClock
 
 _SYNCHRONIZE_US = 50.0
-# The name of a kernel or a copy, and its start and end in nanoseconds.
-Event = tuple[str, int, int]
-
-
-@dataclass(frozen=True)
-class Subject:
-    """Something to time. Only `run` is measured, and `finish` gets what it returned."""
-
-    run: Callable[[], Any]
-    prepare: Callable[[], object] = lambda: None
-    finish: Callable[[Any], object] = lambda _: None
-    running: Callable[[], AbstractContextManager[object]] = nullcontext
-    """Entered around `run` and the wait for its work, before the clock starts."""
-
-
-@dataclass(frozen=True)
-class Reading:
-    """What a timer saw of one call."""
-
-    microseconds: float
-    events: Sequence[Event] = ()
-    detour_us: float = 0.0
-    """The part in which the device waited for data that the host was working on."""
-
-
-class TimerUnavailable(Exception):
-    """This timer does not work here, so the next one is tried."""
-
-
-class Timer(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    def measure(self, calls: Sequence[Subject]) -> list[Reading]:
-        """Make the calls in order."""
+# A trace is refused if it is off by this factor, and no device would run a marker in that time.
+_WRONG_UNIT, _MARKER_NS = 10, (100, 100_000)
 
 
 def timers_for(device: Device) -> list[Timer]:
@@ -57,7 +23,7 @@ def timers_for(device: Device) -> list[Timer]:
     if isinstance(device, TorchDevice):
         return [ProfilerTimer(device), EventTimer(device)]
     if isinstance(device, ExternalDevice) and device.clock_name:
-        return [DeviceClockTimer(device)]
+        return [DeviceClockTimer(device), WallTimer(device.synchronize)]
     return [WallTimer(device.synchronize)]
 
 
@@ -70,38 +36,18 @@ class WallTimer:
         self.synchronize, self.clock = synchronize, clock
 
     def measure(self, calls: Sequence[Subject]) -> list[Reading]:
-        return _by_difference(calls, self.synchronize, lambda: self.clock() * 1e6)
-
-
-class DeviceClockTimer:
-    """The clock that an external device keeps for its own kernels."""
-
-    def __init__(self, device: ExternalDevice) -> None:
-        self.device, self.name, self._total_us = device, str(device.clock_name), 0.0
-
-    def measure(self, calls: Sequence[Subject]) -> list[Reading]:
-        return _by_difference(calls, self.device.synchronize, self._read)
-
-    def _read(self) -> float:
-        self._total_us += self.device.busy_us()
-        return self._total_us
-
-
-def _by_difference(
-    calls: Sequence[Subject], synchronize: Callable[[], None], now_us: Callable[[], float]
-) -> list[Reading]:
-    times = []
-    for call in calls:
-        call.prepare()
-        synchronize()
-        with call.running():
-            start = now_us()
-            returned = call.run()
-            synchronize()
-            times.append(Reading(now_us() - start))
-        call.finish(returned)
-        del returned
-    return times
+        times = []
+        for call in calls:
+            call.prepare()
+            self.synchronize()
+            with call.running():
+                start = self.clock() * 1e6
+                returned = call.run()
+                self.synchronize()
+                times.append(Reading(self.clock() * 1e6 - start))
+            call.finish(returned)
+            del returned
+        return times
 
 
 class ProfilerTimer:
@@ -119,14 +65,16 @@ class ProfilerTimer:
 
     def measure(self, calls: Sequence[Subject]) -> list[Reading]:
         raised: list[BaseException] = []
+        stamps_ns: list[int] = []
 
         def work() -> None:
             try:
-                self._marked_calls(calls)
+                self._marked_calls(calls, stamps_ns)
             except BaseException as error:
                 raised.append(error)
 
         self.device.synchronize()
+        started_ns = time.perf_counter_ns()
         try:
             events = sorted(self.device.trace(work), key=lambda event: event[1])
         except Exception as error:
@@ -139,6 +87,11 @@ class ProfilerTimer:
         marks = [at for at, event in enumerate(events) if event[0] == events[0][0]][1:]
         if len(marks) != 2 * len(calls):
             raise TimerUnavailable(f"the trace holds {len(marks)} of {2 * len(calls)} markers")
+        _require_nanoseconds(
+            [events[at] for at in marks],
+            stamps_ns[-1] - stamps_ns[0],
+            time.perf_counter_ns() - started_ns,
+        )
         return [
             self._reading(events[opening + 1 : closing])
             for opening, closing in zip(marks[::2], marks[1::2], strict=True)
@@ -154,20 +107,34 @@ class ProfilerTimer:
             with_detour = busy_ns(sorted([*spans, (min(left), max(back))]))
         return Reading(with_detour / 1000, events, (with_detour - busy) / 1000)
 
-    def _marked_calls(self, calls: Sequence[Subject]) -> None:
+    def _marked_calls(self, calls: Sequence[Subject], stamps_ns: list[int]) -> None:
         mark, synchronize = self._marker.bitwise_not_, self.device.synchronize
         mark()
         for call in calls:
             call.prepare()
             mark()
             synchronize()
+            stamps_ns.append(time.perf_counter_ns())
             with call.running():
                 returned = call.run()
                 synchronize()
+            stamps_ns.append(time.perf_counter_ns())
             mark()
             call.finish(returned)
             del returned
         synchronize()
+
+
+def _require_nanoseconds(markers: Sequence[Event], least_ns: int, most_ns: int) -> None:
+    """By the host's clock the markers lie between these two lengths apart, however busy it is."""
+    span, marker = markers[-1][2] - markers[0][1], min(end - start for _, start, end in markers)
+    shortest, longest = _MARKER_NS
+    too_short = span * _WRONG_UNIT < least_ns and marker < shortest
+    if too_short or (span > most_ns * _WRONG_UNIT and marker > longest):
+        raise WrongClock(
+            f"its trace spans {span:,.0f} for calls that took {least_ns:,} ns: "
+            "trace() must give nanoseconds"
+        )
 
 
 def busy_ns(intervals: Iterable[tuple[int, int]]) -> int:

@@ -1,15 +1,18 @@
 """Times kernels that have passed, and sets each time against its floor."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from hwbench.core.device import Device
+from hwbench.core.device import Device, Peaks
 from hwbench.core.external import ExternalDevice
+from hwbench.core.phases import Phase, op_code
 from hwbench.plan.user_ops.op import UserOp
 from hwbench.results.records import Roof, Timing
 from hwbench.timing.ceilings import Ceilings
 from hwbench.timing.checked_calls import CheckedCalls, checked_timings
+from hwbench.timing.peaks import BackendCeilings
 from hwbench.timing.sampler import Sampler
 from hwbench.verify.compare import first_difference
 from hwbench.verify.problem import FIRST_TIMED_DRAW, Problem
@@ -42,14 +45,33 @@ class TrialTimer:
     def __init__(self, device: Device, cache: str) -> None:
         self.device, self.cache = device, cache
         self.sampler = Sampler(device)
-        # They are measured with torch.
-        self._has_ceilings = not isinstance(device, ExternalDevice)
         self._first_unseen: dict[tuple[str, int], int] = {}
         """The draw, for each case and kernel. A suite may hold a case twice."""
 
     @cached_property
-    def _ceilings(self) -> Ceilings:
-        return Ceilings(self.sampler)
+    def _peaks(self) -> Peaks | None:
+        with op_code(Phase.TIME, "the backend's peaks()"):
+            peaks = self.device.peaks()
+            if not isinstance(peaks, Peaks | None):
+                raise TypeError(f"it returned {peaks!r}, not a hwbench.Peaks")
+        return peaks
+
+    @cached_property
+    def _has_ceilings(self) -> bool:
+        """Ours are measured with torch."""
+        return self._peaks is not None or not isinstance(self.device, ExternalDevice)
+
+    @cached_property
+    def _ceilings(self) -> Ceilings | BackendCeilings:
+        return BackendCeilings(self.sampler, self._peaks) if self._peaks else Ceilings(self.sampler)
+
+    @property
+    def _is_cold(self) -> bool:
+        return self.cache == "cold" and self.device.flushes
+
+    def _is_limit(self, name: str) -> bool:
+        """A backend's probe may be no better than the kernel that is timed."""
+        return self._peaks is None or self._peaks.states(name)
 
     def measure_ceilings(self, problem: Problem) -> None:
         if self._has_ceilings:
@@ -86,11 +108,13 @@ class TrialTimer:
 
     def _beaten_limit(self, problem: Problem, time_us: float) -> str | None:
         memory_us = self._through_memory(problem) / self._ceilings.bytes_per_us()
-        if time_us < _IMPOSSIBLE * memory_us:
+        if time_us < _IMPOSSIBLE * memory_us and self._is_limit("memory"):
             return f"the {memory_us:.3g} µs that this device needs to move the op's bytes"
-        if time_us < _IMPOSSIBLE * (matrix_us := self._matrix_us(problem)):
-            best_rate = max(map(self._ceilings.flop_per_us, _OTHER_MATRIX_DTYPES))
-            matrix_us = min(matrix_us, problem.op.flops(problem.case) / best_rate)
+        op, case, matrix_us = problem.op, problem.case, self._matrix_us(problem)
+        is_limit = op.matrix_dtype and self._is_limit(op.matrix_dtype(case))
+        if is_limit and time_us < _IMPOSSIBLE * matrix_us:
+            rates = map(self._ceilings.flop_per_us, filter(self._is_limit, _OTHER_MATRIX_DTYPES))
+            matrix_us = min([matrix_us, *(op.flops(case) / rate for rate in rates)])
             if time_us < _IMPOSSIBLE * matrix_us:
                 return f"the {matrix_us:.3g} µs that this device needs for the op's matmul FLOPs"
         return None
@@ -98,7 +122,7 @@ class TrialTimer:
     def _through_memory(self, problem: Problem) -> int:
         """Writes that fit the cache may still be there when the kernel ends; so may warm reads."""
         read, written = least_traffic(problem)
-        cached = min(self.device.cache_bytes, written + (read if self.cache == "warm" else 0))
+        cached = min(self.device.cache_bytes, written + (0 if self._is_cold else read))
         return read + written - cached
 
     def _rated(self, trial: Trial, timing: Timing) -> Timing:
@@ -124,16 +148,19 @@ class TrialTimer:
         return timing
 
     def _set_floor(self, problem: Problem, timing: Timing) -> None:
-        cold = self.cache == "cold"
-        traffic = least_traffic(problem) if cold else (self._through_memory(problem), 0)
+        traffic = least_traffic(problem) if self._is_cold else (self._through_memory(problem), 0)
         memory_us, matrix_us = self._ceilings.memory_us(*traffic), self._matrix_us(problem)
         timing.floor_us = max(memory_us, matrix_us)
         timing.percent_of_floor = 100 * timing.floor_us / timing.median_us
         timing.limited_by = "matrix" if matrix_us > memory_us else "memory"
-        timing.roof = Roof(gb_per_s=self._ceilings.bytes_per_us() / 1e3)
-        if problem.op.matrix_dtype:
-            dtype = timing.roof.matrix_dtype = problem.op.matrix_dtype(problem.case)
-            timing.roof.tflop_per_s = self._ceilings.flop_per_us(dtype) / 1e6
+        roof = timing.roof = Roof(gb_per_s=self._ceilings.bytes_per_us() / 1e3)
+        if self._peaks and self._peaks.states("memory"):
+            roof.stated.append("memory")
+        dtype = problem.op.matrix_dtype(problem.case) if problem.op.matrix_dtype else None
+        if dtype and math.isfinite(rate := self._ceilings.flop_per_us(dtype)):
+            roof.matrix_dtype, roof.tflop_per_s = dtype, rate / 1e6
+            if self._peaks and self._peaks.states(dtype):
+                roof.stated.append("matrix")
 
     def _matrix_us(self, problem: Problem) -> float:
         op, case = problem.op, problem.case
