@@ -207,6 +207,8 @@ def atomics_kernel(x, total, extremes):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_an_atomic_sum_is_rounded_at_each_addition(dtype):
+    if dtype == torch.bfloat16 and triton.__version__ < "3.4":
+        pytest.skip("this Triton has no bfloat16 atomics")
     x, total, extremes = torch.randn(64).to(dtype), torch.zeros(1, dtype=dtype), torch.zeros(2)
     with simulated():
         atomics_kernel[(64,)](x, total, extremes)

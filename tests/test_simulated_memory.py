@@ -18,6 +18,8 @@ def row_sum_kernel(x, y, cols, HOW: tl.constexpr):
     values = tl.load(pointers, inside, 0.0) if HOW == "other" else tl.load(pointers, inside)
     if HOW == "where":
         values = tl.where(inside, values * 2, 0.0) / 2
+    elif HOW == "flipped":
+        values = tl.where(at >= 8 - cols, tl.flip(values, 0), 0.0)
     elif HOW == "times zero":
         values *= inside
     tl.store(y + tl.program_id(0), tl.sum(values))
@@ -32,7 +34,7 @@ def test_a_masked_lane_with_no_other_must_not_reach_an_output(backend):
             f"{line_of(row_sum_kernel, 'tl.load')} masks off with no `other`, and is stored at "
             f"{line_of(row_sum_kernel, 'tl.store')} in program (0, 0, 0)"
         )
-    for how in ("other", "where"):
+    for how in ("other", "where", "flipped"):
         with simulated(backend, y=y.zero_()):
             row_sum_kernel[(3,)](x, y, 5, how)
         assert y.tolist() == [5] * 3

@@ -242,3 +242,19 @@ def test_lanes_that_meet_in_an_atomic_each_get_their_own_ticket():
     with simulated(kept=kept):
         compact_kernel[(4,)](torch.arange(32, dtype=torch.int32), count, kept)
     assert (count.item(), sorted(kept.tolist())) == (11, list(range(0, 32, 3)))
+
+
+@triton.jit
+def persistent_kernel(counter, y, tiles, step):
+    tile = tl.atomic_add(counter, 1)
+    while tile < tiles:
+        tl.store(y + tile * step + tl.arange(0, 4), tile)
+        tile = tl.atomic_add(counter, 1)
+
+
+def test_programs_that_draw_tiles_from_a_counter_share_them_out():
+    y = integers(28)
+    with simulated():
+        persistent_kernel[(3,)](integers(), y, 7, 4)
+    assert y.tolist() == [at // 4 for at in range(28)]
+    assert "has a race on y[" in fault_of(lambda: persistent_kernel[(3,)](integers(), y, 7, 3))

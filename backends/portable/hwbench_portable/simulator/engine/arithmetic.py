@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from hwbench_portable.simulator.engine.blocks import UNSIGNED, Array, Block, Kind, either, merged
+from hwbench_portable.simulator.engine.blocks import UNSIGNED, Array, Block, Kind, chosen, either
 from hwbench_portable.simulator.engine.floats import converted, numbers
 
 Step = Callable[..., Any]
@@ -100,10 +100,9 @@ def _address(kind: Kind, pointer: Block) -> Block:
 
 
 def select(kind: Kind, condition: Block, a: Block, b: Block) -> Block:
-    chosen = condition.data
-    if chosen.ndim < a.data.ndim:
+    if condition.data.ndim < a.data.ndim:
         condition = condition.rearranged(condition.kind, lambda x: x.reshape(-1, *kind.ones))
-    result = merged(kind, a, b, partial(np.where, condition.data))
+    result = chosen(kind, condition.data, a, b)
     result.undefined = either(result.undefined, condition.undefined)
     return result
 

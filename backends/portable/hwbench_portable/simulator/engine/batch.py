@@ -124,10 +124,12 @@ class Batch:
         repeats = repeats + 1 if last and last == self.seen[earlier:start] else 0
         self._loops[loop] = start, len(self.seen), repeats
         self.progress += not repeats
-        if repeats:
-            self.is_polling = any(polled for polled, _ in last)
-            if self.is_polling or not repeats % _PLAIN_TURNS:
-                self._wait(self)
+        self.is_polling = any(polled for polled, _ in last)
+        if repeats and (self.is_polling or not repeats % _PLAIN_TURNS):
+            self._wait(self)
+        elif self.is_polling and self.size < self.launch.size:
+            # It may be drawing its work from a counter, and would leave none for the others.
+            self._wait(self)
 
 
 class _Running:

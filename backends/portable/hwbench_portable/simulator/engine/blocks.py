@@ -129,6 +129,10 @@ def merged(kind: Kind, first: Block, second: Block, mix: Callable[[Array, Array]
     return Block(kind, mix(first.whole(), second.whole()), undefined, origin)
 
 
+def chosen(kind: Kind, condition: Array, first: Block, second: Block) -> Block:
+    return merged(kind, first, second, lambda a, b: np.where(condition, a, b))
+
+
 def plain(value: Any) -> Any:
     """A compile-time value as ordinary Python."""
     if type(value) is tl.constexpr:
@@ -136,6 +140,11 @@ def plain(value: Any) -> Any:
     if type(value) is list or type(value) is _TRITON_TUPLE:
         return tuple(map(plain, value))
     return value
+
+
+def as_constexpr(value: Any) -> Any:
+    """As Triton's compiler hands a literal to the functions of its language."""
+    return tl.constexpr(value) if isinstance(value, int | float | str) else value
 
 
 _TRITON_TUPLE = getattr(tl, "tuple", list)

@@ -4,7 +4,7 @@ import builtins
 import operator
 from collections.abc import Callable
 from functools import partial, reduce
-from types import ModuleType, SimpleNamespace
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from triton.runtime.jit import JITFunction
 
 from hwbench_portable.simulator.engine import libdevice, reductions, statements, windows
 from hwbench_portable.simulator.engine.batch import running
-from hwbench_portable.simulator.engine.blocks import Block, plain
+from hwbench_portable.simulator.engine.blocks import Block, as_constexpr, plain
 from hwbench_portable.simulator.engine.floats import scalar
 from hwbench_portable.simulator.engine.rewriting import rewritten
 from hwbench_portable.simulator.engine.tracing import lacking, traced
@@ -35,6 +35,10 @@ def function(called: Any) -> Function:
     found: Function
     if module.startswith("triton.") and module.endswith(".libdevice"):
         found = libdevice.function_named(name)
+    elif module.startswith("triton.experimental.gluon"):
+        found = partial(lacking, f"Gluon's {name}")
+    elif called is tl.flip:
+        found = reductions.flipped
     elif isinstance(called, _JITTED):
         found = rewritten(called.fn, RUNTIME)
     elif getattr(called, "__triton_aggregate__", False):
@@ -43,6 +47,8 @@ def function(called: Any) -> Function:
         found = _BY_NAME[name]
     elif tl.core.is_builtin(called) and not hasattr(called, "fn"):
         found = traced(called)
+    elif module.startswith("triton.language.") and type(called) is FunctionType:
+        return lambda *args, **kwargs: plain(called(*map(as_constexpr, args), **kwargs))
     else:
         return partial(_in_python, called)
     _resolved[id(called)] = called, found

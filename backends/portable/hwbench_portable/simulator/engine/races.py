@@ -120,7 +120,8 @@ class _History:
                 return int(earlier[is_safe.argmin()]), int(event[is_safe.argmin()])
 
         reads, stores = ~writes & opens[own_start], np.flatnonzero(writes)
-        rank, after_atomics = np.cumsum(writes) - writes, roles[own_start] == Role.UPDATE
+        rank: Array = np.cumsum(writes) - writes
+        after_atomics = roles[own_start] == Role.UPDATE
         later = np.flatnonzero(reads & after_atomics & ~is_atomic)
         for earlier, event in _pairs(later, stores, rank[own_start[later]], rank[later]):
             if not (is_safe := self._ordering.holds(earlier, event)).all():

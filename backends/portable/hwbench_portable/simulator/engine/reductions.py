@@ -8,7 +8,15 @@ from typing import Any
 import numpy as np
 import triton.language as tl
 
-from hwbench_portable.simulator.engine.blocks import Array, Block, Diverged, kind_of, merged
+from hwbench_portable.simulator.engine.blocks import (
+    Array,
+    Block,
+    Diverged,
+    chosen,
+    kind_of,
+    merged,
+    plain,
+)
 from hwbench_portable.simulator.engine.floats import numbers, scalar
 from hwbench_portable.simulator.engine.shapes import reshape
 
@@ -64,21 +72,21 @@ def _on_scalars(function: Callable[..., Any], lanes: Sequence[Block]) -> list[Bl
     try:
         results = function(*lanes)
     except Diverged as ways:
-        chosen = ways.labels == ways.labels[0]
+        first_way = ways.labels == ways.labels[0]
     else:
         results = results if isinstance(results, tuple) else (results,)
         return [result if isinstance(result, Block) else scalar(result) for result in results]
 
     def mix(first: Array, second: Array) -> Array:
-        whole = np.empty(len(chosen), first.dtype)
-        whole[chosen], whole[~chosen] = first, second
+        whole = np.empty(len(first_way), first.dtype)
+        whole[first_way], whole[~first_way] = first, second
         return whole
 
     firsts, seconds = (
         _on_scalars(
             function, [lane.rearranged(lane.kind, partial(np.compress, side)) for lane in lanes]
         )
-        for side in (chosen, ~chosen)
+        for side in (first_way, ~first_way)
     )
     return [merged(a.kind, a, b, mix) for a, b in zip(firsts, seconds, strict=True)]
 
@@ -94,6 +102,11 @@ def _axis(block: Block, axis: int) -> int:
     if not -len(block.shape) <= axis < len(block.shape):
         raise ValueError(f"a block of shape {list(block.shape)} has no axis {axis}")
     return axis % len(block.shape)
+
+
+def flipped(x: Block, dim: Any = None) -> Block:
+    """Triton's own goes through XORs, which would let one undefined lane spoil the others."""
+    return _part(x, _axis(x, -1 if plain(dim) is None else plain(dim)), slice(None, None, -1))
 
 
 def reduced(
@@ -149,9 +162,8 @@ def reduced_with_indices(
 def scanned(blocks: Sequence[Block], axis: int, combiner: Combiner, reverse: bool) -> list[Block]:
     axis = _axis(blocks[0], axis)
     if reverse:
-        flipped = [_part(block, axis, slice(None, None, -1)) for block in blocks]
-        results = scanned(flipped, axis, combiner, reverse=False)
-        return [_part(block, axis, slice(None, None, -1)) for block in results]
+        results = scanned([flipped(block, axis) for block in blocks], axis, combiner, False)
+        return [flipped(block, axis) for block in results]
     if ufunc := combiner.ufunc(blocks):
         (block,) = blocks
         data = ufunc.accumulate(block.spread(block.data), axis + 1, block.kind.storage)
@@ -166,8 +178,7 @@ def scanned(blocks: Sequence[Block], axis: int, combiner: Combiner, reverse: boo
         is_late = (np.arange(length) >= distance).reshape(-1, *blocks[0].kind.ones[axis + 1 :])
         joined = lane_by_lane(combiner.function, [*earlier, *blocks])
         blocks = [
-            merged(old.kind, new, old, partial(np.where, is_late))
-            for new, old in zip(joined, blocks, strict=True)
+            chosen(old.kind, is_late, new, old) for new, old in zip(joined, blocks, strict=True)
         ]
         distance *= 2
     return list(blocks)

@@ -20,7 +20,7 @@ from triton.runtime.interpreter import InterpreterOptions
 from hwbench_portable.simulator.engine import arithmetic, atomics, memory, products, shapes
 from hwbench_portable.simulator.engine.arithmetic import Step
 from hwbench_portable.simulator.engine.batch import TooWide, running
-from hwbench_portable.simulator.engine.blocks import Block, Kind, kind_of, plain
+from hwbench_portable.simulator.engine.blocks import Block, Kind, as_constexpr, kind_of, plain
 from hwbench_portable.simulator.engine.floats import constant
 from hwbench_portable.simulator.engine.sites import spelt
 
@@ -170,7 +170,7 @@ class _Recipe:
             if type(value) is Block:
                 operands.append(_Slot())
                 return tl.tensor(operands[-1], value.kind.type)
-            return list(map(unknown, value)) if isinstance(value, tuple) else value
+            return list(map(unknown, value)) if isinstance(value, tuple) else as_constexpr(value)
 
         builder = _Builder()
         if hasattr(semantic, "TritonSemantic"):

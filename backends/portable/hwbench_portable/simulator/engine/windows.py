@@ -82,6 +82,11 @@ def _padding(option: str | None, kind: Kind) -> Block | None:
     return splat(kind, constant(_PADDINGS[option], kind.dtype)) if option else None
 
 
+def _refuse_masks(*given: Any) -> None:
+    if any(plain(value) is not None for value in given):
+        raise ValueError("a block pointer takes boundary_check and padding_option, not a mask")
+
+
 def _fitted(value: Any, kind: Kind) -> Block:
     value = _cast(value, kind.dtype)
     if value.shape not in ((), kind.shape):
@@ -100,15 +105,23 @@ class BlockPointer(_Window):
         return replace(self, offsets=moved)
 
     def load(
-        self, boundary_check: Any = (), padding_option: Any = "", volatile: Any = False, **_: Any
+        self,
+        mask: Any = None,
+        other: Any = None,
+        boundary_check: Any = (),
+        padding_option: Any = "",
+        volatile: Any = False,
+        **_: Any,
     ) -> Block:
+        _refuse_masks(mask, other)
         pointer, mask = self._tile(self.offsets, _listed(boundary_check))
         kind = pointer.kind.pointee
         return memory.masked_load(
             kind, pointer, mask, _padding(plain(padding_option), kind), volatile
         )
 
-    def store(self, value: Any, boundary_check: Any = (), **_: Any) -> None:
+    def store(self, value: Any, mask: Any = None, boundary_check: Any = (), **_: Any) -> None:
+        _refuse_masks(mask)
         pointer, mask = self._tile(self.offsets, _listed(boundary_check))
         memory.store(pointer, _fitted(value, pointer.kind.pointee), mask)
 
