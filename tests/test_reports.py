@@ -11,6 +11,7 @@ from hwbench import UsageError
 from hwbench.report.overview import Overview
 from hwbench.report.sweeps import sweeps
 from hwbench.results.file import write_report
+from hwbench.results.records import Roof
 from hwbench.verify.error_map import ErrorGrid
 from made_up import HOSTILE, hostile_results, invoke, report, result, saved, timing
 from support import command, evaluate, softmax
@@ -146,6 +147,26 @@ def test_declared_arithmetic_is_in_every_report(tmp_path, option):
     write_report(file, made)
     printed = invoke("report", file, *([f"--{option}", tmp_path / "out"] if option else []))[1]
     assert "exp errs by up to 64 ulp" in (printed or (tmp_path / "out").read_text())
+
+
+@pytest.mark.parametrize(
+    ("roof", "word"),
+    [
+        (None, "absent"),
+        (Roof(gb_per_s=1, stated=["memory"]), "stated"),
+        (Roof(gb_per_s=1, tflop_per_s=1, stated=["matrix"]), "measured"),
+    ],
+)
+def test_every_report_says_whence_the_peaks(tmp_path, roof, word):
+    results = [result(1, timing(5, roof=roof, limited_by=roof and "memory"))]
+    # With no point for a roofline, which is slow to draw.
+    results[0].timing.tflop_per_s = None
+    assert all(
+        f"peaks {word}" in rendered(tmp_path, kind, results) for kind in ("html", "markdown")
+    )
+    assert next(csv.DictReader(rendered(tmp_path, "csv", results).splitlines()))["peaks"] == word
+    assert f'name="peaks" value="{word}"' in rendered(tmp_path, "junit", results)
+    assert f"({word})" in invoke("report", tmp_path / "in.json")[1]
 
 
 def test_files_keep_their_devices_apart_and_the_odd_card_shows():

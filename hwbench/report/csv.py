@@ -6,7 +6,7 @@ import re
 
 from hwbench.core.text import visible
 from hwbench.report.overview import Overview
-from hwbench.report.text import BUILD_FIGURES, build_figure, compiler_remarks, remarks
+from hwbench.report.text import BUILD_FIGURES, build_figure, compiler_remarks, peaks, remarks
 from hwbench.report.traffic import TRAFFIC_FIGURES, traffic_figures
 from hwbench.results.case_ids import dtype_of
 from hwbench.results.records import Result
@@ -30,7 +30,7 @@ _OF_TRAFFIC = ("bytes_loaded", "bytes_stored", "least_bytes")
 # New columns go last, for those who read them by position.
 _HEADER = (
     *(*_OF_RESULT, *_OF_TIMING, *_OTHERS, *BUILD_FIGURES, "cause", *_OF_STRENGTH, "dtype"),
-    *(*_QUALIFIERS, "arithmetic", *_OF_TRAFFIC, *TRAFFIC_FIGURES),
+    *(*_QUALIFIERS, "arithmetic", "peaks", *_OF_TRAFFIC, *TRAFFIC_FIGURES),
 )
 # Where a formula could start. In many locales a spreadsheet also cuts cells at semicolons.
 _FORMULA = re.compile(r'(^|;)(?=[ "]*[=+\-@])')
@@ -60,6 +60,7 @@ def _cells(result: Result, overview: Overview) -> list[object]:
         dtype_of(result.case),
         *(getattr(result, name) for name in _QUALIFIERS),
         overview.devices[result.device].arithmetic,
+        timing and peaks(timing),
         *(getattr(result.traffic, name, None) for name in _OF_TRAFFIC),
         *traffic_figures(result),
     ]

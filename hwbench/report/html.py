@@ -117,7 +117,8 @@ def _whose_roofs(results: Sequence[Result]) -> str:
 
 def _how_timed(results: Sequence[Result]) -> str:
     timings = (result.timing for result in results if result.timing)
-    return "; ".join(dict.fromkeys(f"{t.timer}, {t.cache} cache" for t in timings))
+    ways = dict.fromkeys(f"{t.timer}, {t.cache} cache" for t in timings)
+    return "; ".join([*ways, f"peaks {text.all_peaks(results)}"])
 
 
 def _row(result: Result) -> list[object]:

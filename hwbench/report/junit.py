@@ -5,7 +5,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 from hwbench.core.text import visible
 from hwbench.report.known import outdated
 from hwbench.report.overview import Overview, grouped
-from hwbench.report.text import compiler_remarks, coverage, remarks, visible_lines
+from hwbench.report.text import compiler_remarks, coverage, peaks, remarks, visible_lines
 from hwbench.report.traffic import TRAFFIC_FIGURES, traffic_figures
 from hwbench.results.records import Result
 
@@ -65,6 +65,7 @@ def _add_test(suite: Element, result: Result, device: str) -> None:
     if result.is_checked and result.compiler_checked is not None:
         facts["compiler_checked"] = str(result.compiler_checked).lower()
     facts |= {key: getattr(result.timing, key, None) for key in ("median_us", "timer", "cache")}
+    facts["peaks"] = result.timing and peaks(result.timing)
     facts |= zip(TRAFFIC_FIGURES, traffic_figures(result), strict=True)
     properties = _child(test, "properties")
     for key, value in facts.items():

@@ -130,11 +130,13 @@ def _results(overview: Overview) -> Iterator[str]:
 def _devices(overview: Overview) -> Iterator[str]:
     by_device = grouped(overview.results, lambda result: result.device)
     for label, device in overview.devices.items():
-        timings = (result.timing for result in by_device.get(label, ()) if result.timing)
+        timed = [result for result in by_device.get(label, ()) if result.timing]
+        timings = (result.timing for result in timed if result.timing)
         facts = [
             *dict.fromkeys(
                 f"timed by {timing.timer} with a {timing.cache} cache" for timing in timings
             ),
+            *[f"peaks {text.all_peaks(timed)}"] * bool(timed),
             *(f"{name} {version}" for name, version in device.versions.items()),
         ]
         yield f"- {_code(f'{label} {device.device}')}: {_code(', '.join(facts))}"

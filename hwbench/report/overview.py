@@ -93,7 +93,7 @@ class Overview:
         said = [f"{name} is unfinished: some of its cases did not run" for name in self.unfinished]
         said += self.shortfalls()
         said += [f"the error bound was {r.bound}" for r in self.results if r.bound != "derived"]
-        said += text.arithmetic(self.devices.values())
+        said += text.arithmetic(self.devices.values()) + text.doubtful_floors(self.results)
         said += text.unchecked(self.results) + known.outdated(self.known_entries)
         for report in self.runs.values():
             problems = report.environment.problems.items()

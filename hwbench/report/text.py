@@ -51,6 +51,28 @@ def floor_share(timing: Timing) -> str:
     return "" if timing.percent_of_floor is None else f"{timing.percent_of_floor:.0f}%"
 
 
+def peaks(timing: Timing) -> str:
+    """Whence the ceiling that sets its floor."""
+    if timing.roof is None and timing.floor_us is None:
+        return "absent"
+    return "stated" if timing.roof and timing.limited_by in timing.roof.stated else "measured"
+
+
+def all_peaks(results: Iterable[Result]) -> str:
+    """Empty if nothing was timed."""
+    return " or ".join(sorted({peaks(result.timing) for result in results if result.timing}))
+
+
+def doubtful_floors(results: Iterable[Result]) -> list[str]:
+    """For each backend whose peaks hwbench did not measure."""
+    sentences = {
+        "stated": "floors on {} rest on peaks that the backend stated, and nothing measured",
+        "absent": "{} gives no peaks, so its times have no floor",
+    }
+    found = dict.fromkeys((r.backend, peaks(r.timing)) for r in results if r.timing)
+    return [sentences[kind].format(backend) for backend, kind in found if kind in sentences]
+
+
 def speedup(timing: Timing) -> str:
     return f"{timing.speedup:.2f}×" if timing.speedup else ""
 

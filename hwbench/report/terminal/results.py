@@ -141,9 +141,12 @@ def _legend(results: Sequence[Result]) -> None:
         timers = " or ".join(dict.fromkeys(timing.timer for timing in timings))
         wrapped(
             f"Median times by {timers}, {timings[0].cache} cache. floor: the least time that "
-            "the device allows, as a share of the time. extra: peak memory beyond the outputs.",
+            f"the device's peaks ({text.all_peaks(results)}) allow, as a share of the time. "
+            "extra: peak memory beyond the outputs.",
             "dim",
         )
+    for doubt in text.doubtful_floors(results):
+        wrapped(f"Note: {doubt}.", "yellow")
     if results[0].mode == "sim":
         wrapped(f"Simulated on this CPU, so nothing is timed. {TRAFFIC_LEGEND}", "dim")
         if "regs" in _build_columns(results):
