@@ -7,7 +7,10 @@ PYTEST := $(BIN)/pytest -q -n $(JOBS)
 
 .PHONY: run run-rocm test test-slow test-all selftest lint docs
 
+# The compiler needs a Python from 3.9 to 3.11 and a download. Without it, results say so.
 run: $(INSTALLED)
+	@HWBENCH_ASCEND_TOOLCHAIN="$${HWBENCH_ASCEND_TOOLCHAIN:-.venv/ascend}" $(BIN)/hwbench install-ascend \
+		|| echo "Going on without the Ascend compiler: kernels are simulated, but not compiler-checked."
 	$(BIN)/hwbench run --backend npu --mode sim
 
 run-rocm: $(INSTALLED)

@@ -1,11 +1,14 @@
 """`hwbench install-ascend`, with a script that stands in for Python, venv and pip."""
 
 import fcntl
+import subprocess
+import sys
 
 import pytest
 from typer.testing import CliRunner
 
 import hwbench
+from environments import ROOT
 from hwbench_npu import toolchain
 from hwbench_npu.commands import app
 from support import write
@@ -34,6 +37,7 @@ PYTHON = """\
 def home(tmp_path, monkeypatch):
     monkeypatch.delenv(toolchain.VARIABLE, raising=False)
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "my data"))
+    monkeypatch.setattr(sys, "prefix", str(tmp_path / ".venv"))
     write(tmp_path / "python", PYTHON.format(folder=tmp_path)).chmod(0o755)
     write(tmp_path / "version", "3.11")
     return tmp_path / "my data/hwbench/ascend"
@@ -92,3 +96,24 @@ def test_a_python_that_is_too_new_is_refused_before_anything_is_made(home, insta
     with pytest.raises(hwbench.UsageError, match=r"needs a Python from 3\.9 to 3\.11.*--python"):
         install()
     assert not home.exists()
+
+
+def test_a_finished_installation_in_the_virtual_environment_is_found(home, tmp_path):
+    marker = write(tmp_path / ".venv/ascend" / toolchain.MARKER, "")
+    assert toolchain.folder() == home
+    marker.write_text("triton-ascend==3.2.0")
+    assert toolchain.folder() == marker.parent
+
+
+@pytest.mark.parametrize("status", [0, 2])
+def test_make_run_installs_it_or_goes_on_without(home, tmp_path, status):
+    script = f"""\
+        #!/bin/sh
+        echo "did $1 [${toolchain.VARIABLE}]"
+        [ "$1" = run ] || exit {status}
+    """
+    write(tmp_path / ".venv/bin/hwbench", script).chmod(0o755)
+    make = ["make", "-s", "-f", ROOT / "Makefile", "--old-file=.venv/installed", "run"]
+    said = subprocess.run(make, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
+    assert "did install-ascend [.venv/ascend]" in said and "did run []" in said
+    assert ("Going on without the Ascend compiler" in said) == bool(status)

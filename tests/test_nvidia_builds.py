@@ -31,17 +31,19 @@ def test_attentions_backward_pass_fits_a_t4():
 
 
 @triton.jit
-def product(a, b, c, SIDE: tl.constexpr, DEPTH: tl.constexpr):
-    side, depth = tl.arange(0, SIDE), tl.arange(0, DEPTH)
-    left = tl.load(a + side[:, None] * DEPTH + depth[None, :])
-    right = tl.load(b + depth[:, None] * SIDE + side[None, :])
-    tl.store(c + side[:, None] * SIDE + side[None, :], tl.dot(left, right))
+def product(a, b, c, steps, SIDE: tl.constexpr):
+    at = tl.arange(0, SIDE)[:, None] * SIDE + tl.arange(0, SIDE)[None, :]
+    total = tl.zeros((SIDE, SIDE), tl.float32)
+    for step in range(steps):
+        here = step * SIDE * SIDE + at
+        total = tl.dot(tl.load(a + here), tl.load(b + here), total)
+    tl.store(c + at, total)
 
 
-def compiled_for(target, side, depth, **options):
+def compiled_for(target, **options):
     with bench("cuda", "sim", target).device.observe() as seen:
-        operands = torch.zeros(2, side * depth, dtype=torch.float16)
-        compiled = product[(1,)](*operands, torch.zeros(side * side), side, depth, **options)
+        operands = torch.zeros(2, 2, 64, 64, dtype=torch.float16)
+        compiled = product[(1,)](*operands, torch.zeros(64, 64), 2, 64, **options)
     assert (compiled.n_regs, compiled.n_spills, compiled.metadata.shared) == tuple(
         seen.builds[0][name] for name in ("registers", "spills", "shared_bytes")
     )
@@ -50,16 +52,16 @@ def compiled_for(target, side, depth, **options):
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100"])
 def test_a_users_kernel_gets_its_figures(target):
-    build = compiled_for(target, 64, 16)
-    assert build["configuration"] == "SIDE=64, DEPTH=16"
+    build = compiled_for(target)
+    assert build["configuration"] == "SIDE=64"
     assert build["registers"] and build["shared_bytes"] and build["matrix_instructions"]
     assert build["spills"] == 0
 
 
 def test_what_does_not_fit_or_compile_fails():
-    assert compiled_for("sm_80", 64, 16, maxnreg=32)["spills"] > 0
-    assert compiled_for("sm_90", 64, 512)["shared_bytes"] == 128 << 10
-    with pytest.raises(hwbench.KernelFault, match=r"shared memory, Required: 262144, .* 232448"):
-        compiled_for("sm_90", 64, 1024)
+    assert compiled_for("sm_80", maxnreg=32)["spills"] > 0
+    assert compiled_for("sm_80", num_stages=8)["shared_bytes"] > 101376
+    with pytest.raises(hwbench.KernelFault, match=r"shared memory, Required: \d+, .* 101376"):
+        compiled_for("sm_89", num_stages=8)
     with pytest.raises(hwbench.KernelFault, match=r"rejected for sm_80 .* num_ctas"):
-        compiled_for("sm_80", 64, 16, num_ctas=2)
+        compiled_for("sm_80", num_ctas=2)

@@ -1,6 +1,7 @@
 """Finds the Ascend compiler. It has its own environment, since triton-ascend replaces triton."""
 
 import os
+import sys
 from importlib.metadata import distributions
 from pathlib import Path
 
@@ -19,6 +20,9 @@ MARKER = "hwbench-toolchain"
 def folder() -> Path:
     if named := os.environ.get(VARIABLE):
         return Path(os.path.expanduser(named)).absolute()  # noqa: PTH111
+    # Where `make run` puts it.
+    if (marker := Path(sys.prefix, "ascend", MARKER)).is_file() and marker.stat().st_size:
+        return marker.parent
     return user_data_path("hwbench") / "ascend"
 
 
