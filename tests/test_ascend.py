@@ -184,16 +184,15 @@ def test_files_and_modules_are_checked_with_their_neighbours(npu, tmp_path):
 
 
 def test_without_the_toolchain_simulation_runs_and_says_so_once(tmp_path):
-    absent = {
-        "HWBENCH_COMPILER_CHECKS": "1",
-        toolchain.VARIABLE: "",
-        "XDG_DATA_HOME": str(tmp_path),
-    }
+    absent = {"HWBENCH_COMPILER_CHECKS": "1", toolchain.VARIABLE: str(tmp_path)}
     arguments = ("--backend", "npu", "--mode", "sim", "--op", "softmax", "--json", "out.json")
     done = command("run", *arguments, cwd=tmp_path, **absent)
-    note = "not compiler-checked: no Ascend compiler is installed: run hwbench install-ascend"
+    note = (
+        f"not compiler-checked: no Ascend compiler is installed in {tmp_path}, "
+        f"which {toolchain.VARIABLE} names: run hwbench install-ascend"
+    )
     assert (done.returncode, done.stdout.count("compiler-checked")) == (0, 1)
-    assert f"3 results were {note}" in done.stdout
+    assert f"3 results were {note}" in " ".join(done.stdout.split())
     assert [(r["notes"], r["builds"]) for r in results_in(tmp_path / "out.json")] == [
         ([note], [])
     ] * 3

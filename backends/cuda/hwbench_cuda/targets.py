@@ -40,6 +40,7 @@ def limits(
         "attention_forward": AttentionTile(64, 64, warps=4, stages=1),
         "attention_dq": AttentionTile(64, 32, warps=4, stages=1),
         "attention_dkv": AttentionTile(32, 64, warps=4, stages=1),
+        "attention_small": AttentionTile(32, 32, warps=8, stages=1),
     }
     # Only the data-centre chips have the shared memory for large tiles.
     if capability == (9, 0):

@@ -17,6 +17,7 @@ def limits(vector_cores: int) -> Limits:
         "attention_forward": AttentionTile(64, 32, warps=4, stages=1),
         "attention_dq": AttentionTile(64, 32, warps=4, stages=1),
         "attention_dkv": AttentionTile(32, 64, warps=4, stages=1),
+        "attention_small": AttentionTile(32, 32, warps=8, stages=1),
         "narrowest_block": 16,
         # Without either of these, triton-ascend 3.2 crashes.
         "least_gathered": 2,

@@ -48,6 +48,8 @@ class Limits(TypedDict):
     attention_dq: AttentionTile
     attention_dkv: AttentionTile
     """Each for 16-bit operands."""
+    attention_small: AttentionTile
+    """For all three with float32 or an odd width, where a tile goes through registers."""
     copy_engine: bool
     """Whether the chip has TMA, which loads a tile through a tensor descriptor."""
     narrowest_block: int
@@ -72,6 +74,7 @@ MODEST_LIMITS = Limits(
     attention_forward=AttentionTile(32, 32, warps=8, stages=1),
     attention_dq=AttentionTile(32, 32, warps=8, stages=1),
     attention_dkv=AttentionTile(32, 32, warps=8, stages=1),
+    attention_small=AttentionTile(16, 16, warps=4, stages=1),
     copy_engine=False,
     narrowest_block=1,
     least_gathered=1,

@@ -77,4 +77,5 @@ class Target:
             "attention_forward": forward,
             "attention_dq": dq,
             "attention_dkv": dkv,
+            "attention_small": AttentionTile(32, 32, warps=8, stages=1),
         }

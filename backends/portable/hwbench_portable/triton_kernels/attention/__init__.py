@@ -20,8 +20,6 @@ from hwbench_portable.triton_kernels.launching import grid_of
 _WIDEST = 128
 # Triton 3.3, which torch 2.7 brings, has none.
 _HAS_DESCRIPTORS = find_spec("triton.tools.tensor_descriptor") is not None
-# For float32 and for odd widths, where a tile goes through registers.
-_SMALL_TILE = AttentionTile(queries=32, keys=32, warps=8, stages=1)
 
 
 def attention(device: Device, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
@@ -64,7 +62,8 @@ def _backward(
 
 
 def _tile(device: Device, kernel: str, q: Tensor) -> AttentionTile:
-    return _SMALL_TILE if q.element_size() == 4 or q.shape[3] % 16 else device.limits[kernel]
+    is_small = q.element_size() == 4 or q.shape[3] % 16
+    return device.limits["attention_small" if is_small else kernel]
 
 
 def _launch(
