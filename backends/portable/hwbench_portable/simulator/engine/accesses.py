@@ -5,7 +5,7 @@ from enum import IntEnum
 import numpy as np
 
 from hwbench_portable.simulator.engine.blocks import Array
-from hwbench_portable.simulator.engine.extents import Extent
+from hwbench_portable.simulator.engine.extents import TensorExtent
 from hwbench_portable.simulator.engine.sites import Site
 
 
@@ -33,7 +33,7 @@ class Access:
         site: Site,
         programs: Array,
         shape: tuple[int, ...],
-        extent: Extent,
+        extent: TensorExtent,
         size: int,
         outer: Array,
         inner: Array | None,

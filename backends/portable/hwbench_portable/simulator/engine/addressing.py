@@ -8,7 +8,7 @@ import numpy as np
 from hwbench_portable.simulator.engine.accesses import Access, Role
 from hwbench_portable.simulator.engine.batch import Batch, running
 from hwbench_portable.simulator.engine.blocks import Array, Block, Diverged, Kind
-from hwbench_portable.simulator.engine.extents import Extent
+from hwbench_portable.simulator.engine.extents import TensorExtent
 from hwbench_portable.simulator.engine.shapes import MANY_LANES
 
 
@@ -62,7 +62,7 @@ def _verb(role: Role) -> str:
 
 def _by_tensor(
     batch: Batch, pointer: Block, active: Array | None, role: Role
-) -> list[tuple[Extent, Array | None]]:
+) -> list[tuple[TensorExtent, Array | None]]:
     extents, origin = batch.launch.extents, pointer.origin
     if isinstance(origin, int) and origin >= 0:
         return [(extents[origin], active)]

@@ -9,7 +9,7 @@ import numpy as np
 
 from hwbench_portable.simulator.engine.accesses import Access, Role
 from hwbench_portable.simulator.engine.blocks import Array, Block, Diverged
-from hwbench_portable.simulator.engine.extents import Extent, Extents
+from hwbench_portable.simulator.engine.extents import Extents, TensorExtent
 from hwbench_portable.simulator.engine.sites import Site, current_site, spelt
 from hwbench_portable.simulator.monitor import Monitor
 
@@ -26,7 +26,7 @@ class TooWide(BaseException):
         self.numel = numel
 
 
-class Launch:
+class LaunchState:
     def __init__(self, monitor: Monitor, code: CodeType, grid: tuple[int, ...]) -> None:
         self.monitor, self.code = monitor, code
         self.grid = (*grid, 1, 1, 1)[:3]
@@ -35,9 +35,9 @@ class Launch:
         """All of the chip that Triton's front end depends on."""
         self.extents = Extents(monitor)
         self.log: list[Access] = []
-        self.unlogged: set[Extent] = set()
+        self.unlogged: set[TensorExtent] = set()
         """Those of which the log lacks some reads."""
-        self.always_logged: set[Extent] = set()
+        self.always_logged: set[TensorExtent] = set()
         self._logged_bytes = 0
 
     def record(self, access: Access) -> None:
@@ -67,7 +67,9 @@ class Launch:
 class Batch:
     """Programs that take each step together, which is one order that a device might choose."""
 
-    def __init__(self, launch: Launch, programs: Array, wait: Callable[["Batch"], None]) -> None:
+    def __init__(
+        self, launch: LaunchState, programs: Array, wait: Callable[["Batch"], None]
+    ) -> None:
         self.launch, self.programs, self.size = launch, programs, len(programs)
         self.widest = _MOST_LANES // self.size if self.size > 1 else math.inf
         self.result_is_unused = False

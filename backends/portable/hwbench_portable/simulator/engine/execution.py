@@ -12,7 +12,7 @@ import triton.language as tl
 from hwbench_portable.simulator.engine import language, windows
 from hwbench_portable.simulator.engine.accesses import Access, Role
 from hwbench_portable.simulator.engine.addressing import pointer_from_integer
-from hwbench_portable.simulator.engine.batch import Batch, Launch, running
+from hwbench_portable.simulator.engine.batch import Batch, LaunchState, running
 from hwbench_portable.simulator.engine.blocks import Block, kind_of, plain
 from hwbench_portable.simulator.engine.floats import constant
 from hwbench_portable.simulator.engine.races import require_no_race, written_regions
@@ -41,7 +41,7 @@ def execute(
     monitor: Monitor, kernel: Any, arguments: Mapping[str, Any], grid: tuple[int, ...]
 ) -> None:
     function = language.function(kernel)
-    launch = Launch(monitor, function.__code__, grid)
+    launch = LaunchState(monitor, function.__code__, grid)
     annotations = kernel.fn.__annotations__
     running.batch = Batch(launch, np.zeros(1, np.int64), lambda _: None)
     try:
@@ -83,7 +83,7 @@ def _print(batch: Batch) -> None:
         print(line)
 
 
-def _last_store(launch: Launch, stores: list[Access], address: int) -> str | None:
+def _last_store(launch: LaunchState, stores: list[Access], address: int) -> str | None:
     for access in reversed(stores):
         is_near = access.extent.start <= address < access.extent.end
         if is_near and len(lanes := np.flatnonzero(access.words() == address // access.size)):
@@ -91,7 +91,7 @@ def _last_store(launch: Launch, stores: list[Access], address: int) -> str | Non
     return None
 
 
-def _argument(launch: Launch, name: str, value: Any, annotation: Any = None) -> Any:
+def _argument(launch: LaunchState, name: str, value: Any, annotation: Any = None) -> Any:
     """As Triton's JIT passes it."""
     if "constexpr" in str(annotation) or isinstance(value, tl.constexpr):
         return plain(value)

@@ -12,7 +12,7 @@ from hwbench_portable.simulator.engine.blocks import UNSIGNED, Array
 from hwbench_portable.simulator.monitor import Monitor, Span
 
 
-class Extent:
+class TensorExtent:
     """A tensor's memory, from its first element to its last."""
 
     def __init__(self, name: str, tensor: Tensor, monitor: Monitor) -> None:
@@ -76,12 +76,12 @@ class Extent:
         return f"{self.name}{index or ''}"
 
 
-class Extents(list[Extent]):
+class Extents(list[TensorExtent]):
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
 
     def add(self, name: str, tensor: Tensor) -> int:
-        self.append(Extent(name, tensor, self._monitor))
+        self.append(TensorExtent(name, tensor, self._monitor))
         vars(self).pop("_by_start", None)
         return len(self) - 1
 

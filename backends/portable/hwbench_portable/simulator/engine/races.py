@@ -11,18 +11,18 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from hwbench_portable.simulator.engine.accesses import Access, Role
-from hwbench_portable.simulator.engine.batch import Launch
+from hwbench_portable.simulator.engine.batch import LaunchState
 from hwbench_portable.simulator.engine.blocks import UNSIGNED, Array
-from hwbench_portable.simulator.engine.extents import Extent
+from hwbench_portable.simulator.engine.extents import TensorExtent
 from hwbench_portable.simulator.engine.ordering import Ordering
 from hwbench_portable.simulator.engine.sites import spelt
 
 _VERBS = {Role.READ: "loads", Role.POLL: "loads", Role.WRITE: "stores", Role.UPDATE: "updates"}
 
 
-def written_regions(extents: Iterable[Extent]) -> Iterator[list[Extent]]:
+def written_regions(extents: Iterable[TensorExtent]) -> Iterator[list[TensorExtent]]:
     """Groups of extents that overlap, of which at least one was written."""
-    regions: list[list[Extent]] = []
+    regions: list[list[TensorExtent]] = []
     end = 0
     for extent in sorted(extents, key=lambda extent: extent.start):
         if extent.start >= end or not regions:
@@ -32,8 +32,8 @@ def written_regions(extents: Iterable[Extent]) -> Iterator[list[Extent]]:
     return (region for region in regions if any(extent.is_written for extent in region))
 
 
-def require_no_race(launch: Launch) -> None:
-    times: dict[Extent, list[int]] = {extent: [] for extent in launch.extents}
+def require_no_race(launch: LaunchState) -> None:
+    times: dict[TensorExtent, list[int]] = {extent: [] for extent in launch.extents}
     for time, access in enumerate(launch.log):
         times[access.extent].append(time)
     for region in written_regions(launch.extents):
@@ -85,7 +85,7 @@ class _History:
     """The events at the shared elements, sorted by element and then by time."""
 
     def __init__(
-        self, launch: Launch, times: Sequence[int], grain: int, first: int, shared: Array
+        self, launch: LaunchState, times: Sequence[int], grain: int, first: int, shared: Array
     ) -> None:
         self._launch, self._grain, self._first = launch, grain, first
         rows = []

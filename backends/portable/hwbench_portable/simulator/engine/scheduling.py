@@ -12,7 +12,7 @@ from typing import NoReturn
 import numpy as np
 import torch
 
-from hwbench_portable.simulator.engine.batch import Batch, Launch, TooWide, running
+from hwbench_portable.simulator.engine.batch import Batch, LaunchState, TooWide, running
 from hwbench_portable.simulator.engine.blocks import Array, Diverged
 from hwbench_portable.simulator.engine.sites import spelt
 
@@ -35,7 +35,7 @@ class _Abandoned(BaseException):
     """Ends a waiting program once another has failed."""
 
 
-def run_programs(launch: Launch, kernel: Callable[[], object]) -> list[Batch]:
+def run_programs(launch: LaunchState, kernel: Callable[[], object]) -> list[Batch]:
     """Gives the batches that ran to their end."""
     pending, finished = deque([(np.arange(launch.size), 0)] * bool(launch.size)), []
     most = _MOST_PROGRAMS
@@ -76,7 +76,7 @@ def _parts(programs: Array, labels: Array) -> list[Array]:
 class _Program:
     """It has a thread so that it can stop in the middle. Only one thread runs at a time."""
 
-    def __init__(self, launch: Launch, number: int, kernel: Callable[[], object]) -> None:
+    def __init__(self, launch: LaunchState, number: int, kernel: Callable[[], object]) -> None:
         self.batch = Batch(launch, np.array([number]), self._wait)
         self.is_done = self._is_abandoned = False
         self.site = self.batch.site()
@@ -113,7 +113,7 @@ class _Program:
             raise _Abandoned
 
 
-def _take_turns(launch: Launch, numbers: Array, kernel: Callable[[], object]) -> list[Batch]:
+def _take_turns(launch: LaunchState, numbers: Array, kernel: Callable[[], object]) -> list[Batch]:
     chip = launch.monitor.chip
     unstarted, finished, idle = deque(numbers.tolist()), [], 0
     waiting: deque[_Program] = deque()
