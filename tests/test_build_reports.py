@@ -107,6 +107,13 @@ def test_what_simulation_knows_of_speed_is_in_every_report(tmp_path):
         assert words in (tmp_path / kind).read_text()
 
 
+def test_a_launch_on_empty_tensors_has_no_traffic_ratio(tmp_path):
+    empty = simulated(0, {})
+    empty.traffic = Traffic(launches=1, bytes_loaded=0, bytes_stored=0, least_bytes=0)
+    status, output = invoke("report", saved(tmp_path / "in.json", [empty]))
+    assert (status, "×" in output) == (0, False)
+
+
 def test_a_cause_that_an_old_file_holds_in_its_notes_alone_is_found(tmp_path):
     file = saved(tmp_path / "old.json", [unchecked(1)])
     document = json.loads(file.read_text())

@@ -2,6 +2,7 @@
 
 import re
 import runpy
+from itertools import pairwise
 
 import pytest
 
@@ -31,11 +32,13 @@ WITH_COMMANDS = [p for p in sorted(DOCS.glob("*.md")) if RUNNERS.keys() & dict(b
 def test_every_command_succeeds(page, request, tmp_path):
     installs = any(kind in RUNNERS and "pip " in block for kind, block in blocks(page))
     user, printed = request.getfixturevalue("user" if installs else "quick_user"), ""
-    for language, block in blocks(page):
+    for (language, block), (_, following) in pairwise([*blocks(page), ("", "")]):
         if name := file_named_by(block):
             write(tmp_path / name, block)
         elif language in RUNNERS:
-            printed += user(f"{RUNNERS[language]} {write(tmp_path / 'block', block)}")
+            # Compiling takes seconds, so only a command whose output shows registers does.
+            checks = "HWBENCH_COMPILER_CHECKS=1 " * ("  regs  " in following)
+            printed += user(f"{checks}{RUNNERS[language]} {write(tmp_path / 'block', block)}")
         elif language == "console":
             assert block in printed
     assert "Traceback" not in printed

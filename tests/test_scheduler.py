@@ -208,6 +208,8 @@ def test_a_case_that_keeps_losing_workers_becomes_a_crash():
 
     done = worked(record_of(ScriptedWorker(0, mishap)))
     assert [found.status for found in done.results] == ["passed", "crashed", "passed"]
+    # So that no known failure covers it.
+    assert done.results[1].killed
     assert tries == {1: 2, 2: 3, 3: 2}
 
 

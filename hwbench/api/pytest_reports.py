@@ -96,6 +96,6 @@ def _properties(watch: Watch) -> Iterator[tuple[str, object]]:
     if watch.arithmetic:
         yield "arithmetic", "; ".join(watch.arithmetic.values())
     if watch.error_ratios:
-        yield "error_ratio", max(watch.error_ratios)
+        yield "error_ratio", float(max(watch.error_ratios))
     if watch.compiler_checked is not None:
         yield "compiler_checked", str(watch.compiler_checked).lower()

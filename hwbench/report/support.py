@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from hwbench.core.dtypes import DTYPES
 from hwbench.report import text
 from hwbench.report.overview import Column, Overview, grouped
 from hwbench.results.case_ids import dtype_of
 from hwbench.results.records import Result
 
-# Quantised ops have dozens of formats. As columns they would leave every other row empty.
-_MOST_COLUMNS = 6
+_ANY = "any"
 
 
 @dataclass(frozen=True)
 class SupportTable:
-    """Of ops that share dtypes. If those are too many for columns, they run down the side."""
+    """Dtypes run across it, or formats down its side."""
 
     device: Column
     labels: list[str]
@@ -26,16 +26,12 @@ class SupportTable:
 def support_tables(overview: Overview) -> list[SupportTable]:
     tables = []
     for device, results in grouped(overview.results, overview.column_of).items():
-        across: list[Result] = []
-        down: list[Result] = []
-        dtypes: set[str] = set()
-        for own in grouped(results, lambda result: result.op).values():
-            wider = dtypes.union(map(_dtype, own))
-            has_room = len(wider) <= _MOST_COLUMNS
-            (across if has_room else down).extend(own)
-            dtypes = wider if has_room else dtypes
-        tables += [_table(device, across, "Kernel", "Dtype")] if across else []
-        tables += [_table(device, down, "Dtype", "Kernel")] if down else []
+        # Quantised ops have dozens of formats. As columns they would leave every other row empty.
+        quantised = {result.op for result in results if _dtype(result) not in (*DTYPES, _ANY)}
+        if plain := [result for result in results if result.op not in quantised]:
+            tables.append(_table(device, plain, "Kernel", "Dtype"))
+        if others := [result for result in results if result.op in quantised]:
+            tables.append(_table(device, others, "Dtype", "Kernel"))
     return tables
 
 
@@ -58,4 +54,4 @@ def _table(device: Column, results: Sequence[Result], down: str, across: str) ->
 
 
 def _dtype(result: Result) -> str:
-    return dtype_of(result.case) or "any"
+    return dtype_of(result.case) or _ANY

@@ -124,8 +124,8 @@ def _contradiction(result: Result, report: Report) -> str | None:
         return f"its mode is not that of {result.device}"
     if result.known_failure and result.status not in BAD_STATUSES:
         return "only a kernel that failed, crashed or timed out can be a known failure"
-    if result.traffic and result.traffic.least_bytes <= 0:
-        return "least_bytes must be above 0"
+    if result.traffic and result.traffic.least_bytes < 0:
+        return "least_bytes must be 0 or more"
     error_map = result.diagnosis and result.diagnosis.error_map
     if error_map and len(set(map(len, error_map.cells))) > 1:
         return "the rows of its error map differ in length"
