@@ -105,6 +105,7 @@ def test_the_vendors_launch_options_reach_its_compiler(npu):
     with npu.device.observe() as seen:
         looping_kernel[(1,)](x, x, 2, 32768, multibuffer=False)
     assert (len(seen.builds), seen.notes) == (1, [])
+    assert seen.builds[0]["shared_bytes"] == 32768 * 4
 
 
 def test_autotuning_passes_over_what_overflows(npu):

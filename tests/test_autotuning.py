@@ -1,5 +1,7 @@
 """A device may pick any configuration, and its first call runs them all on the caller's tensors."""
 
+import re
+
 import pytest
 import torch
 
@@ -62,14 +64,26 @@ def product(kernel, grid=(2,), make=torch.zeros):
 def test_a_wrong_answer_in_any_configuration_fails_and_names_it(blocks):
     result = judged(product(tuned(whole_row, *blocks)))
     assert result.status == "failed"
-    assert result.reason.startswith("with whole_row at BLOCK="), result.reason
-    # A trial run of the wrong one does no harm, since the next overwrites it.
-    assert "BLOCK=16," in result.reason
+    assert result.reason.startswith("with whole_row at BLOCK=16: "), result.reason
 
 
 def test_right_configurations_pass_and_one_launch_is_counted():
     result = judged(product(tuned(whole_row, 32, 64)))
     assert (result.status, result.traffic.launches) == ("passed", 1), result.reason
+
+
+@triton.jit
+def whole_row_or_refusal(a, b, c, k, BLOCK: tl.constexpr):
+    tl.static_assert(BLOCK >= 32)
+    whole_row(a, b, c, k, BLOCK)
+
+
+@pytest.mark.parametrize(
+    ("blocks", "status"), [((16, 32), "passed"), ((32, 16), "passed"), ((8, 16), "failed")]
+)
+def test_a_failed_static_assert_is_passed_over_while_another_remains(blocks, status):
+    result = judged(product(tuned(whole_row_or_refusal, *blocks)))
+    assert result.status == status, result.reason
 
 
 def test_a_pruned_configuration_is_never_picked():
@@ -90,8 +104,10 @@ def test_heuristics_see_each_configuration(step, status):
 def test_atomics_need_reset_to_zero():
     result = judged(product(tuned(split_row, 8, 16), by_blocks))
     assert result.status == "failed"
-    assert "running it again changes c[0, 0] from" in result.reason
-    assert "name c in reset_to_zero or restore_value at " + __file__ in result.reason
+    assert re.search(
+        r"test_autotuning.py:\d+ in program \(0, \d, 0\) changes c\[0, 0\]", result.reason
+    )
+    assert "name c in reset_to_zero or restore_value" in result.reason
     for remedy in ("reset_to_zero", "restore_value"):
         kernel = tuned(split_row, 8, 16, **{remedy: ["c"]})
         assert judged(product(kernel, by_blocks)).status == "passed"

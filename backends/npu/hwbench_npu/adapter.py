@@ -6,10 +6,12 @@ very last step, hivmc, is not in the wheels, so no binary comes out.
 
 from __future__ import annotations
 
+import math
 import re
 import signal
 import subprocess
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -24,6 +26,9 @@ from triton.compiler.errors import MLIRCompilationError
 _BISHENGIR = str(Path(ascendnpuir.__file__).with_name("bin") / "bishengir-compile")
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
 _COMPLAINT = re.compile(r"(?<=error: ).*|Assertion .*|LLVM ERROR.*")
+# By this pass each buffer has its addresses: two if it is double-buffered.
+_SHOW_PLAN = "--bishengir-print-ir-after=hivm-inject-sync"
+_IN_UB = re.compile(r"pointer_cast\((.*?)\).* : memref<(.*?), .*address_space<ub>>")
 
 
 def build(warm_up: Callable[[Any], Any], target: str) -> dict[str, int]:
@@ -32,10 +37,11 @@ def build(warm_up: Callable[[Any], Any], target: str) -> dict[str, int]:
     ascend._get_npucompiler_path = lambda: _BISHENGIR
     ascend._check_bishengir_api_change = lambda: True
     ascend._check_bishengir_is_regbased = lambda: False
-    ascend.subprocess = SimpleNamespace(run=_run)
+    figures: dict[str, int] = {}
+    ascend.subprocess = SimpleNamespace(run=partial(_run, figures))
     triton.compiler.compile = _compile
     warm_up(GPUTarget("npu", target, 0))
-    return {}
+    return figures
 
 
 def _compile(source: Any, target: Any, options: dict[str, Any]) -> None:
@@ -55,8 +61,11 @@ def _compile(source: Any, target: Any, options: dict[str, Any]) -> None:
             raise MLIRCompilationError(name, str(error)) from error
 
 
-def _run(command: list[str], **_: Any) -> subprocess.CompletedProcess[bytes]:
-    done = subprocess.run([*command, "--mlir-disable-threading"], capture_output=True)
+def _run(
+    figures: dict[str, int], command: list[str], **_: Any
+) -> subprocess.CompletedProcess[bytes]:
+    options = ["--mlir-disable-threading", *[_SHOW_PLAN] * (command[0] == _BISHENGIR)]
+    done = subprocess.run([*command, *options], capture_output=True)
     tool, code = Path(command[0]).name, done.returncode
     said = _complaints(done.stderr.decode(errors="replace"))
     if -code in _CRASHES:
@@ -67,7 +76,21 @@ def _run(command: list[str], **_: Any) -> subprocess.CompletedProcess[bytes]:
         raise RuntimeError(f"{tool}: {said}")
     if command[0] == _BISHENGIR:
         Path(command[-1] + ".o").touch()
+        figures.update(_unified_buffer((done.stdout + done.stderr).decode(errors="replace")))
     return done
+
+
+def _unified_buffer(plan: str) -> dict[str, int]:
+    """Where its last buffer ends. Nothing, if an address or a size is not a constant."""
+    ends = [0]
+    for addresses, memory in _IN_UB.findall(plan):
+        starts = re.findall(r"%c(\d+)_i64", addresses)
+        shape = re.fullmatch(r"((?:\d+x)*)[a-z]+(\d+)", memory)
+        if not shape or len(starts) != addresses.count("%"):
+            return {}
+        bits = math.prod(map(int, shape[1].split("x")[:-1])) * int(shape[2])
+        ends.append(max(map(int, starts)) + math.ceil(bits / 8))
+    return {"shared_bytes": max(ends)} if "IR Dump" in plan else {}
 
 
 def _complaints(log: str) -> str:

@@ -45,12 +45,12 @@ class Tuning:
         return self._pick(launch, last, configs if is_first else [])
 
     def _pick(self, launch: "_Launch", config: Any, timed: list[Any]) -> Any:
-        choice = f"{launch.name} at {_spelled(config)}"
-        self._seen.choices[launch.name] = choice
+        choice = f"{launch.name} at {_spelled(config.kwargs or config.all_kwargs())}"
         if not timed:
+            if launch.has_a_choice:
+                self._seen.choices[launch.name] = choice
             return launch.run(config)
-        choice += ", after the autotuner's trial runs"
-        self._seen.choices[launch.name] = choice
+        choice = self._seen.choices[launch.name] = f"{choice}, after the autotuner's trial runs"
         left: dict[str, Tensor] = {}
         for other in sorted(timed, key=lambda c: c is config):
             with launch.passing_over(other):
@@ -77,6 +77,7 @@ class _Launch:
         self.name = tuner.base_fn.__name__
         tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
         self._given = {**tuner.nargs, **kwargs}
+        self.has_a_choice = False
 
     def key(self) -> tuple[int, str]:
         """A device tunes once for each."""
@@ -96,6 +97,7 @@ class _Launch:
                 constants = self._compile(config).constants
                 read = {n: v for n, v in config.all_kwargs().items() if n in self.tuner.arg_names}
                 distinct.setdefault(str((constants, read, config.kwargs, config.pre_hook)), config)
+        self.has_a_choice = len(distinct) > 1
         return list(distinct.values())
 
     def _compile(self, config: Any) -> Any:
@@ -134,10 +136,12 @@ class _Launch:
             return {name: t.detach().to(torch.float64, copy=True) for name, t in tensors}
 
     def explain(self, name: str, index: list[int], before: float, after: float) -> str:
-        code = self.tuner.base_fn.__code__
+        with torch._C._DisableTorchDispatch():
+            address = dict(tensors_in(self._given))[name][*index].data_ptr()
+        store = self._monitor.find_store(address) or "running it again"
         return (
-            f"running it again changes {name}{index} from {before:g} to {after:g}: name {name} in "
-            f"reset_to_zero or restore_value at {code.co_filename}:{code.co_firstlineno}"
+            f"{store} changes {name}{index} from {before:g} to {after:g} once more: "
+            f"name {name} in reset_to_zero or restore_value"
         )
 
     @contextmanager
@@ -149,7 +153,12 @@ class _Launch:
             if unless:
                 raise
             self._monitor.fault = fault
-            self._monitor.note(f"the compiler refused {_spelled(config)}, which was passed over")
+            shown = {
+                **config.kwargs,
+                "num_warps": config.num_warps,
+                "num_stages": config.num_stages,
+            }
+            self._monitor.note(f"the compiler refused {_spelled(shown)}, which was passed over")
 
 
 def tensors_in(arguments: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
@@ -177,6 +186,5 @@ def _change(
     return None
 
 
-def _spelled(config: Any) -> str:
-    shown = {**config.kwargs, "num_warps": config.num_warps, "num_stages": config.num_stages}
-    return ", ".join(f"{name}={value}" for name, value in shown.items())
+def _spelled(settings: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in settings.items())
