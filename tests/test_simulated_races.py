@@ -258,3 +258,18 @@ def test_programs_that_draw_tiles_from_a_counter_share_them_out():
         persistent_kernel[(3,)](integers(), y, 7, 4)
     assert y.tolist() == [at // 4 for at in range(28)]
     assert "has a race on y[" in fault_of(lambda: persistent_kernel[(3,)](integers(), y, 7, 3))
+
+
+@triton.jit
+def scatter_kernel(values, places, y):
+    at = tl.arange(0, 4)
+    tl.store(y + tl.load(places + at), tl.load(values + at))
+
+
+def test_two_lanes_of_one_store_race_unless_their_values_are_the_same():
+    places, y = torch.tensor([2, 1, 2, 0]), torch.zeros(3)
+    found = fault_of(lambda: scatter_kernel[(1,)](torch.arange(4.0), places, y))
+    assert "has a race on y[2]: two lanes of program (0, 0, 0)" in found
+    with simulated():
+        scatter_kernel[(1,)](places.float(), places, y)
+    assert y.tolist() == [0, 1, 2]

@@ -99,7 +99,25 @@ def store(pointer: Block, value: Block, mask: Block | None) -> None:
         access.old = access.extent.words(access.size).take(index)
         access.new = access.active(value.whole().view(UNSIGNED[access.size]))
         write(access, index, None if value.undefined is None else access.active(value.undefined))
+        if pointer.numel > 1:
+            _require_lanes_agree(access, index)
         record(access)
+
+
+def _require_lanes_agree(access: Access, index: Array) -> None:
+    """Lanes of one program that store to one element race as well: they are different threads."""
+    if not np.count_nonzero(access.extent.words(access.size).take(index) != access.new):
+        return
+    programs = access.owners()
+    order = np.lexsort((index, programs))
+    meet = (np.diff(index[order]) == 0) & (np.diff(programs[order]) == 0)
+    if (clash := meet & (np.diff(access.new[order]) != 0)).any():
+        lane, launch = order[clash.argmax()], running.batch.launch
+        element = access.extent.element_at(int(access.words()[lane]) * access.size)
+        running.batch.fail(
+            f"has a race on {element}: two lanes of {launch.program(programs[lane])} store "
+            "different values to it, and either may come last"
+        )
 
 
 def write(access: Access, index: Array, undefined: Array | None) -> None:

@@ -21,6 +21,8 @@ _MOST_PROGRAMS = 4096
 _BEST_LANES = 1 << 18
 # Programs that have started again this often go on one by one.
 _MOST_SPLITS = 8
+# A few programs gain too little from a batch to keep repeating more than this many accesses.
+_FEW_PROGRAMS, _EARLY = 64, 8
 # How often programs may poll in vain, with none making progress, before they count as stuck.
 _MOST_IDLE_TURNS = 2000
 # No chip holds more programs on one of its cores.
@@ -54,7 +56,9 @@ def run_programs(launch: LaunchState, kernel: Callable[[], object]) -> list[Batc
             most = max(1, _BEST_LANES // wide.numel)
             pending.appendleft((programs, splits))
         except Diverged as ways:
-            pending.extendleft((part, splits + 1) for part in _parts(programs, ways.labels)[::-1])
+            is_costly = batch.size < _FEW_PROGRAMS and batch.accesses > _EARLY * batch.size
+            splits += _MOST_SPLITS // 2 if is_costly else 1
+            pending.extendleft((part, splits) for part in _parts(programs, ways.labels)[::-1])
         except _Waits:
             launch.undo(kept)
             rest = np.sort(np.concatenate([programs, *(group for group, _ in pending)]))

@@ -192,7 +192,7 @@ class _Recipe:
         for slot in builder.slots:
             self._add(slot, checks_dtypes)
         self.result = self._results(result)
-        self.is_constant = not operands and not builder.slots
+        self.is_constant = not (operands or builder.slots or isinstance(result, tl.tensor))
 
     def _add(self, slot: _Slot, checks_dtypes: bool) -> None:
         if kind := _result_kind(slot):
