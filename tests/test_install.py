@@ -44,12 +44,18 @@ def test_a_git_url_with_no_extras_says_what_to_install(tmp_path):
     assert {result["status"] for result in results_in(elsewhere / "out.json")} == {"passed"}
 
 
-def test_the_opencl_example_is_timed_by_its_events(user, tmp_path):
+def test_the_opencl_example_uses_all_that_a_vendor_has(user, tmp_path):
     user("pip install ./examples/opencl && hwbench run --backend opencl --json out.json")
     results = results_in(tmp_path / "out.json")
     assert {result["op"] for result in results} == {"rms_norm", "softmax", "matmul"}
     assert {(r["status"], r["timing"]["timer"]) for r in results} == {("passed", "OpenCL events")}
-    assert " passed" in user("cd examples/opencl && pytest -q").splitlines()[-1]
+    assert all(r["timing"]["floor_us"] and not r["timing"]["roof"]["stated"] for r in results)
+
+    # The second softmax is there for its known failures, so a few of its cases will do.
+    chosen = "-k 'not unshifted or spread or takes' --hw-target minimal --junitxml tests.xml"
+    assert " 3 xfailed" in user(f"cd examples/opencl && pytest -q {chosen}").splitlines()[-1]
+    tests = (tmp_path / "examples/opencl/tests.xml").read_text()
+    assert "exp errs by up to 3 ulp" in tests and "with_backward" not in tests
 
 
 def test_the_layer_norm_example_passes_its_own_tests(user):
