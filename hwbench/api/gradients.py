@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hwbench.core.backward import backward_of
+from hwbench.core.backward import Backward
 from hwbench.core.device import Device
 from hwbench.core.lists import flattened, regrouped, substituted, whole_name
 from hwbench.core.op import Input, Op, gradient_of
@@ -23,12 +23,11 @@ def joined_for_autograd(
     device: Device,
     op: Op,
     kernel: Callable[..., Any],
+    backward_kernel: Backward,
     arguments: Mapping[str, Any],
-    to_fill: Callable[[dict[str, Any]], dict[str, Any]],
+    to_fill: Callable[[dict[str, Any]], dict[str, Any]] | None,
 ) -> Any:
     """The kernel's outputs. What its backward kernel may take stays on the device until then."""
-    backward = backward_of(kernel)
-    assert backward
     inputs = _differentiated(op, arguments)
 
     class KernelPair(torch.autograd.Function):
@@ -36,8 +35,8 @@ def joined_for_autograd(
         def forward(ctx: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
             flat = flattened(arguments).items()
             given = substituted(arguments, {n: a.detach() for n, a in flat if torch.is_tensor(a)})
-            given |= (empty := to_fill(given))
-            sent, state = device._send(given), backward.fresh_state()
+            given |= (empty := to_fill(given) if to_fill else {})
+            sent, state = device._send(given), backward_kernel.fresh_state()
             returned = kernel(**sent, **state)
             fetched = device._fetch(given, sent, returned)
             outputs = tuple(empty.values()) if empty else as_tuple(fetched)
@@ -55,13 +54,13 @@ def joined_for_autograd(
                 gradient_of(name): tensor.new_empty(tensor.shape)
                 for name, tensor in zip(inputs, ctx.saved_tensors, strict=False)
             }
-            filled = {n: g for n, g in gradients.items() if whole_name(n) in backward.names}
+            filled = {n: g for n, g in gradients.items() if whole_name(n) in backward_kernel.names}
             rest = regrouped({n: g for n, g in gradients.items() if n not in filled})
             flowing = zip(map(gradient_of, op.output_names), incoming, strict=True)
             given = {**{name: gradient.detach() for name, gradient in flowing}, **regrouped(filled)}
             sent = device._send(given)
             with device.observe():
-                returned = device._fetch(given, sent, backward({**ctx.kept, **sent}))
+                returned = device._fetch(given, sent, backward_kernel({**ctx.kept, **sent}))
             return tuple((gradients | (named_results(rest, returned) if rest else {})).values())
 
     outputs = KernelPair.apply(*inputs.values())

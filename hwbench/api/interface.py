@@ -131,10 +131,11 @@ def _called_with_backward(
 ) -> Any:
     from hwbench.api.gradients import joined_for_autograd, needs_gradients
 
-    if not needs_gradients(arguments):
+    backward = backward_of(function)
+    if not (backward and needs_gradients(arguments)):
         return _called(device, op, function, fills, **arguments)
-    to_fill = partial(_empty_outputs, op) if fills else lambda _: {}
-    return joined_for_autograd(device, op, function, arguments, to_fill)
+    to_fill = partial(_empty_outputs, op) if fills else None
+    return joined_for_autograd(device, op, function, backward, arguments, to_fill)
 
 
 def _empty_outputs(op: Op, arguments: dict[str, Any]) -> dict[str, Any]:
