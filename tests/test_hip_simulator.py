@@ -69,7 +69,9 @@ def test_a_missing_barrier_is_named(run, either_compiler, missing):
     source = re.sub("FIRST|SECOND", lambda m: "__syncthreads()" * (m[0] != missing), REVERSE)
     x = torch.arange(128.0)
     if missing:
-        with pytest.raises(KernelFault, match=r"lacks a barrier: thread \d+ \w+ LDS that thread"):
+        with pytest.raises(
+            KernelFault, match=r"race: .* of tile in LDS at k\.hip:\d, .* no __sync"
+        ):
             run(source, x, block=[128])
     else:
         seen = run(source, x, block=[128])
@@ -91,7 +93,7 @@ def test_a_race_fails_even_where_this_order_gives_the_right_answer(run):
     total = torch.zeros(1, dtype=torch.int32)
     run(source.replace("BARRIER", "__syncthreads()"), total, grid=[3])
     assert total.item() == 192
-    with pytest.raises(KernelFault, match="lacks a barrier"):
+    with pytest.raises(KernelFault, match="has a race"):
         run(source.replace("BARRIER", ""), total)
 
 
@@ -204,7 +206,7 @@ def test_shuffles_that_diverge_are_unsupported_and_not_guessed_at(run):
         ("y[i - 1] = x[i]", "stores out of bounds .* offset -1 from argument 2"),
         ("((float4*)y)[i / 4] = ((float4*)x)[i / 4 + 1]", "loads out of bounds"),
         ("struct Big { float v[32]; }; ((Big*)y)[i] = *(Big*)x", "stores out of bounds"),
-        ("atomicAdd(y + 64, 1.f)", "stores out of bounds"),
+        ("atomicAdd(y + 64, 1.f)", "updates out of bounds"),
         ("extern __shared__ float s[]; s[i] = 1; __syncthreads(); y[i] = s[0]", "with 252 bytes"),
     ],
 )
@@ -229,17 +231,17 @@ def test_a_copy_of_any_size_is_seen(run, either_compiler, size):
     assert (seen.bytes_loaded, seen.bytes_stored) == (2 * size, 3 * size)
 
 
-def test_lds_starts_as_nan_in_every_block(run):
+def test_lds_is_undefined_again_in_every_block(run):
     source = """
         __global__ void kernel(float* y) {
-          __shared__ float s[64];
+          extern __shared__ float s[];
           if (blockIdx.x == 0) s[threadIdx.x] = y[0];
           __syncthreads();
-          y[blockIdx.x + 1] = s[63 - threadIdx.x];
+          if (threadIdx.x == 0) y[blockIdx.x + 1] = s[63];
         }
     """
-    run(source, y := torch.ones(3), grid=[2])
-    assert y.isnan().tolist() == [False, False, True]
+    with pytest.raises(KernelFault, match=r"block \(1, 0, 0\) loads .* 63 of the dynamic LDS"):
+        run(source, torch.ones(3), grid=[2], lds=256)
 
 
 def test_arguments_must_be_what_the_kernel_declares(run):
@@ -260,7 +262,7 @@ def test_a_launch_must_fit_the_chip(run, compiler_checks):
           __shared__ float s[1024];
           s[threadIdx.x] = *y;
           __syncthreads();
-          *y = s[int(*y)];
+          if (threadIdx.x == 0) *y = s[int(*y)];
         }
     """
     y = torch.zeros(1)

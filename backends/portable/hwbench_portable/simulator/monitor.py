@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
 from hwbench import KernelFault, Observation, Unavailable
@@ -50,8 +48,6 @@ class Monitor:
         self._kernel = ""
         self._steps = 0.0
         self._all_checked = True
-        self.extents: list[Span] = []
-        """Of the last launch's tensors, in their order."""
 
     def note(self, text: str) -> None:
         if text not in self.observation.notes:
@@ -79,10 +75,8 @@ class Monitor:
                     f"and the grid limit of {chip.name} there is {limit}"
                 )
         self._require_patience(math.prod(grid) / (_LANES_IN_A_STEP if by_engine else 1))
-        self.extents = []
-        for name, tensor in tensors.items():
+        for tensor in tensors.values():
             self.provenance.passed(tensor)
-            self.extents.append(Span.of(name, tensor))
             if not by_engine:
                 self.undefined.forget(tensor)
 
@@ -147,43 +141,6 @@ class Monitor:
             lacks = f"{self._kernel} uses {spelled}, which {self.chip.name} does not have"
             self.fault = self.fault or MissingDtype(lacks)
             raise self.fault
-
-    def access(
-        self,
-        addresses: NDArray[np.uint64],
-        itemsize: int,
-        loads: bool,
-        stores: bool,
-        program: Sequence[int],
-    ) -> None:
-        if not addresses.size:
-            return
-        low, high = int(addresses.min()), int(addresses.max()) + itemsize
-        touched = [extent for extent in self.extents if extent.start <= low and high <= extent.end]
-        if not touched:
-            # One access may still span several tensors, through a `tl.where` on pointers.
-            inside = [
-                (addresses >= e.start) & (addresses + itemsize <= e.end) for e in self.extents
-            ]
-            outside = addresses[~np.any(inside, axis=0)] if inside else addresses
-            if outside.size:
-                self._out_of_bounds(int(outside[0]), "stores" if stores else "loads", program)
-            touched = [e for e, hit in zip(self.extents, inside, strict=True) if hit.any()]
-        self.observation.bytes_loaded += loads * addresses.size * itemsize
-        self.observation.bytes_stored += stores * addresses.size * itemsize
-        for extent in touched if stores else ():
-            self.provenance.stored(extent.tensor)
-
-    def _out_of_bounds(self, address: int, verb: str, program: Sequence[int]) -> NoReturn:
-        where = f"{verb} out of bounds in program {tuple(program)}"
-        if not self.extents:
-            self.fail(f"{where}: it was given no tensor")
-        near = min(self.extents, key=lambda e: max(e.start - address, address - e.end))
-        size = near.tensor.element_size()
-        self.fail(
-            f"{where}: offset {(address - near.start) // size} from {near.name}, the nearest "
-            f"tensor, whose offsets run from 0 to {(near.end - near.start) // size - 1}"
-        )
 
     def fail(self, what: str) -> NoReturn:
         self.fault = self.fault or KernelFault(f"{self._kernel} {what}")

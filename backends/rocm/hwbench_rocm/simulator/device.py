@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from hwbench import Unavailable, UsageError
@@ -16,6 +15,9 @@ from hwbench_rocm.simulator import host
 from hwbench_rocm.simulator.chips import chip
 from hwbench_rocm.simulator.code_objects import compile_for_chip, require_cross_compiler
 from hwbench_rocm.simulator.compilers import CxxError
+from hwbench_rocm.simulator.faults import Fault
+from hwbench_rocm.simulator.records import Outcome
+from hwbench_rocm.simulator.runs import Runs
 from hwbench_rocm.targets import MOST_THREADS, Target
 
 
@@ -74,25 +76,17 @@ class SimulatedRocm(SimulatedDevice, HipDevice):
         tensors = {f"argument {n}": a for n, a in enumerate(arguments, 1) if isinstance(a, Tensor)}
         monitor.launch(program.entry, grid, tensors)
         self._require_room(monitor, built, math.prod(block), lds)
-        extents = [(extent.start, extent.end) for extent in monitor.extents]
-        ran = built.kernel.run(grid, block, arguments, lds, extents)
+        runs = Runs(built.kernel, grid, block, arguments, lds)
+        run = runs.judged()
 
-        monitor.observation.bytes_loaded += ran.bytes_loaded
-        monitor.observation.bytes_stored += ran.bytes_stored
-        for position, tensor in enumerate(tensors.values()):
-            if ran.tensors[position].stored:
-                monitor.provenance.stored(tensor)
-        message, where = ran.message.decode(), tuple(ran.failed_block)
-        if ran.outcome == host.UNSUPPORTED:
-            raise NotImplementedError(f"{program.entry} {message}")
-        if ran.outcome in (host.LOADED_OUTSIDE, host.STORED_OUTSIDE):
-            # Byte by byte, so that the monitor names the first one that is outside.
-            addresses = np.arange(min(ran.address_bytes, 1 << 20), dtype=np.uint64) + ran.address
-            stores = ran.outcome == host.STORED_OUTSIDE
-            monitor.access(addresses, 1, not stores, stores, where)
-            message += "makes one access that runs from one tensor into the next"
-        if ran.outcome != host.FINISHED:
-            monitor.fail(f"{message}, in block {where}")
+        monitor.observation.bytes_loaded += run.bytes_loaded
+        monitor.observation.bytes_stored += run.bytes_stored
+        for tensor in runs.stored:
+            monitor.provenance.stored(tensor)
+        if run.outcome == Outcome.UNSUPPORTED:
+            raise NotImplementedError(f"{program.entry} {run.message.decode()}")
+        if run.outcome != Outcome.FINISHED:
+            monitor.fail(str(Fault(runs, run)))
 
     def _require_room(self, monitor: Monitor, built: _Built, threads: int, lds: int) -> None:
         most_threads = MOST_THREADS

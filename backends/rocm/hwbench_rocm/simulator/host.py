@@ -1,46 +1,72 @@
-"""Builds HIP source for this processor, against lanes.cpp, and runs it."""
+"""Builds HIP source for this processor, against grid.cpp and the files that it includes."""
 
 import ctypes
+import os
 import re
 from collections.abc import Sequence
-from ctypes import c_uint64
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 
 from hwbench import Unavailable, UsageError
-from hwbench_rocm.programs import Argument, HipProgram, Sides, packed
+from hwbench_rocm.programs import Argument, HipProgram
 from hwbench_rocm.simulator.compilers import INCLUDE, SHIM, CxxCompiler, CxxError, candidates, kept
+from hwbench_rocm.simulator.records import IndexCheck
 from hwbench_rocm.targets import Target
 
-FINISHED, LOADED_OUTSIDE, STORED_OUTSIDE, FAILED, UNSUPPORTED = range(5)
 _MOST_ARGUMENTS = 256
 _COMMON = (
     *("-std=gnu++17", "-O2", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-w"),
     *("-fno-strict-aliasing", "-ffp-contract=off", "-ffunction-sections", "-fdata-sections"),
+    # An offset that overflows wraps, and is not quietly widened.
+    "-fno-strict-overflow",
     # A fortified longjmp refuses to change stacks, and a shadow stack would too.
     *("-U_FORTIFY_SOURCE", "-fno-stack-protector", "-fcf-protection=none"),
 )
-# Each makes the compiler call memory.cpp at every load and store. No sanitizer's library is linked.
+# So that a return address gives the line of the access.
+_LINES = ("-gdwarf-4", "-g1", "-fno-optimize-sibling-calls")
+# Each makes the compiler call memory.cpp at every load and store, and at an index that is out of
+# bounds. No sanitizer's library is linked.
 _CLANG_WATCHING = (
-    *("-fsanitize=kernel-address", "-fno-vectorize", "-fno-slp-vectorize"),
+    *("-fsanitize=kernel-address,array-bounds", "-fno-sanitize-address-use-after-scope"),
+    *("-fno-vectorize", "-fno-slp-vectorize", "-fno-unroll-loops", "-fno-discard-value-names"),
     *("-mllvm", "-asan-instrumentation-with-call-threshold=0", "-mllvm", "-asan-opt=0"),
-    *("-mllvm", "-asan-stack=0", "-mllvm", "-asan-globals=0"),
-    *("-mllvm", "-asan-kernel-mem-intrinsic-prefix"),
+    *("-mllvm", "-asan-stack=1", "-mllvm", "-asan-force-dynamic-shadow"),
+    *("-mllvm", "-asan-globals=0", "-mllvm", "-asan-kernel-mem-intrinsic-prefix"),
+    # These would give two lines' accesses one return address.
+    *("-mllvm", "-enable-tail-merge=false", "-mllvm", "-simplifycfg-sink-common=false"),
+    *("-mllvm", "-simplifycfg-hoist-common=false"),
+    # It assumes that no array is overrun, and deletes the code that would.
+    *("-mllvm", "-enable-constraint-elimination=false"),
+)
+# Only this pass tells volatile accesses apart. It doubles the calls, so other kernels go without.
+_CLANG_VOLATILE = (
+    *("-Xclang", "-fsanitize=thread", "-mllvm", "-tsan-distinguish-volatile"),
+    *("-mllvm", "-tsan-instrument-func-entry-exit=0", "-mllvm", "-tsan-instrument-atomics=0"),
+    *("-mllvm", "-tsan-instrument-memintrinsics=0", "-mllvm", "-tsan-instrument-read-before-write"),
 )
 _GCC_WATCHING = (
-    "-fsanitize=thread",
+    "-fsanitize=thread,bounds-strict,object-size",
     "--param=tsan-instrument-func-entry-exit=0",
+    "--param=tsan-distinguish-volatile=1",
     "-fno-tree-vectorize",
     "-fno-tree-loop-distribute-patterns",
+    *("-fno-crossjumping", "-fno-tree-tail-merge", "-fno-partial-inlining"),
 )
 _LINKING = ("-shared", "-lm", "-Wl,--gc-sections,--no-undefined")
 _DYNAMIC_LDS = re.compile(
-    rb"extern\s+(volatile\s+)?thread_local\s+(?:alignas\(\d+\)|__attribute__\(\(\w+\(\d+\)\)\))?"
+    rb"extern\s+(volatile\s+)?__attribute__\(\(used\)\) thread_local\s+"
+    rb"(?:alignas\(\d+\)|__attribute__\(\(\w+\(\d+\)\)\))?"
     rb"([^;\[\]]+?)\s+(\w+)\s*\[\s*\]\s*;"
 )
+# The compiler would drop an unrolled access that lies past a local array, unseen.
+_UNROLL = re.compile(rb"^[ \t]*#pragma unroll.*", re.MULTILINE)
+_LINE_MARKER = re.compile(rb'# (\d+) "(.*)"([ \d]*)$', re.MULTILINE)
+# Ends with a unary & and the start of its operand.
+_ADDRESS_OF = re.compile(rb"(?:^|[^\w\s&)\]]|return)\s*&\s*[\w.:>\[\]-]*$")
 _ENTRY_POINTS = """
+# 1 "{folder}/entry points"
 extern "C" void hwbench_kernel() {{ simulated::call({entry}); }}
 extern "C" __attribute__((visibility("default"))) void hwbench_describe(char* text) {{
   simulated::describe({entry}, text);
@@ -49,45 +75,30 @@ extern "C" __attribute__((visibility("default"))) void hwbench_describe(char* te
 _KINDS = {"p": "a pointer", "i": "an integer", "f": "a float", "?": "a struct"}
 
 
-class Extent(ctypes.Structure):
-    _fields_ = tuple((name, c_uint64) for name in ("start", "end", "stored"))
-
-
-class HostLaunch(ctypes.Structure):
-    """As in launch.h."""
-
-    _fields_ = (
-        *((name, c_uint64 * 3) for name in ("grid", "block")),
-        *((name, c_uint64) for name in ("lanes", "dynamic_bytes")),
-        ("arguments", ctypes.c_char_p),
-        ("argument_count", c_uint64),
-        ("tensors", ctypes.POINTER(Extent)),
-        *((name, c_uint64) for name in ("tensor_count", "bytes_loaded", "bytes_stored")),
-        *((name, c_uint64) for name in ("outcome", "address", "address_bytes")),
-        ("failed_block", c_uint64 * 3),
-        ("message", ctypes.c_char * 512),
-    )
-
-
 class Host:
     """A compiler that can build the simulator."""
 
     def __init__(self, compiler: CxxCompiler) -> None:
         self.compiler, folder = compiler, Path(__file__).parent
-        sources = [folder / "lanes.cpp", folder / "memory.cpp"]
-        headers = [folder / "launch.h", INCLUDE / "lanes.h"]
-        key = (compiler, _COMMON, [path.read_bytes() for path in sources + headers])
+        sources = [*sorted(folder.glob("*.cpp")), folder / "launch.h", INCLUDE / "lanes.h"]
+        key = (compiler, _COMMON, [path.read_bytes() for path in sources])
         self._runtime = kept(
-            key, ".o", lambda out: compiler.run(*_COMMON, "-r", "-nostdlib", *sources, "-o", out)
+            key, ".o", lambda out: compiler.run(*_COMMON, "-c", folder / "grid.cpp", "-o", out)
         )
 
-    def library(self, program: HipProgram, target: Target) -> Path:
-        compiler = self.compiler
+    def preprocessed(self, program: HipProgram, target: Target) -> bytes:
         chip = (f"-D__{target.name}__", f"-D__{target.family.upper()}__")
-        text = compiler.run("-xc++", *program.options(), *_COMMON, *chip, *SHIM, "-E", program.path)
+        options = (*program.options(), *_COMMON, *chip, *SHIM)
+        text = self.compiler.run("-xc++", *options, "-E", program.path)
         text = _DYNAMIC_LDS.sub(rb"\1\2* const \3 = (\2*)simulated::dynamic_lds;", text)
-        text += _ENTRY_POINTS.format(entry=program.entry).encode()
-        flags = (*_COMMON, *(_CLANG_WATCHING if compiler.is_clang else _GCC_WATCHING))
+        entry_points = _ENTRY_POINTS.format(entry=program.entry, folder=INCLUDE)
+        return _UNROLL.sub(b"", text) + entry_points.encode()
+
+    def library(self, text: bytes) -> Path:
+        compiler = self.compiler
+        flags = (*_COMMON, *_LINES, *(_CLANG_WATCHING if compiler.is_clang else _GCC_WATCHING))
+        if compiler.is_clang and _says_volatile(text):
+            flags += _CLANG_VOLATILE
 
         def build(out: Path) -> None:
             code = out.with_suffix(".o")
@@ -95,6 +106,15 @@ class Host:
             compiler.run(code, self._runtime, *_LINKING, "-o", out)
 
         return kept((self._runtime.name, flags, _LINKING, text), ".so", build)
+
+
+def _says_volatile(text: bytes) -> bool:
+    """Outside the system's headers, whose markers have the flag 3, and the simulator's."""
+    parts = _LINE_MARKER.split(text)
+    return any(
+        b"volatile" in code and b"3" not in flags and not file.startswith(bytes(INCLUDE))
+        for file, flags, code in zip(parts[2::4], parts[3::4], parts[4::4], strict=True)
+    )
 
 
 @cache
@@ -119,29 +139,30 @@ def require_host() -> Host:
 
 class HostKernel:
     def __init__(self, program: HipProgram, target: Target) -> None:
-        self._entry, self._lanes = program.entry, target.lanes
-        self._library = ctypes.CDLL(str(require_host().library(program, target)))
+        self._entry, self.lanes = program.entry, target.lanes
+        self._text = require_host().preprocessed(program, target)
+        self.path = require_host().library(self._text)
+        self.library = ctypes.CDLL(str(self.path))
         described = ctypes.create_string_buffer(1 << 16)
-        self._library.hwbench_describe(described)
+        self.library.hwbench_describe(described)
         self._parameters = re.findall("..", described.value.decode())
 
-    def run(
-        self,
-        grid: Sides,
-        block: Sides,
-        arguments: Sequence[Argument],
-        lds: int,
-        extents: Sequence[tuple[int, int]],
-    ) -> HostLaunch:
-        self._require_fitting(arguments)
-        launch = HostLaunch(grid, block, self._lanes, lds)
-        launch.arguments = b"".join(packed(argument).ljust(8, b"\0") for argument in arguments)
-        launch.tensors = (Extent * len(extents))(*(Extent(*ends) for ends in extents))
-        launch.argument_count, launch.tensor_count = len(arguments), len(extents)
-        self._library.hwbench_run(ctypes.byref(launch))
-        return launch
+    def only_takes_an_address(self, check: IndexCheck) -> bool:
+        """As `&tile[i]` or `tile + i` does, which a thread may work out and then not use."""
+        file, number, column = b"", 0, check.column - 1
+        for line in self._text.splitlines():
+            if marker := _LINE_MARKER.match(line):
+                number, file = int(marker[1]), marker[2]
+                continue
+            here = number == check.line and os.path.basename(file) == os.path.basename(check.file)  # noqa: PTH119
+            if here and (
+                line[column:].startswith((b"+", b"-")) or _ADDRESS_OF.search(line[:column])
+            ):
+                return True
+            number += 1
+        return False
 
-    def _require_fitting(self, arguments: Sequence[Argument]) -> None:
+    def require_fitting(self, arguments: Sequence[Argument]) -> None:
         """A device would take the bytes for whatever the kernel declares."""
         if len(arguments) != len(self._parameters) or len(arguments) > _MOST_ARGUMENTS:
             raise UsageError(

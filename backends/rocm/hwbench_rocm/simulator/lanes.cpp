@@ -1,34 +1,32 @@
-// Runs a grid on one thread: block after block, and within a block one wave at a time up to the
-// next barrier. Only POSIX is used to switch between lanes, so any processor will do.
+// Runs a block on one thread: one wave at a time, up to the next barrier. Only POSIX is used to
+// switch between lanes, so any processor will do.
 
 #include <setjmp.h>
-#include <stdarg.h>
-#include <stdio.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <ucontext.h>
-
-#include "launch.h"
 
 extern "C" void hwbench_kernel();
 
 namespace simulated {
 
-Place place;
-Launch* launch;
-int thread = NO_THREAD;
-unsigned long long arguments[MOST_ARGUMENTS];
-
 namespace {
 
-constexpr uint64_t STACK_BYTES = 256 << 10, GUARD_BYTES = 64 << 10;
+constexpr uint64_t GUARD_BYTES = 64 << 10;
+// A thread lets the others run after this many polls of one address, and a block after this many turns.
+constexpr int MOST_POLLS = 32, MOST_TURNS = 64;
 
-enum State { READY, ENDED, AT_BARRIER, AT_WAVE_BARRIER, AT_SHUFFLE, AT_BALLOT, AT_PRODUCT };
+enum State { READY, ENDED, SPINNING, AT_BARRIER, AT_WAVE_BARRIER, AT_SHUFFLE, AT_BALLOT, AT_PRODUCT };
+
+// Brent's way of finding a cycle, since a loop may poll several flags.
+struct Polls { uint64_t address, steps, most_steps, repeats; };
 
 struct Lane {
   jmp_buf resume;
+  // No part of its stack below this is in use.
+  uint64_t deepest;
   Index index;
   State state;
+  Polls polls;
   // What it brought to a meeting of its wave, and takes away.
   int line, word, source;
   unsigned long long result;
@@ -38,11 +36,14 @@ struct Lane {
 };
 
 Lane lanes[MOST_THREADS];
-jmp_buf scheduler, abandon;
+jmp_buf scheduler;
+Site last_spinner;
 
 // swapcontext would make a system call at each switch, so it only starts a fiber.
-void pause(State state) {
+__attribute__((noinline)) void pause(State state) {
+  settle_rewrites();
   lanes[thread].state = state;
+  lanes[thread].deepest = ((uint64_t)__builtin_frame_address(0) - 512) & ~7ull;
   if (!_setjmp(lanes[thread].resume)) _longjmp(scheduler, 1);
 }
 
@@ -50,24 +51,26 @@ void fiber() {
   for (;;) {
     pause(ENDED);
     hwbench_kernel();
+    ++progress;
   }
 }
 
-void start(int which, char* stack) {
+Range stack_of(int which) { return {stacks.start + which * STACK_BYTES + GUARD_BYTES, STACK_BYTES - GUARD_BYTES}; }
+
+void start(int which) {
   ucontext_t context;
   getcontext(&context);
-  context.uc_stack.ss_sp = stack + GUARD_BYTES;
-  context.uc_stack.ss_size = STACK_BYTES - GUARD_BYTES;
+  context.uc_stack.ss_sp = (void*)stack_of(which).start;
+  context.uc_stack.ss_size = stack_of(which).bytes;
   makecontext(&context, fiber, 0);
   thread = which;
   if (!_setjmp(scheduler)) setcontext(&context);
   thread = NO_THREAD;
 }
 
-void resume(int which) {
-  thread = which;
-  place.thread = lanes[which].index;
-  place.lane = which % launch->lanes;
+void resume(int which, int lane) {
+  thread = which, own_stack = stack_of(which);
+  place.thread = lanes[which].index, place.lane = lane;
   if (!_setjmp(scheduler)) _longjmp(lanes[which].resume, 1);
   thread = NO_THREAD;
 }
@@ -128,46 +131,40 @@ bool meet(Lane* wave, int count) {
   return true;
 }
 
-void run_block(int threads, bool backwards) {
-  const int width = launch->lanes, waves = (threads + width - 1) / width;
-  fresh_lds();
-  for (int i = 0; i < threads; ++i) lanes[i].state = READY;
-  for (bool waiting = true; waiting;) {
-    block_met();
-    for (int turn = 0; turn < waves; ++turn) {
-      const int wave = backwards ? waves - 1 - turn : turn, first = wave * width;
-      const int count = threads - first < width ? threads - first : width;
-      do {
-        wave_met(wave);
-        for (int i = first; i < first + count; ++i)
-          if (lanes[i].state == READY) resume(i);
-      } while (meet(lanes + first, count));
+// Up to a barrier. Whether a lane is spinning, in which case the rest of its wave waits for it.
+bool run_wave(int which, int threads) {
+  const int width = launch->lanes, first = which * width, count = threads - first < width ? threads - first : width;
+  for (;; wave_met()) {
+    bool spinning = false;
+    wave_runs(which);
+    for (int turn = 0; turn < count; ++turn) {
+      const int lane = launch->backwards ? count - 1 - turn : turn;
+      State& state = lanes[first + lane].state;
+      if (state == READY || state == SPINNING) resume(first + lane, lane);
+      spinning |= state == SPINNING;
+    }
+    if (spinning || !meet(lanes + first, count)) return spinning;
+  }
+}
+
+// Whether the block has ended. If not, it is waiting for another.
+bool run_block(int threads) {
+  const int waves = (threads + launch->lanes - 1) / launch->lanes;
+  // In both orders, so that a kernel cannot be right only because wave 0 goes first.
+  const bool last_first = clocks.block % 2 == launch->backwards;
+  for (int turns = 0;;) {
+    const uint64_t before = progress;
+    bool spinning = false, waiting = false;
+    for (int i = 0; i < waves; ++i) spinning |= run_wave(last_first ? waves - 1 - i : i, threads);
+    if (spinning) {
+      if (progress == before || ++turns == MOST_TURNS) return false;
+      continue;
     }
     // As on the chip, a barrier does not wait for what has ended.
-    waiting = false;
     for (int i = 0; i < threads; ++i)
       if (lanes[i].state == AT_BARRIER) lanes[i].state = READY, waiting = true;
-  }
-}
-
-Index index_of(uint64_t flat, const uint64_t* sides) {
-  return {unsigned(flat % sides[0]), unsigned(flat / sides[0] % sides[1]), unsigned(flat / sides[0] / sides[1])};
-}
-
-void run_grid(int threads, char* stacks) {
-  const uint64_t *grid = launch->grid, *block = launch->block;
-  place.grid_size = {unsigned(grid[0]), unsigned(grid[1]), unsigned(grid[2])};
-  place.block_size = {unsigned(block[0]), unsigned(block[1]), unsigned(block[2])};
-  for (int i = 0; i < threads; ++i) {
-    lanes[i].index = index_of(i, block);
-    mprotect(stacks + i * STACK_BYTES, GUARD_BYTES, PROT_NONE);
-    start(i, stacks + i * STACK_BYTES);
-  }
-  watch_memory(stacks, threads * STACK_BYTES);
-  for (uint64_t flat = 0; flat < grid[0] * grid[1] * grid[2]; ++flat) {
-    place.block = index_of(flat, grid);
-    // In both orders, so that a kernel cannot be right only because wave 0 goes first.
-    run_block(threads, flat % 2 == 0);
+    if (!waiting) return true;
+    block_met();
   }
 }
 
@@ -192,29 +189,16 @@ void multiply_add(Family family, const void* a, const void* b, void* c, int line
   wait_for_wave(AT_PRODUCT, line);
 }
 
-void stop(Outcome outcome, const char* format, ...) {
-  thread = NO_THREAD;
-  va_list values;
-  va_start(values, format);
-  vsnprintf(launch->message, sizeof launch->message, format, values);
-  va_end(values);
-  launch->outcome = outcome;
-  const Index at = place.block;
-  launch->failed_block[0] = at.x, launch->failed_block[1] = at.y, launch->failed_block[2] = at.z;
-  _longjmp(abandon, 1);
-}
-
-extern "C" __attribute__((visibility("default"))) void hwbench_run(Launch* given) {
-  launch = given;
-  memcpy(arguments, launch->arguments, 8 * launch->argument_count);
-  const int threads = launch->block[0] * launch->block[1] * launch->block[2];
-  void* const stacks = mmap(nullptr, threads * STACK_BYTES, PROT_READ | PROT_WRITE,
-                            MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (!_setjmp(abandon)) {
-    if (stacks == MAP_FAILED) stop(UNSUPPORTED, "needs more memory for its lanes than is free");
-    run_grid(threads, (char*)stacks);
+void polled(uint64_t address, uint64_t code) {
+  Polls& polls = lanes[thread].polls;
+  if (address != polls.address) {
+    if (++polls.steps > polls.most_steps) polls = {address, 0, 2 * polls.most_steps + 1, 0};
+    return;
   }
-  if (stacks != MAP_FAILED) munmap(stacks, threads * STACK_BYTES);
+  polls.steps = 0;
+  if (++polls.repeats % MOST_POLLS) return;
+  last_spinner = {code, clocks.block, uint64_t(thread), POLL};
+  pause(SPINNING);
 }
 
 }  // namespace simulated

@@ -1,10 +1,11 @@
-// Sees each load and store of a kernel, through the calls that a sanitizer's compiler pass inserts.
-// It bounds and counts those in tensors, and looks for races in the LDS.
+// Sees each load and store of a kernel, through the calls that a sanitizer's compiler pass inserts,
+// and finds the memory that it belongs to: a local array, the LDS, a tensor or a variable.
 
 #include <link.h>
 #include <string.h>
 
-#include "launch.h"
+// clang's code marks the gaps between local arrays in a shadow of the stacks, a byte for every eight.
+extern "C" { uint64_t __asan_shadow_memory_dynamic_address; }
 
 namespace simulated {
 
@@ -12,22 +13,26 @@ alignas(64) char dynamic_lds[MOST_LDS];
 
 namespace {
 
-enum Kind { LOAD, STORE, ATOMIC };
-
-struct Range {
-  uint64_t start, bytes;
-  bool holds(uint64_t at, uint64_t size) const { return at - start < bytes && at - start + size <= bytes; }
-  uint64_t distance(uint64_t at) const { return at < start ? start - at : holds(at, 1) ? 0 : at - start - bytes; }
-};
-
-struct Access { uint64_t time : 48, thread : 14, kind : 2; };
-struct History { Access write, read; };
+constexpr signed char FRAME_START = 0xf1;
 
 // `__shared__` variables are this library's thread-local segment. The anchor makes sure it has one.
 thread_local volatile char anchor;
-Range stacks, image, static_lds;
-History history[2 * MOST_LDS];
-uint64_t now, block_time, wave_times[MOST_THREADS / 32];
+Range stacks, own_stack, image, static_lds;
+// The dynamic LDS follows the static.
+History *lds_history, *variable_history;
+Updates *lds_updates, *variable_updates;
+
+// `__device__` variables outlive a run, so each run is undone, and the first is redone in the end.
+struct Change { char* byte; char other; };
+List<Change> changes, first_changes;
+bool* changed;
+
+const void* volatile_address;
+// Whether the thread has stored nothing since its last fence.
+bool fenced[MOST_THREADS];
+uint64_t traced;
+
+signed char* shadow_of(uint64_t at) { return (signed char*)((at >> 3) + __asan_shadow_memory_dynamic_address); }
 
 int find_segments(dl_phdr_info* library, size_t, void*) {
   uint64_t end = 0, local = 0;
@@ -40,107 +45,206 @@ int find_segments(dl_phdr_info* library, size_t, void*) {
   return image.holds((uint64_t)&place, 1);
 }
 
-bool unordered(Access earlier) {
-  if (earlier.time < block_time || earlier.thread == thread) return false;
-  const int wave = thread / launch->lanes;
-  return int(earlier.thread / launch->lanes) != wave || earlier.time >= wave_times[wave];
+uint64_t lds_bytes() { return static_lds.bytes + launch->dynamic_bytes; }
+
+void watch_memory(Range all_stacks) {
+  stacks = all_stacks, anchor = 0, traced = 0, any_updates = false, volatile_address = nullptr;
+  __asan_shadow_memory_dynamic_address = (uint64_t)reserve(stacks.bytes / 8) - (stacks.start >> 3);
+  dl_iterate_phdr(find_segments, nullptr);
+  if (static_lds.bytes > MOST_LDS + 64) stop(FAILED, "has more LDS than any chip");
+  lds_history = (History*)reserve(lds_bytes() * sizeof(History));
+  lds_updates = (Updates*)reserve(lds_bytes() * sizeof(Updates));
+  variable_history = (History*)reserve(image.bytes * sizeof(History));
+  variable_updates = (Updates*)reserve(image.bytes * sizeof(Updates));
+  changed = (bool*)reserve(image.bytes);
 }
 
-[[noreturn]] void race(Kind kind, Access earlier) {
-  const char* const verbs[] = {"reads", "writes", "updates"};
-  const bool one_wave = earlier.thread / launch->lanes == thread / launch->lanes;
-  stop(FAILED, "lacks a barrier: thread %d %s LDS that thread %d %s, with no %s between them",
-       thread, verbs[kind], int(earlier.thread), verbs[earlier.kind],
-       one_wave ? "__builtin_amdgcn_wave_barrier() or __syncthreads()" : "__syncthreads()");
-}
-
-// Two plain writes are let be: many lanes often set one flag to the same value.
-void watch_lds(History* byte, uint64_t size, Kind kind) {
-  const Access access{now, uint64_t(thread), uint64_t(kind)};
-  for (; size--; ++byte) {
-    if (byte->write.kind != kind && unordered(byte->write)) race(kind, byte->write);
-    if (kind == LOAD) {
-      // Of several readers, the one to remember is one that a writer could still overtake.
-      if (!unordered(byte->read)) byte->read = access;
-    } else {
-      if (unordered(byte->read)) race(kind, byte->read);
-      byte->write = access;
-    }
+void swap_changes(List<Change>& list) {
+  for (Change& change : list) {
+    const char present = *change.byte;
+    *change.byte = change.other, change.other = present;
   }
 }
 
-void watch(const void* address, uint64_t size, Kind kind) {
-  const uint64_t at = (uint64_t)address, dynamic = (uint64_t)dynamic_lds;
-  if (thread == NO_THREAD || !size || stacks.holds(at, size)) return;
-  if (static_lds.holds(at, size)) return watch_lds(history + (at - static_lds.start), size, kind);
+// One before the return address is within the call, and so on its line.
+uint64_t code_at(const void* caller) { return (uint64_t)caller - image.start - 1; }
+
+[[noreturn]] void refuse(Outcome outcome, Spot spot, Kind kind, uint64_t code) {
+  launch->spot = spot, launch->site = {code, clocks.block, uint64_t(thread), kind};
+  stop(outcome);
+}
+
+// A frame starts with a magic word and the compiler's list of its variables.
+[[noreturn]] void local_overrun(uint64_t at, int64_t size, Kind kind, uint64_t code) {
+  uint64_t frame = at & ~7ull;
+  while (frame > own_stack.start && *shadow_of(frame) != FRAME_START) frame -= 8;
+  while (frame > own_stack.start && *shadow_of(frame - 8) == FRAME_START) frame -= 8;
+  if (frame > own_stack.start) launch->description = ((const void**)frame)[1];
+  refuse(OUTSIDE, {LOCALS, int64_t(at - frame), size}, kind, code);
+}
+
+[[noreturn]] void stray(uint64_t at, int64_t size, Kind kind, uint64_t code) {
+  for (uint64_t i = 0; i < launch->tensor_count; ++i)
+    if (launch->tensors[i].start <= at && at < launch->tensors[i].end)
+      stop(UNSUPPORTED, "reaches a tensor through an address that was not passed as a pointer argument");
+  Space space = NOWHERE;
+  if (stacks.distance(at) < STACK_BYTES) space = LOCALS;
+  if (static_lds.distance(at) < MOST_LDS) space = STATIC_LDS;
+  refuse(OUTSIDE, {space, int64_t(at - static_lds.start), size}, kind, code);
+}
+
+// After the first read of undefined LDS, a poisoned run must make the accesses that the first one
+// made. Once it has taken another branch, only its results can be compared.
+void trace(Spot spot, Kind kind, uint64_t code) {
+  const uint64_t entry = (code << 10 | thread) << 29 | (spot.space * 0x9e3779b + spot.offset) & (1 << 29) - 1;
+  if (!launch->poisoned_reads) {
+    if (!launch->backwards && traced < launch->trace_room) launch->trace[traced] = entry, launch->trace_length = ++traced;
+  } else if (traced < launch->trace_length) {
+    const uint64_t difference = launch->trace[traced++] ^ entry;
+    if (difference >> 29) traced = launch->trace_length;
+    else if (difference) refuse(OTHER_ADDRESS, spot, kind, code);
+  }
+}
+
+template <Kind KIND> inline void watch_lds(uint64_t at, Spot spot, uint64_t position, uint64_t code) {
+  if (launch->undefined_reads) trace(spot, KIND, code);
+  look_for_races<KIND>({(char*)at, spot, lds_history + position, lds_updates + position, clocks.start}, code);
+}
+
+template <Kind KIND> inline void watch_window(uint64_t at, int64_t size, uint64_t code) {
+  const int64_t which = (at - windows.start) >> window_bits;
+  const Spot spot{which, int64_t(at - copies[which].start), size};
+  if (!copies[which].holds(at, size)) refuse(OUTSIDE, spot, KIND, code);
+  if (launch->undefined_reads) trace(spot, KIND, code);
+  Extent& tensor = launch->tensors[which];
+  if (KIND == STORE || KIND == ATOMIC) {
+    if (!tensor.stored) watch_tensor(tensor), tensor.stored = 1;
+    launch->bytes_stored += size;
+  }
+  if (KIND != STORE) launch->bytes_loaded += size, loaded[which] = true;
+  if (KIND == LOAD || KIND == STORE) ++progress;
+  const uint64_t position = tensor.position + spot.offset;
+  make_present(position, size);
+  if (tensor.watched)
+    look_for_races<KIND>({(char*)at, spot, tensor_history + position, tensor_updates + position, 1}, code);
+}
+
+// Indices, arguments and constants lie here too, so it is watched only in a kernel that writes to it.
+template <Kind KIND> inline void watch_variable(uint64_t at, int64_t size, uint64_t code) {
+  const int64_t offset = at - image.start;
+  if (KIND == STORE || KIND == ATOMIC) {
+    if (!launch->variables_watched) launch->variables_watched = 1, stop(AGAIN);
+    for (int64_t i = 0; i < size; ++i)
+      if (!changed[offset + i]) changed[offset + i] = true, changes.add({(char*)at + i, ((char*)at)[i]});
+  }
+  if (launch->variables_watched)
+    look_for_races<KIND>({(char*)at, {VARIABLES, offset, size}, variable_history + offset, variable_updates + offset, 1}, code);
+}
+
+template <Kind KIND> __attribute__((noinline)) void watch_shared(uint64_t at, int64_t size, const void* caller) {
+  if (thread == NO_THREAD || !size) return;
+  const uint64_t code = code_at(caller), dynamic = (uint64_t)dynamic_lds;
+  if (KIND == POLL) polled(at, code);
+  if (KIND == STORE || KIND == ATOMIC) settle_rewrites();
+  if (KIND == STORE) fenced[thread] = false;
+  if (windows.holds(at, 1)) return watch_window<KIND>(at, size, code);
+  if (static_lds.holds(at, size))
+    return watch_lds<KIND>(at, {STATIC_LDS, int64_t(at - static_lds.start), size}, at - static_lds.start, code);
   if (Range{dynamic, MOST_LDS}.holds(at, 1)) {
-    if (at - dynamic + size > launch->dynamic_bytes)
-      stop(FAILED, "reaches byte %d of its dynamic LDS, and was launched with %d bytes",
-           int(at - dynamic + size - 1), int(launch->dynamic_bytes));
-    return watch_lds(history + MOST_LDS + (at - dynamic), size, kind);
+    const Spot spot{DYNAMIC_LDS, int64_t(at - dynamic), size};
+    if (at - dynamic + size > launch->dynamic_bytes) refuse(OUTSIDE, spot, KIND, code);
+    return watch_lds<KIND>(at, spot, static_lds.bytes + spot.offset, code);
   }
-  // Constants, arguments and indices.
-  if (image.holds(at, size)) return;
-  for (Extent* tensor = launch->tensors; tensor < launch->tensors + launch->tensor_count; ++tensor) {
-    if (!Range{tensor->start, tensor->end - tensor->start}.holds(at, size)) continue;
-    if (kind != STORE) launch->bytes_loaded += size;
-    if (kind != LOAD) launch->bytes_stored += size, tensor->stored = 1;
-    return;
+  if (image.holds(at, size)) return watch_variable<KIND>(at, size, code);
+  stray(at, size, KIND, code);
+}
+
+// A volatile store straight after a fence is how a flag is set, or a lock released.
+template <Kind KIND> void watch_volatile(uint64_t at, int64_t size, const void* caller) {
+  volatile_address = nullptr;
+  if (KIND == LOAD) watch_shared<POLL>(at, size, caller);
+  else if (thread != NO_THREAD && fenced[thread]) watch_shared<ATOMIC>(at, size, caller), ++progress;
+  else watch_shared<STORE>(at, size, caller);
+}
+
+template <Kind KIND> __attribute__((always_inline)) inline void watch(const void* address, uint64_t size, const void* caller) {
+  const uint64_t at = (uint64_t)address;
+  if (at - own_stack.start < own_stack.bytes) {
+    // A shadow byte is 0 where all eight bytes are in use, and otherwise how many are, or negative.
+    for (uint64_t word = at & ~7ull; word < at + size; word += 8)
+      if (const int usable = *shadow_of(word))
+        if (size && int64_t(at + size - word) > usable) local_overrun(at, size, KIND, code_at(caller));
+  } else if ((KIND == LOAD || KIND == STORE) && address == volatile_address) {
+    watch_volatile<KIND>(at, size, caller);
+  } else if (KIND != LOAD || at - (uint64_t)&place >= sizeof place) {
+    watch_shared<KIND>(at, size, caller);
   }
-  // The LDS is on the heap and may lie right beside a tensor, so the nearer one is blamed.
-  uint64_t nearest = 4096;
-  for (Extent* tensor = launch->tensors; tensor < launch->tensors + launch->tensor_count; ++tensor) {
-    const uint64_t away = Range{tensor->start, tensor->end - tensor->start}.distance(at);
-    if (away < nearest) nearest = away;
-  }
-  if (static_lds.distance(at) < nearest)
-    stop(FAILED, "%s outside its LDS in thread %d", kind == LOAD ? "loads" : "stores", thread);
-  launch->address = at, launch->address_bytes = size;
-  stop(kind == LOAD ? LOADED_OUTSIDE : STORED_OUTSIDE, "");
 }
 
 }  // namespace
 
-void block_met() { block_time = ++now; }
-void wave_met(int wave) { wave_times[wave] = ++now; }
-void atomic_access(const void* address, int bytes) { watch(address, bytes, ATOMIC); }
+void fence(bool device_wide) { note_fence(device_wide), fenced[thread] = true; }
+void atomic_load(const void* address, int bytes, const void* caller) { watch<POLL>(address, bytes, caller); }
+void atomic_update(const void* address, int bytes, const void* caller) { watch<ATOMIC>(address, bytes, caller); }
 
-void watch_memory(const char* start, uint64_t bytes) {
-  stacks = {(uint64_t)start, bytes};
-  anchor = 0;
-  dl_iterate_phdr(find_segments, nullptr);
-  if (static_lds.bytes > MOST_LDS + 64) stop(FAILED, "has more LDS than any chip");
+void atomic_updated(const void* address, bool changed, const void* caller) {
+  if (changed) ++progress;
+  else polled((uint64_t)address, code_at(caller));
 }
 
-// A chip leaves whatever was there. These bits are NaN in every float format.
-void fresh_lds() {
-  memset((void*)static_lds.start, 0xff, static_lds.bytes);
-  memset(dynamic_lds, 0xff, launch->dynamic_bytes);
-}
-
-// The names with `asan` are clang's, and those with `tsan` GCC's.
+// The names with `asan` are clang's, and those with `tsan` GCC's. clang has only its volatile ones
+// from the latter, just before its own.
 extern "C" {
-#define HOOK(name, size, kind) void name(const void* at) { watch(at, size, kind); }
-#define HOOKS(size)                                                                       \
-  HOOK(__asan_load##size##_noabort, size, LOAD) HOOK(__asan_store##size##_noabort, size, STORE) \
-  HOOK(__tsan_read##size, size, LOAD) HOOK(__tsan_write##size, size, STORE)
+#define CALLER __builtin_return_address(0)
+#define HOOK(name, size, kind) void name(const void* at) { watch<kind>(at, size, CALLER); }
+#define MARK(name) void name(const void* at) { volatile_address = at; }
+#define NOTHING(name) void name() {}
+#ifdef __clang__
+#define HOOKS(size)                                                                                         \
+  HOOK(__asan_load##size##_noabort, size, LOAD) HOOK(__asan_store##size##_noabort, size, STORE)             \
+  MARK(__tsan_volatile_read##size) MARK(__tsan_unaligned_volatile_read##size)                               \
+  MARK(__tsan_volatile_write##size) MARK(__tsan_unaligned_volatile_write##size)                             \
+  NOTHING(__tsan_read##size) NOTHING(__tsan_unaligned_read##size)                                           \
+  NOTHING(__tsan_write##size) NOTHING(__tsan_unaligned_write##size)
+#else
+#define VOLATILE(name, size, kind) void name(const void* at) { watch<kind>(volatile_address = at, size, CALLER); }
+#define HOOKS(size)                                                       \
+  HOOK(__tsan_read##size, size, LOAD) HOOK(__tsan_write##size, size, STORE) \
+  VOLATILE(__tsan_volatile_read##size, size, LOAD) VOLATILE(__tsan_volatile_write##size, size, STORE)
+#endif
 HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16)
-void __asan_loadN_noabort(const void* at, size_t size) { watch(at, size, LOAD); }
-void __asan_storeN_noabort(const void* at, size_t size) { watch(at, size, STORE); }
-void __tsan_read_range(const void* at, size_t size) { watch(at, size, LOAD); }
-void __tsan_write_range(const void* at, size_t size) { watch(at, size, STORE); }
-void __asan_handle_no_return() {}
-void __tsan_init() {}
+void __asan_loadN_noabort(const void* at, size_t size) { watch<LOAD>(at, size, CALLER); }
+void __asan_storeN_noabort(const void* at, size_t size) { watch<STORE>(at, size, CALLER); }
+void __tsan_read_range(const void* at, size_t size) { watch<LOAD>(at, size, CALLER); }
+void __tsan_write_range(const void* at, size_t size) { watch<STORE>(at, size, CALLER); }
+NOTHING(__asan_handle_no_return) NOTHING(__tsan_init)
+
+#define SHADOW(byte) void __asan_set_shadow_##byte(void* at, size_t size) { memset(at, 0x##byte, size); }
+SHADOW(00) SHADOW(f1) SHADOW(f2) SHADOW(f3) SHADOW(f5) SHADOW(f8)
 
 // clang turns the copy of a struct into one of these, and on_the_host.h a kernel's own calls.
-void* __asan_memmove(void* to, const void* from, size_t size) {
-  watch(from, size, LOAD), watch(to, size, STORE);
-  return memmove(to, from, size);
-}
-void* __asan_memcpy(void* to, const void* from, size_t size) { return __asan_memmove(to, from, size); }
+#define COPY(name)                                                   \
+  void* name(void* to, const void* from, size_t size) {              \
+    watch<LOAD>(from, size, CALLER), watch<STORE>(to, size, CALLER); \
+    return memmove(to, from, size);                                  \
+  }
+COPY(__asan_memmove) COPY(__asan_memcpy)
 void* __asan_memset(void* to, int byte, size_t size) {
-  watch(to, size, STORE);
+  watch<STORE>(to, size, CALLER);
   return memset(to, byte, size);
+}
+
+// An index past the declared size of an array. faults.py has switched off one whose column is 0.
+struct IndexCheck { const char* file; uint32_t line, column; };
+void __ubsan_handle_out_of_bounds(const IndexCheck* check, int64_t index) {
+  if (!check->column || thread == NO_THREAD) return;
+  launch->description = check;
+  refuse(BAD_INDEX, {NOWHERE, index, 0}, LOAD, code_at(CALLER));
+}
+
+// GCC marks no gaps between local arrays, but follows a pointer to its array where it has inlined.
+void __ubsan_handle_type_mismatch_v1(const void*, uint64_t at) {
+  if (thread != NO_THREAD && stacks.distance(at) < STACK_BYTES) refuse(OUTSIDE, {LOCALS, 0, 1}, LOAD, code_at(CALLER));
 }
 }
 

@@ -16,8 +16,17 @@ void barrier();
 void wave_barrier(int line);
 int read_lane(int word, int lane, int line);
 unsigned long long ballot(bool vote, int line);
-void atomic_access(const void* address, int bytes);
+void fence(bool device_wide);
+// `caller` is the return address into the kernel.
+void atomic_load(const void* address, int bytes, const void* caller);
+void atomic_update(const void* address, int bytes, const void* caller);
+void atomic_updated(const void* address, bool changed, const void* caller);
 void trap();
+
+// The scopes are "wavefront", "workgroup", "agent", and "" for the system.
+inline void fence_within(int order, const char* scope) {
+  if (order >= __ATOMIC_RELEASE && scope[0] != 's' && !(scope[0] == 'w' && scope[1] == 'a')) fence(scope[0] != 'w');
+}
 
 // One 16×16×16 product. Operands are float16 and results float32, laid out as the family has them.
 enum Family { GFX9, GFX11, GFX12 };
@@ -47,7 +56,9 @@ template <> inline constexpr char KIND<_Float16> = 'f';
 template <> inline constexpr char KIND<float> = 'f';
 template <> inline constexpr char KIND<double> = 'f';
 
-template <class... Parameters> void describe(void (*)(Parameters...), char* text) {
+#define UNWATCHED __attribute__((noinline, no_sanitize("thread", "kernel-address")))
+
+template <class... Parameters> UNWATCHED void describe(void (*)(Parameters...), char* text) {
   const char kinds[] = {KIND<Parameters>..., 0}, sizes[] = {char('0' + sizeof(Parameters) % 10)..., 0};
   for (int i = 0; kinds[i]; ++i) *text++ = kinds[i], *text++ = sizes[i];
 }
@@ -91,7 +102,8 @@ template <class... Parameters> void call(void (*kernel)(Parameters...)) {
 #endif
 #define __builtin_amdgcn_s_barrier() simulated::barrier()
 #define __builtin_amdgcn_wave_barrier() simulated::wave_barrier(__LINE__)
-#define __builtin_amdgcn_fence(...) ((void)0)
+#define __builtin_amdgcn_fence(order, scope, ...) simulated::fence_within(order, scope)
+#define __builtin_amdgcn_s_sleep(cycles) ((void)0)
 #define __builtin_amdgcn_sched_barrier(mask) ((void)0)
 #define __builtin_amdgcn_ds_bpermute(at, word) simulated::read_lane(word, (at) >> 2, __LINE__)
 #define __builtin_amdgcn_readfirstlane(word) simulated::read_lane(word, simulated::FIRST_LANE, __LINE__)

@@ -14,6 +14,13 @@ constexpr int warpSize = 32;
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define HIP_DYNAMIC_SHARED(type, name) extern __shared__ type name[];
 
+// What an atomic works on. The pointer alone decides it, so atomicAdd(floats, 1) compiles.
+template <class T> struct AtomicValueOf { using Type = T; };
+template <class T> struct AtomicValueOf<const T> { using Type = T; };
+template <class T> struct AtomicValueOf<volatile T> { using Type = T; };
+template <class T> struct AtomicValueOf<const volatile T> { using Type = T; };
+template <class T> using AtomicValue = typename AtomicValueOf<T>::Type;
+
 #ifdef __AMDGCN__
 #include "on_the_chip.h"
 #else
@@ -64,11 +71,9 @@ template <class A, class B> SHIM auto min(A a, B b) -> decltype(a + b) { return 
 template <class A, class B> SHIM auto max(A a, B b) -> decltype(a + b) { return b > a || a != a ? b : a; }
 template <class T> SHIM T __ldg(const T* at) { return *at; }
 
-SHIM void __syncthreads() {
-  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
-  __builtin_amdgcn_s_barrier();
-  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
-}
+SHIM void __threadfence_block() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "workgroup"); }
+SHIM void __threadfence() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "agent"); }
+SHIM void __threadfence_system() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, ""); }
 
 // `line` lets the simulator tell whether the lanes of a wave have come to the same shuffle.
 #define CALLER int line = __builtin_LINE()

@@ -24,7 +24,12 @@ struct Index { unsigned x, y, z; };
 ON_CHIP unsigned __lane_id() { return __builtin_amdgcn_mbcnt_hi(~0u, __builtin_amdgcn_mbcnt_lo(~0u, 0)); }
 ON_CHIP int word_in_lane(int word, int lane, int) { return __builtin_amdgcn_ds_bpermute(lane << 2, word); }
 ON_CHIP unsigned long long lanes_voting(bool vote, int) { return __builtin_amdgcn_ballot_w64(vote); }
-ON_CHIP void __threadfence() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "agent"); }
+
+ON_CHIP void __syncthreads() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+}
 
 ON_CHIP void* memcpy(void* to, const void* from, size_t size) { return __builtin_memcpy(to, from, size); }
 ON_CHIP void* memset(void* to, int byte, size_t size) { return __builtin_memset(to, byte, size); }
@@ -34,8 +39,16 @@ ON_CHIP void* memset(void* to, int byte, size_t size) { return __builtin_memset(
     return __hip_atomic_##builtin(at, T(value), __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT); \
   }
 ATOMIC(atomicAdd, fetch_add) ATOMIC(atomicMax, fetch_max) ATOMIC(atomicMin, fetch_min)
-ATOMIC(atomicOr, fetch_or) ATOMIC(atomicExch, exchange)
+ATOMIC(atomicOr, fetch_or) ATOMIC(atomicAnd, fetch_and) ATOMIC(atomicXor, fetch_xor)
+ATOMIC(atomicExch, exchange)
 #undef ATOMIC
+template <class T> ON_CHIP T atomicSub(T* at, AtomicValue<T> value) { return atomicAdd(at, -value); }
+ON_CHIP unsigned atomicInc(unsigned* at, unsigned most) { return __builtin_amdgcn_atomic_inc32(at, most, __ATOMIC_RELAXED, "agent"); }
+ON_CHIP unsigned atomicDec(unsigned* at, unsigned most) { return __builtin_amdgcn_atomic_dec32(at, most, __ATOMIC_RELAXED, "agent"); }
+template <class T> ON_CHIP T atomicCAS(T* at, AtomicValue<T> expected, AtomicValue<T> value) {
+  __hip_atomic_compare_exchange_strong(at, &expected, value, __ATOMIC_RELAXED, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+  return expected;
+}
 
 #define UNARY(name) ON_CHIP float name(float x) { return __builtin_##name(x); }
 UNARY(expf) UNARY(exp2f) UNARY(logf) UNARY(log2f) UNARY(sqrtf) UNARY(sinf) UNARY(cosf) UNARY(fabsf)

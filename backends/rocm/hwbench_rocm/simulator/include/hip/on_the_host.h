@@ -1,5 +1,7 @@
 // The part of hip_runtime.h that is for the simulator.
 
+// Leaves out libstdc++'s special functions, which no chip has, and which take most of a build's time.
+#define _GLIBCXX_BITS_SPECFUN_H
 #include <math.h>
 #include <string.h>
 
@@ -21,7 +23,8 @@ extern "C" void* __asan_memset(void*, int, size_t);
 #define __constant__
 #define __launch_bounds__(...)
 // One thread runs every lane, so this is shared by all, and it puts the LDS in a segment of its own.
-#define __shared__ thread_local
+// Unless it counts as used, an array that is never written would be compiled to zeros.
+#define __shared__ __attribute__((used)) thread_local
 
 #define threadIdx (simulated::place.thread)
 #define blockIdx (simulated::place.block)
@@ -31,17 +34,71 @@ extern "C" void* __asan_memset(void*, int, size_t);
 inline unsigned __lane_id() { return simulated::place.lane; }
 inline int word_in_lane(int word, int lane, int line) { return simulated::read_lane(word, lane, line); }
 inline unsigned long long lanes_voting(bool vote, int line) { return simulated::ballot(vote, line); }
-inline void __threadfence() {}
+inline void __syncthreads() { simulated::barrier(); }
 
 // Not watched as a load and a store, which would look like a race.
-#define ATOMIC(name, result)                                                           \
-  template <class T, class U>                                                          \
-  __attribute__((noinline, no_sanitize("thread", "kernel-address"))) T name(T* at, U given) { \
-    simulated::atomic_access(at, sizeof(T));                                           \
-    const T old = *at, value = given;                                                  \
-    *at = result;                                                                      \
-    return old;                                                                        \
+#define ATOMIC(name, result, ...)                                                 \
+  template <class T> UNWATCHED auto name(T* at, ##__VA_ARGS__, AtomicValue<T> value) { \
+    simulated::atomic_update((const void*)at, sizeof(T), __builtin_return_address(0)); \
+    const AtomicValue<T> old = *at, next = result;                                      \
+    *at = next;                                                                   \
+    simulated::atomic_updated((const void*)at, next != old, __builtin_return_address(0)); \
+    return old;                                                                   \
   }
-ATOMIC(atomicAdd, old + value) ATOMIC(atomicMax, value > old ? value : old)
-ATOMIC(atomicMin, value < old ? value : old) ATOMIC(atomicOr, old | value) ATOMIC(atomicExch, value)
+ATOMIC(atomicAdd, old + value) ATOMIC(atomicSub, old - value) ATOMIC(atomicExch, value)
+ATOMIC(atomicMax, value > old ? value : old) ATOMIC(atomicMin, value < old ? value : old)
+ATOMIC(atomicOr, old | value) ATOMIC(atomicAnd, old & value) ATOMIC(atomicXor, old ^ value)
+ATOMIC(atomicInc, old >= value ? 0 : old + 1) ATOMIC(atomicDec, old == 0 || old > value ? value : old - 1)
+ATOMIC(atomicCAS, old == expected ? value : old, AtomicValue<T> expected)
 #undef ATOMIC
+
+// The compiler's own atomics, which take an order and perhaps a scope.
+#define __HIP_MEMORY_SCOPE_SINGLETHREAD 1
+#define __HIP_MEMORY_SCOPE_WAVEFRONT 2
+#define __HIP_MEMORY_SCOPE_WORKGROUP 3
+#define __HIP_MEMORY_SCOPE_AGENT 4
+#define __HIP_MEMORY_SCOPE_SYSTEM 5
+
+namespace simulated {
+
+inline void release(int order, int scope = __HIP_MEMORY_SCOPE_SYSTEM) {
+  if (order >= __ATOMIC_RELEASE) fence(scope >= __HIP_MEMORY_SCOPE_AGENT);
+}
+
+template <class T> UNWATCHED AtomicValue<T> load(T* at) {
+  atomic_load((const void*)at, sizeof(T), __builtin_return_address(0));
+  return *(const volatile T*)at;
+}
+
+template <class T> __forceinline__ bool exchanged(T* at, AtomicValue<T>* expected, AtomicValue<T> value) {
+  const AtomicValue<T> wanted = *expected;
+  return (*expected = atomicCAS(at, wanted, value)) == wanted;
+}
+
+}  // namespace simulated
+
+#define ORDERED(update, at, value, ...) (simulated::release(__VA_ARGS__), update(at, value))
+#define __hip_atomic_load(at, ...) simulated::load(at)
+#define __hip_atomic_store(...) ((void)ORDERED(atomicExch, __VA_ARGS__))
+#define __hip_atomic_exchange(...) ORDERED(atomicExch, __VA_ARGS__)
+#define __hip_atomic_fetch_add(...) ORDERED(atomicAdd, __VA_ARGS__)
+#define __hip_atomic_fetch_sub(...) ORDERED(atomicSub, __VA_ARGS__)
+#define __hip_atomic_fetch_max(...) ORDERED(atomicMax, __VA_ARGS__)
+#define __hip_atomic_fetch_min(...) ORDERED(atomicMin, __VA_ARGS__)
+#define __hip_atomic_fetch_or(...) ORDERED(atomicOr, __VA_ARGS__)
+#define __hip_atomic_fetch_and(...) ORDERED(atomicAnd, __VA_ARGS__)
+#define __hip_atomic_fetch_xor(...) ORDERED(atomicXor, __VA_ARGS__)
+#define __hip_atomic_compare_exchange_strong(at, expected, value, order, failure, scope) \
+  (simulated::release(order, scope), simulated::exchanged(at, expected, value))
+#define __hip_atomic_compare_exchange_weak __hip_atomic_compare_exchange_strong
+#define __atomic_load_n __hip_atomic_load
+#define __atomic_store_n __hip_atomic_store
+#define __atomic_exchange_n __hip_atomic_exchange
+#define __atomic_fetch_add __hip_atomic_fetch_add
+#define __atomic_fetch_sub __hip_atomic_fetch_sub
+#define __atomic_fetch_or __hip_atomic_fetch_or
+#define __atomic_fetch_and __hip_atomic_fetch_and
+#define __atomic_fetch_xor __hip_atomic_fetch_xor
+#define __atomic_compare_exchange_n(at, expected, value, weak, order, failure) \
+  (simulated::release(order), simulated::exchanged(at, expected, value))
+#define __atomic_thread_fence(order) simulated::release(order)
