@@ -1,6 +1,7 @@
 """The engine's answers against torch's, for the parts of Triton that kernels use today."""
 
 import math
+from collections import namedtuple
 
 import pytest
 import torch
@@ -328,3 +329,87 @@ def test_what_one_chip_allows_another_still_refuses():
     assert x.tolist() == [1] * 8
     with pytest.raises(hwbench.KernelFault, match="uint32"), simulated("npu"):
         unsigned_kernel[(2,)](x)
+
+
+def test_every_function_of_libdevice_is_known():
+    from hwbench_portable.simulator.engine.libdevice import function_named, lacking
+
+    names = [name for name, member in vars(libdevice).items() if callable(member)]
+    assert len(names) > 190
+    missing = {name for name in names if getattr(function_named(name), "func", None) is lacking}
+    assert missing == {"rcp64h"}
+
+
+@triton.jit
+def random_kernel(out):
+    words = tl.randint4x(0, tl.program_id(0) + tl.zeros((1,), tl.int32))
+    for at in tl.static_range(4):
+        tl.store(out + tl.program_id(0) * 4 + at + tl.arange(0, 1), words[at])
+
+
+def test_philox_gives_its_published_answer():
+    out = torch.zeros(2, 4, dtype=torch.int32)
+    with simulated():
+        random_kernel[(2,)](out)
+    assert out[0].view(torch.uint32).tolist() == [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
+    assert not torch.equal(*out)
+
+
+@triton.jit
+def rows_kernel(x, y, rows):
+    source = tl.make_tensor_descriptor(x, [8, 8], [8, 1], [1, 8])
+    target = tl.make_tensor_descriptor(y, [8, 8], [8, 1], [1, 8])
+    at = tl.arange(0, 8)
+    gathered = source.gather(tl.load(rows + at), 0)
+    target.scatter(tl.map_elementwise(larger, gathered, tl.full((8, 8), 20, tl.float32)), 7 - at, 0)
+
+
+@needs(tl, "map_elementwise")
+def test_a_descriptor_gathers_and_scatters_rows():
+    x, y, rows = torch.arange(64.0).view(8, 8), torch.zeros(8, 8), torch.randperm(8).int()
+    with simulated(y=y):
+        rows_kernel[(1,)](x, y, rows)
+    assert_same(y, x[rows].clamp(min=20).flip(0))
+
+
+@triton.jit
+def polling_kernel(flag, x):
+    if tl.program_id(0) == 0:
+        tl.atomic_poll(flag, 1)
+        tl.store(x + 1, tl.load(x) + tl.atomic_load(flag) + tl.atomic_poll(flag, 5, timeout_ns=9))
+    else:
+        tl.store(x, 2)
+        tl.atomic_store(flag, 1)
+
+
+@needs(tl, "atomic_poll")
+def test_polling_waits_for_an_atomic_store():
+    flag, x = torch.zeros(1, dtype=torch.int32), torch.zeros(2)
+    with simulated():
+        polling_kernel[(2,)](flag, x)
+    assert x.tolist() == [2, 3]
+
+
+@needs(tl.core, "_aggregate")
+def test_aggregates_named_tuples_and_enclosed_names():
+    @tl.core._aggregate
+    class Row:
+        start: tl.tensor
+        length: tl.constexpr
+
+        @triton.constexpr_function
+        def __init__(self, start, length):
+            self.start, self.length = start, tl.constexpr(length)
+
+        @triton.jit
+        def total(self):
+            return tl.sum(tl.load(self.start + tl.arange(0, self.length)))
+
+    @triton.jit
+    def kernel(given):
+        tl.store(given.y, Row(given.x, 4).total() * given.scale)
+
+    given = namedtuple("Given", "x y scale")(torch.arange(4.0), torch.zeros(1), 0.5)
+    with simulated():
+        kernel[(1,)](given)
+    assert given.y.item() == 3

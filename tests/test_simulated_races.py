@@ -1,11 +1,15 @@
 """Each race beside a near twin that has none, and kernels whose programs wait for each other."""
 
+import random
 import threading
 import time
+from contextlib import suppress
+from itertools import combinations
 
 import pytest
 import torch
 
+import hwbench
 from simulating import VENDORS, fault_of, line_of, simulated
 from support import bench, evaluate
 
@@ -273,3 +277,44 @@ def test_two_lanes_of_one_store_race_unless_their_values_are_the_same():
     with simulated():
         scatter_kernel[(1,)](places.float(), places, y)
     assert y.tolist() == [0, 1, 2]
+
+
+@triton.jit
+def scripted_kernel(scripts, x, seen, IN_STEP: tl.constexpr):
+    """Each step is a load (0), a store (1) or an atomic add (2), with an element and a value."""
+    own = tl.program_id(0)
+    for _ in range(0 if IN_STEP else own):
+        pass
+    for step in range(own * 3, own * 3 + 3):
+        row = scripts + 3 * step
+        action, element, value = tl.load(row), x + tl.load(row + 1), tl.load(row + 2)
+        tl.store(seen + step, tl.load(element, action == 0, 0))
+        tl.store(element, value, action == 1)
+        tl.atomic_add(element, value + 1, action == 2)
+
+
+def outcomes(scripts):
+    """Of every order in which two programs of three steps each can run."""
+    found = set()
+    for turns_of_second in combinations(range(6), 3):
+        x, steps, seen = [0, 0], list(map(iter, scripts)), ([], [])
+        for own in (turn in turns_of_second for turn in range(6)):
+            action, element, value = next(steps[own])
+            seen[own].append(x[element] * (action == 0))
+            x[element] = (x[element], value, x[element] + value + 1)[action]
+        found.add((*x, *seen[0], *seen[1]))
+    return found
+
+
+def test_no_kernel_passes_whose_outcome_depends_on_the_order():
+    draw, passes = random.Random(0), 0
+    for number in range(150):
+        actions = draw.choice([(0, 1), (0, 1, 1), (0, 0, 0, 1, 2), (1, 2), (2, 2, 2, 0)])
+        steps = [(draw.choice(actions), draw.randrange(2), draw.random() < 0.3) for _ in range(6)]
+        x, seen = integers(2), integers(6)
+        with suppress(hwbench.KernelFault):
+            with simulated():
+                scripted_kernel[(2,)](torch.tensor(steps), x, seen, number % 2)
+            passes += 1
+            assert outcomes([steps[:3], steps[3:]]) == {(*x.tolist(), *seen.tolist())}, steps
+    assert passes > 15
