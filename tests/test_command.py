@@ -171,7 +171,7 @@ def test_broken_packages_are_named_and_the_rest_run(tmp_path):
     )
     path = {"PYTHONPATH": path_with(tmp_path)}
     doctor = " ".join(command("doctor", **path).stdout.split())
-    assert "torch_npu does not load (libhccl.so" in doctor
+    assert "npu device no" in doctor and "broken ImportError: libhccl.so" in doctor
     assert "plugin bad_plugin broken RuntimeError: oops" in doctor
     done = command("run", "--test", "precision", *cases(1), "--kernel", "torch", **path)
     assert done.returncode == 0

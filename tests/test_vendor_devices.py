@@ -56,7 +56,8 @@ def test_the_npu_comes_from_the_flag_then_the_variable_then_zero(npu, monkeypatc
         opened("npu", 4)
 
 
-def test_an_index_opens_no_other_device(npu):
+def test_an_index_opens_no_other_device(npu, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert opened(None, 2).torch_device == "npu:2"
     with pytest.raises(hwbench.UsageError, match="no device 4: found 4"):
         opened(None, 4)
