@@ -15,6 +15,13 @@ pytestmark = pytest.mark.sim
 CASE = "matmul[m=2,n=1,k=24,dtype=float32]"
 
 
+@pytest.fixture(autouse=True)
+def _as_in_a_users_file():
+    """Older releases of Triton ask for a driver as soon as a kernel is decorated."""
+    with bench("cuda", "sim").device.emulate():
+        yield
+
+
 def judged(kernel):
     return evaluate(CASE, kernel, bench("cuda", "sim"))
 
