@@ -121,7 +121,7 @@ def test_a_result_carries_what_the_compiler_said(acme):
     result = evaluate(CASE, acme.softmax(), acme.bench())
     assert (result.status, result.notes) == ("passed", [])
     assert [build.model_dump(exclude_none=True) for build in result.builds] == [
-        {"function": "kernel", "compiler": "acme 1.0"}
+        {"function": "kernel", "compiler": "acme 1.0", "configuration": "BLOCK=16"}
         | {"registers": 24, "shared_bytes": 2048, "spills": 0}
     ]
 
