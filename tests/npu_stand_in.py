@@ -1,6 +1,7 @@
 """torch_npu as its documentation and source describe it, over a clock that only kernels advance."""
 
 import csv
+import json
 import shutil
 from collections import defaultdict
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 COLUMNS = ["Device_id", "Name", "Type", "Accelerator Core", "Start Time(us)", "Duration(us)"]
+COPY = "MEMCPY_ASYNC"
 VECTOR_CORE_FAULT = (
     "npuSynchronizeDevice:NPUStream.cpp:435 NPU function error: aclrtSynchronizeDevice, "
     "error code is 507035\n[Error]: The vector core execution is abnormal."
@@ -26,6 +28,18 @@ class Shifts(TorchDispatchMode):
             left, right = args
             assert left.dtype == right.dtype
             args = left, right.expand(left.shape)
+        return func(*args, **(kwargs or {}))
+
+
+class Launches(TorchDispatchMode):
+    """Each of torch's operators takes 2 µs of the NPU's clock. A DMA engine makes the copies."""
+
+    def __init__(self, npu):
+        super().__init__()
+        self.npu = npu
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.npu.launch(COPY if func is torch.ops.aten.copy_.default else str(func), 2000)
         return func(*args, **(kwargs or {}))
 
 
@@ -66,6 +80,12 @@ class Npu:
     def get_device_properties(self, device):
         return SimpleNamespace(name="Ascend910B1", L2_cache_size=192 << 20, vector_core_num=48)
 
+    def reset_peak_memory_stats(self, device):
+        pass
+
+    def memory_stats(self, device):
+        return {"requested_bytes.all.current": 0, "requested_bytes.all.peak": 0}
+
     def synchronize(self, device=None):
         self.synchronized.append(device)
         if self.fault:
@@ -90,9 +110,14 @@ class Npu:
             return
         folder = on_trace_ready / "host_1_20260101_ascend_pt/ASCEND_PROFILER_OUTPUT"
         folder.mkdir(parents=True)
+        timeline = [{"name": "process_name", "args": {"name": "Ascend Hardware"}}, {"name": "Free"}]
         with (folder / "kernel_details.csv").open("w", newline="") as file:
             table = csv.writer(file)
             table.writerow(COLUMNS)
             for _, name, start, length in sorted(self._ran, key=lambda ran: ran[0]):
-                at = f"{start // 1000}.{start % 1000:03}\t"
-                table.writerow([self.current, name, name, "AI_VECTOR_CORE", at, length / 1000])
+                at, us = f"{start // 1000}.{start % 1000:03}", length / 1000
+                kind = "SDMA_SQE" if name == COPY else "AI_VECTOR_CORE"
+                timeline.append({"name": name, "ts": at, "dur": us, "args": {"Task Type": kind}})
+                if name != COPY:
+                    table.writerow([self.current, name, name, kind, f"{at}\t", us])
+        (folder / "trace_view.json").write_text(json.dumps(timeline))

@@ -109,6 +109,18 @@ def test_a_right_clock_is_believed_on_a_busy_machine_and_a_shared_device(kind, k
     assert timing.median_us == pytest.approx(kernel_us)
 
 
+@pytest.mark.parametrize(("scale", "kernel_us"), [(1e3, 2), (2, 5000)])
+def test_no_time_is_longer_than_the_host_waited(scale, kernel_us):
+    timing = Clocked(scale, wait_us=lambda: 300).time(kernel_us)
+    assert (timing.timer, timing.median_us) == ("wall clock", pytest.approx(kernel_us + 310.5))
+    assert "more than the host waited" in timing.warnings[0]
+
+
+def test_a_unit_that_the_hosts_wait_cannot_confirm_gets_a_warning():
+    timing = Clocked(1e-3, wait_us=lambda: 40_000).time(2000)
+    assert "900 times as long: busy_us() must give microseconds" in timing.warnings[0]
+
+
 def test_a_clock_that_repeats_its_last_reading_gets_a_warning():
     device = Clocked()
     device.busy_us = lambda: 7.0
@@ -186,6 +198,11 @@ def test_a_backends_peaks_give_floors_and_roofs_that_say_whose_they_are(timed, p
 def test_a_roofline_with_no_roofs_claims_none(timed):
     page = roofline(timed(lambda device: None, SOFTMAX, 20))
     assert "no roofs" in page and "easured" not in page
+
+
+def test_data_that_stays_in_the_cache_has_no_share_of_a_floor(timed, monkeypatch):
+    monkeypatch.setattr(Flushing, "flushes", False)
+    assert timed(stated, "softmax[rows=2,cols=50]", 20).timing.percent_of_floor is None
 
 
 def test_a_dtype_with_no_peak_has_the_memorys_floor(timed):

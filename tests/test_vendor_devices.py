@@ -17,7 +17,7 @@ from hwbench.worker.bench import Bench
 from hwbench_cuda.launch import cupy_stream
 from hwbench_npu.chips import chip
 from hwbench_rocm.device import RocmDevice
-from npu_stand_in import VECTOR_CORE_FAULT, Npu
+from npu_stand_in import COPY, VECTOR_CORE_FAULT, Launches, Npu
 from support import evaluate, softmax, write
 
 
@@ -68,7 +68,9 @@ def test_an_index_opens_no_other_device(npu, monkeypatch):
     ("cause", "said"),
     [("it needs pybind11", "it needs pybind11"), (None, "cannot launch on Ascend910B1: no g")],
 )
-def test_without_a_working_triton_torch_is_still_checked_and_timed(npu, monkeypatch, cause, said):
+def test_without_a_working_triton_torch_is_still_checked_and_timed(
+    npu, monkeypatch, tmp_path, cause, said
+):
     on = Bench(Settings("npu"))
     on.device.torch_device, on.device.free_bytes = "cpu", lambda: 1 << 30
     monkeypatch.setattr("hwbench_npu.device.why_no_triton", lambda: cause)
@@ -77,8 +79,23 @@ def test_without_a_working_triton_torch_is_still_checked_and_timed(npu, monkeypa
     result = evaluate("softmax[rows=2,cols=8]", "triton", on)
     assert result.status == "skipped" and said in result.reason
     assert evaluate("softmax[rows=2,cols=8]", "torch", on).status == "passed"
-    # These are what timing asks of Triton, for the ceilings.
-    assert [read(torch.ones(4)) for read in on.device.readers()] == [4]
+    monkeypatch.setattr("hwbench.timing.sampler.SETTLE_S", 0.0)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    on.device.cache_bytes, on.device.free_bytes = 1 << 10, lambda: 1 << 17
+    with Launches(npu):
+        timing = evaluate("softmax[rows=2,cols=8]", "torch", on, timed=True).timing
+    assert (timing.timer, timing.floor_us) == ("profiler", 2)
+    assert timing.median_us == 2 * len(timing.launches) > 0
+
+
+def test_a_full_device_is_not_remembered_as_a_broken_triton(npu, monkeypatch):
+    device = opened("npu")
+    monkeypatch.setattr("hwbench_npu.device.why_no_triton", lambda: None)
+    launch = Mock(side_effect=[torch.OutOfMemoryError(), None])
+    monkeypatch.setattr("hwbench_portable.triton_kernels.probe.launch", launch)
+    with pytest.raises(torch.OutOfMemoryError):
+        device.require_triton()
+    device.require_triton()
 
 
 def test_without_msprof_the_npu_says_so_and_does_not_trace(npu, monkeypatch):
@@ -146,6 +163,17 @@ def test_both_npu_timers_count_every_stream_and_leave_out_the_flush(npu):
     calls = [Subject(lambda: npu.launch("kernel", 2_001), flush), Subject(on_two_streams, flush)]
     for timer in timers_of(npu):
         assert [seen.microseconds for seen in timer.measure(calls)] == pytest.approx([2.001, 90])
+
+
+def test_the_npus_profiler_counts_copies_which_its_table_leaves_out(npu):
+    def copies_first():
+        npu.launch(COPY, 30_001)
+        npu.launch("kernel", 2_000)
+
+    profiler = timers_of(npu)[0]
+    trace = profiler.device.trace
+    profiler.device.trace = lambda work: trace(lambda: (npu.launch(COPY, 1_000), work()))
+    assert profiler.measure([Subject(copies_first)])[0].microseconds == pytest.approx(32.001)
 
 
 def test_an_npu_profiler_that_writes_no_table_gives_way_to_events(npu):

@@ -6,6 +6,7 @@ from functools import cache, partial
 from typing import Any
 
 from hwbench.api.watching import note_call
+from hwbench.core.arithmetic import Arithmetic
 from hwbench.core.backend import Kernel
 from hwbench.core.backward import backward_of
 from hwbench.core.device import Device
@@ -25,11 +26,14 @@ class OpenBackend:
     mode: str
     device: str
     """The torch device on which arguments must lie."""
+    arithmetic: Arithmetic
+    """What the backend declares of the chip's."""
 
     def __init__(self, settings: Settings, kernel: str | None = None) -> None:
         backend, device = open_device(settings)
         self._settings = replace(settings, backend=backend.name)
         self.name, self.mode, self.device = backend.name, settings.mode, device.torch_device
+        self.arithmetic = device.arithmetic
         kernels = [k for k in registry().kernels(backend) if k.simulated or not settings.simulated]
         if kernel is not None and kernel not in (names := sorted({k.name for k in kernels})):
             if any(found.name == kernel for found in registry().kernels(backend)):

@@ -134,7 +134,7 @@ def _devices(overview: Overview) -> Iterator[str]:
         timings = (result.timing for result in timed if result.timing)
         facts = [
             *dict.fromkeys(
-                f"timed by {timing.timer} with a {timing.cache} cache" for timing in timings
+                f"timed by {timing.timer} with the cache {timing.cache}" for timing in timings
             ),
             *[f"peaks {text.all_peaks(timed)}"] * bool(timed),
             *(f"{name} {version}" for name, version in device.versions.items()),

@@ -14,11 +14,13 @@ from statistics import median
 
 from hwbench.core.errors import describe
 from hwbench.core.external import ExternalDevice
-from hwbench.timing.readings import Reading, Subject, WrongClock
+from hwbench.timing.readings import Reading, Subject, TimerUnavailable, WrongClock
 
 _OPENING_CALLS, _BURSTS, _BURST = 5, 3, 8
 # Kernels on several queues may be counted once each.
 _MOST_OVERLAP, _SLACK_US = 8, 100.0
+# Between the rates of two right clocks.
+_MOST_DRIFT = 1.05
 # A clock in milliseconds never reads over a thousandth of the wait. This leaves a tenth to spare.
 _MILLISECONDS = 900
 _SHORTEST_KERNEL_US = 1.0
@@ -59,11 +61,19 @@ class DeviceClockTimer:
         except WrongClock as error:
             self.fault = str(error)
             raise
-        repeats = "busy_us() gave this time twice, so it may count only the last launch"
-        return [
-            Reading(one.device_us, warning=repeats if 0 < one.device_us == one.idle_us else None)
-            for one in seen
-        ]
+        # Another kernel may well be timed rightly, so the clock is not given up.
+        if median(one.device_us - one.host_us * _MOST_DRIFT for one in seen) > _SLACK_US:
+            raise TimerUnavailable(
+                f"it read more than the host waited: {_UNIT}, and count overlapping kernels once"
+            )
+        return [Reading(one.device_us, warning=self._doubt(one)) for one in seen]
+
+    def _doubt(self, seen: _Seen) -> str | None:
+        if 0 < seen.device_us == seen.idle_us:
+            return "busy_us() gave this time twice, so it may count only the last launch"
+        if seen.device_us and not self.unit_is_known:
+            return f"the host waited over {_MILLISECONDS} times as long: {_UNIT}"
+        return None
 
     def _seen(self, call: Subject) -> _Seen:
         device = self.device

@@ -151,7 +151,8 @@ class TrialTimer:
         traffic = least_traffic(problem) if self._is_cold else (self._through_memory(problem), 0)
         memory_us, matrix_us = self._ceilings.memory_us(*traffic), self._matrix_us(problem)
         timing.floor_us = max(memory_us, matrix_us)
-        timing.percent_of_floor = 100 * timing.floor_us / timing.median_us
+        # A backend's peaks say nothing of data that stays in the cache.
+        timing.percent_of_floor = 100 * timing.floor_us / timing.median_us or None
         timing.limited_by = "matrix" if matrix_us > memory_us else "memory"
         roof = timing.roof = Roof(gb_per_s=self._ceilings.bytes_per_us() / 1e3)
         if self._peaks and self._peaks.states("memory"):

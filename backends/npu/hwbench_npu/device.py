@@ -1,6 +1,8 @@
 """An Ascend device. Its profiler and its Triton differ from the other accelerators'."""
 
 import csv
+import json
+import math
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, redirect_stdout
@@ -17,6 +19,7 @@ from hwbench_npu.stack import why_no_triton
 from hwbench_portable.accelerator import TritonDevice
 
 _NO_MSPROF = "msprof is not on the PATH, so times come from events: source CANN's set_env.sh"
+_COPY_TASKS = ("SDMA_SQE", "PCIE_DMA_SQE", "MEMCPY_ASYNC")
 
 
 class NpuDevice(TritonDevice):
@@ -49,14 +52,27 @@ class NpuDevice(TritonDevice):
                 work()
                 # Each export prints its progress, from forks of this process.
                 exporting.enter_context(redirect_stdout(StringIO()))
-            return [
-                _event(row)
-                for table in Path(folder).rglob("kernel_details.csv")
-                for row in csv.DictReader(table.read_text(encoding="utf-8").splitlines())
-            ]
+            kernels = list(_kernels(Path(folder)))
+            # The timer's own kernel opens the trace, so any earlier copy is the profiler's.
+            opened = min((start for _, start, _ in kernels), default=math.inf)
+            return kernels + [copy for copy in _copies(Path(folder)) if copy[1] > opened]
 
 
-def _event(row: dict[str, str]) -> tuple[str, int, int]:
+def _kernels(folder: Path) -> Iterator[tuple[str, int, int]]:
+    for table in folder.rglob("kernel_details.csv"):
+        for row in csv.DictReader(table.read_text(encoding="utf-8").splitlines()):
+            yield _event(row["Name"], row["Start Time(us)"], row["Duration(us)"])
+
+
+def _copies(folder: Path) -> Iterator[tuple[str, int, int]]:
+    """The table has only what the cores ran. The timeline also has the DMA engines' tasks."""
+    for timeline in folder.rglob("trace_view.json"):
+        for task in json.loads(timeline.read_bytes(), parse_float=str):
+            if task.get("args", {}).get("Task Type") in _COPY_TASKS:
+                yield _event(task["name"], task["ts"], task["dur"])
+
+
+def _event(name: str, start_us: str, length_us: str) -> tuple[str, int, int]:
     # Microseconds since 1970 have more digits than a float holds.
-    start, length = (int(Decimal(row[name]) * 1000) for name in ("Start Time(us)", "Duration(us)"))
-    return row["Name"], start, start + length
+    start, length = (int(Decimal(text) * 1000) for text in (start_us, length_us))
+    return name, start, start + length

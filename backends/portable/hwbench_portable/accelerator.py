@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from hwbench import TorchDevice, Unavailable
@@ -29,6 +30,9 @@ class TritonDevice(TorchDevice):
             from hwbench_portable.triton_kernels.probe import launch
 
             launch(self.torch_device)
+        except torch.OutOfMemoryError:
+            # That may pass, and is no fault of Triton's, so it is not remembered.
+            raise
         except Exception as error:
             return " ".join(str(error).split())[:300] or type(error).__name__
         return None

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from hwbench import Arithmetic
 from hwbench_models.parity.dump import Dump
 from hwbench_models.parity.evaluation import evaluate
 from hwbench_models.parity.printing import Printing, usual_error
@@ -27,11 +28,23 @@ _OPERATION = 2.0**-22
 _OVERALL, _ELEMENT = 4.0, 10.0
 # A bound wider than this would let a result that is 1% off pass.
 _WIDEST_USEFUL = 0.005
+USUAL = Arithmetic()
+# The special functions that a kernel builds each of the model's operations from.
+_BUILT_FROM: dict[str, tuple[Any, ...]] = {
+    "exp": ("exp",),
+    "log": ("log",),
+    "sqrt": ("sqrt",),
+    "rsqrt": ("sqrt", "division"),
+    **dict.fromkeys(("div", "reciprocal", "mean"), ("division",)),
+    **dict.fromkeys(("sigmoid", "silu", "silu_backward", "_softmax"), ("exp", "division")),
+    **dict.fromkeys(("logsumexp", "_log_softmax"), ("exp", "log")),
+}
 
 
 class Disturbed(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, arithmetic: Arithmetic = USUAL) -> None:
         super().__init__()
+        self.arithmetic = arithmetic
         self.generator = torch.Generator().manual_seed(0)
 
     def errors(self, scale: Tensor) -> Tensor:
@@ -42,6 +55,7 @@ class Disturbed(TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         result, packet = func(*args, **kwargs), func.overloadpacket
+        declared = self.arithmetic.extra_error(*_BUILT_FROM.get(packet.__name__, ()))
         if packet in (aten.mm, aten.bmm, aten.sum, aten.mean):
             terms = args[0].numel() // result.numel()
             operands = 1
@@ -51,13 +65,18 @@ class Disturbed(TorchDispatchMode):
             size = result.abs() + (squares / (terms if packet is aten.mean else 1)).sqrt()
             # The roundings of one running total wander as the root of its length.
             relative = max(_OPERATION, math.sqrt(terms) * 2.0**-25)
-        elif torch.Tag.pointwise in func.tags and not func._schema.is_mutable:
+            # Each term loses half of the most that it can, from a total that is half grown.
+            declared += self.arithmetic.truncation(terms, matmul=operands == 2) / 4
+        elif declared or (torch.Tag.pointwise in func.tags and not func._schema.is_mutable):
             size, relative = result, _OPERATION
         else:
             return result
         if not result.is_floating_point():
             return result
-        return result + self.errors(size.nan_to_num(0.0, 0.0, 0.0) * relative)
+        if declared:
+            # Unlike roundings, these errors may all lean one way.
+            result = result * (1 + self.errors(result.new_full((), declared / 2)))
+        return result + self.errors(size.nan_to_num(0.0, 0.0, 0.0) * (relative + declared / 2))
 
 
 @dataclass(frozen=True)
@@ -129,10 +148,13 @@ class Expected:
 
 
 def expectations(
-    dump: Dump, ops: Any, coarse: Mapping[str, Printing] | None = None
+    dump: Dump,
+    ops: Any,
+    coarse: Mapping[str, Printing] | None = None,
+    arithmetic: Arithmetic = USUAL,
 ) -> dict[str, Expected]:
     """The bounds allow for too few digits only in the tensors that `coarse` names."""
-    exact, mode, coarse = evaluate(dump, ops), Disturbed(), coarse or {}
+    exact, mode, coarse = evaluate(dump, ops), Disturbed(arithmetic), coarse or {}
     variances = {name: torch.zeros_like(value) for name, value in exact.items()}
 
     def lost(name: str, printed: Tensor, value: Tensor, share: float = 1.0) -> Tensor:

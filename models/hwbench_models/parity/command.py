@@ -67,6 +67,8 @@ def judge(folder: Path, backend: OpenBackend | None, fused: bool) -> int:
         except (KernelFault, RuntimeError) as error:
             print_line(f"{title}: failed: {type(error).__name__}: {error}", "red")
             return 1
+        if show_arithmetic(backend):
+            expected = expectations(dump, References(), arithmetic=backend.arithmetic)
         failed.append(_show(title, results, expected))
     if any(failed):
         return 1
@@ -81,6 +83,16 @@ def judge(folder: Path, backend: OpenBackend | None, fused: bool) -> int:
             "Try weights that are better conditioned, such as those of --write"
         )
     return 0
+
+
+def show_arithmetic(backend: OpenBackend) -> bool:
+    """Whether the backend declares any."""
+    if declared := str(backend.arithmetic):
+        print_line(
+            f"The bounds allow for the arithmetic declared for {backend.name}: {declared}.",
+            "yellow",
+        )
+    return bool(declared)
 
 
 def _coarse_files(coarse: Mapping[str, Printing], dump: Dump) -> str:

@@ -10,8 +10,9 @@ import torch
 from rich.text import Text
 from torch import Tensor
 
-from hwbench import KernelFault, OpenBackend, UsageError, print_line, print_table
+from hwbench import Arithmetic, KernelFault, OpenBackend, UsageError, print_line, print_table
 from hwbench_models.config import Config
+from hwbench_models.parity.command import show_arithmetic
 from hwbench_models.parity.dump import read_config, require_memory
 from hwbench_models.training.corpus import Corpus, read_text, seeded
 from hwbench_models.training.generated import require_each_strategy, require_kept
@@ -65,7 +66,8 @@ def train(
         f"{config.batch}×{config.seq} tokens a step, a vocabulary of {config.vocab:,}",
         "bold",
     )
-    reference = _reference(job, reference_steps)
+    show_arithmetic(backend)
+    reference = _reference(job, reference_steps, backend.arithmetic)
     try:
         failure = _learn(job, backend, trainer, reference)
         if failure:
@@ -90,10 +92,10 @@ def train(
     return 0
 
 
-def _reference(job: Job, steps: int) -> ReferenceCurve:
+def _reference(job: Job, steps: int, arithmetic: Arithmetic) -> ReferenceCurve:
     """Refuses settings with which a wrong backend would pass."""
     compared = islice(job.batches("cpu"), steps)
-    reference = reference_curve(job.config, compared, seed=job.seed, lr=job.lr)
+    reference = reference_curve(job.config, compared, arithmetic, seed=job.seed, lr=job.lr)
     # The second step's loss is the first to show an update.
     if len(reference.values) < 2:
         raise UsageError(

@@ -14,7 +14,7 @@ from torch import Tensor
 
 import hwbench
 from hwbench_models.config import Config
-from hwbench_models.parity.bounds import Disturbed
+from hwbench_models.parity.bounds import USUAL, Disturbed
 from hwbench_models.training.trainer import Trainer
 from hwbench_models.transformer import References
 
@@ -55,9 +55,14 @@ class ReferenceCurve:
         return (errors / self.bounds).nan_to_num(torch.inf, torch.inf)
 
 
-def reference_curve(config: Config, batches: Iterable[Tensor], **settings: Any) -> ReferenceCurve:
+def reference_curve(
+    config: Config,
+    batches: Iterable[Tensor],
+    arithmetic: hwbench.Arithmetic = USUAL,
+    **settings: Any,
+) -> ReferenceCurve:
     exact, *others = (_ReferenceTrainer(_HOST, config, **settings) for _ in range(1 + _RUNS))
-    disturbed, strayed = Disturbed(), torch.zeros(len(QUANTITIES), dtype=torch.float64)
+    disturbed, strayed = Disturbed(arithmetic), torch.zeros(len(QUANTITIES), dtype=torch.float64)
     values, bounds = [], []
     for batch in batches:
         ids, targets = batch[:, :-1], batch[:, 1:]
