@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+import torch
 
 import hwbench
 from support import bench
@@ -14,7 +15,9 @@ VENDORS = ("cuda", "rocm", "npu")
 
 @contextmanager
 def simulated(backend="cuda", **outputs):
-    with bench(backend, "sim", None).device.observe() as seen:
+    """Tensors that are made within it are on the device."""
+    device = bench(backend, "sim", None).device
+    with device.observe() as seen, torch.device(device.chip.device_type):
         seen.outputs = outputs
         yield seen
 

@@ -83,7 +83,7 @@ def test_a_users_triton_kernel_gets_its_figures_and_must_fit():
 
     def built(side, **options):
         with device.observe() as seen:
-            product[(1,)](*torch.zeros(3, side, side, dtype=torch.float16), side, **options)
+            product[(1,)](*torch.zeros(3, side, side).half().cuda(), side, **options)
         return seen.builds[0]
 
     small = built(32)

@@ -244,7 +244,7 @@ def test_the_kernel_that_measures_the_ceiling_passes_the_compiler(npu):
     assert readers(npu.device)
     for read in readers(npu.device):
         with npu.device.observe() as seen:
-            read(torch.ones(16384))
+            read(torch.ones(16384, device="npu"))
         assert seen.builds
 
 

@@ -43,8 +43,8 @@ def product(a, b, c, steps, SIDE: tl.constexpr):
 
 def compiled_for(target, **options):
     with bench("cuda", "sim", target).device.observe() as seen:
-        operands = torch.zeros(2, 2, 64, 64, dtype=torch.float16)
-        compiled = product[(1,)](*operands, torch.zeros(64, 64), 2, 64, **options)
+        operands = torch.zeros(2, 2, 64, 64, dtype=torch.float16).cuda()
+        compiled = product[(1,)](*operands, torch.zeros(64, 64).cuda(), 2, 64, **options)
     assert (compiled.n_regs, compiled.n_spills, compiled.metadata.shared) == tuple(
         seen.builds[0][name] for name in ("registers", "spills", "shared_bytes")
     )

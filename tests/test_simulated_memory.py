@@ -150,7 +150,7 @@ def test_undefined_padding_in_scratch_is_a_fault_only_once_it_is_used():
 def test_an_output_that_is_passed_in_holds_nothing_to_add_to():
     def accumulating(clears):
         def kernel(x, y):
-            copy_kernel[(1,)](torch.ones(4), y.zero_() if clears else y, 4, True)
+            copy_kernel[(1,)](x.new_ones(4), y.zero_() if clears else y, 4, True)
 
         return evaluate("softmax[rows=4,cols=1,dtype=float32]", kernel, bench("cuda", "sim", None))
 

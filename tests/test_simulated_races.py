@@ -95,7 +95,7 @@ def split_k_kernel(a, b, c, locks, HOW: tl.constexpr):
 
 def split_k(how, backend="cuda"):
     def kernel(a, b, c):
-        split_k_kernel[(4,)](a, b, c.zero_(), integers(4), how)
+        split_k_kernel[(4,)](a, b, c.zero_(), integers(4).to(a.device), how)
 
     return evaluate("matmul[m=16,n=16,k=64,dtype=float32]", kernel, bench(backend, "sim", None))
 

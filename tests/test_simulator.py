@@ -105,13 +105,13 @@ def copy_kernel(x, y):
 def test_each_axis_of_a_grid_has_its_limit():
     refused = pytest.raises(hwbench.KernelFault, match="65536 programs along axis 1")
     with refused, sim("cuda").device.observe():
-        copy_kernel[(1, 65536)](*torch.ones(2, 1))
+        copy_kernel[(1, 65536)](*torch.ones(2, 1).cuda())
 
 
 def test_a_launch_is_counted_by_the_outermost_observer():
     device = sim().device
     with device.observe() as seen, device.observe():
-        copy_kernel[(1,)](*torch.ones(2, 1))
+        copy_kernel[(1,)](*torch.ones(2, 1).npu())
     assert (seen.launches, seen.bytes_loaded) == (1, 4)
 
 

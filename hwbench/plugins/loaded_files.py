@@ -87,8 +87,8 @@ class LoadedFiles:
         self._written.update(path for path, written in touched if written)
         for path in (path for path, _ in touched if path not in self._written):
             # Hidden folders hold caches, which come and go.
-            beside = [path.relative_to(f) for f in self._own_folders if path.is_relative_to(f)]
-            is_own = any(not _is_cache(inside) for inside in beside)
+            above = self._own_folders.intersection(path.parents)
+            is_own = any(not _is_cache(path.relative_to(folder)) for folder in above)
             if (
                 (is_own or not _is_the_machines(path))
                 and not _is_a_library(path)

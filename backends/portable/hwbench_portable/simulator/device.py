@@ -55,9 +55,15 @@ class SimulatedDevice(Device):
         if self.monitor:
             yield None
             return
-        monitor = self.monitor = Monitor(self.chip)
+        strays = self._emulation.strays
+        monitor = self.monitor = Monitor(self.chip, strays)
         try:
-            with self._emulation.in_place(), interpreting(monitor), monitor.provenance:
+            with (
+                self._emulation.in_place(),
+                strays.watching(),
+                interpreting(monitor),
+                monitor.provenance,
+            ):
                 yield monitor.observation
         finally:
             self.monitor = None

@@ -21,6 +21,7 @@ from hwbench_portable.chips import Chip
 from hwbench_portable.simulator import runtime
 from hwbench_portable.simulator.patching import restored
 from hwbench_portable.simulator.placement import NamedDevice, OnTheHost
+from hwbench_portable.simulator.strays import Strays
 
 _INSIDERS = ("torch", "triton", "hwbench", "hwbench_portable")
 _RUN_BACKWARD = torch.autograd.graph._engine_run_backward
@@ -33,6 +34,7 @@ class Emulation:
         self._insiders = {*_INSIDERS, backend_package}
         self._driver = runtime.triton_driver(chip)
         self._active = False
+        self.strays = Strays()
         autocast = runtime.autocast_functions(chip)
         answers: dict[ModuleType, dict[str, Any]] = {
             torch: {name: f for name, f in autocast.items() if hasattr(torch, name)},
@@ -49,17 +51,18 @@ class Emulation:
             self._extension = runtime.extension(chip)
             answers[torch][kind] = getattr(self._extension, kind)
         self._classes = {module: self._answering(module, a) for module, a in answers.items()}
+        # On the device, and for a stray.
         attributes = {
-            "device": NamedDevice(kind, 0),
-            f"is_{kind}": True,
-            "is_cpu": False,
-            "get_device": lambda: 0,
+            "device": (NamedDevice(kind, 0), torch.device("cpu")),
+            f"is_{kind}": (True, False),
+            "is_cpu": (False, True),
+            "get_device": (lambda: 0, lambda: -1),
         }
         self._of_tensors: dict[str, Any] = {
-            name: _TensorAttribute(name, value, self._insiders)
+            name: _TensorAttribute(name, value, self._insiders, self.strays)
             for name, value in attributes.items()
         }
-        self._of_tensors[kind] = lambda tensor, *_, **__: tensor
+        self._of_tensors[kind] = lambda tensor, *_, **__: self.strays.moved(tensor)
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
@@ -75,7 +78,7 @@ class Emulation:
                 stack.callback(sys.modules.pop, name, None)
             for owner, name, value in (
                 *((Tensor, name, value) for name, value in self._of_tensors.items()),
-                (torch.nn.Module, self._kind, lambda module, device=None: module),
+                (torch.nn.Module, self._kind, lambda module, device=None: self._moved(module)),
                 # torch runs a backward pass and a custom operator with no function mode.
                 (torch.autograd, "_engine_run_backward", self._on_the_host(_RUN_BACKWARD)),
                 (CustomOpDef, "register_kernel", lambda *args: self._register_kernel(*args)),
@@ -84,8 +87,11 @@ class Emulation:
                 stack.enter_context(patch.object(owner, name, value, create=True))
             stack.enter_context(restored(driver))
             driver.set_active(self._driver)
-            with OnTheHost(self._kind):
+            with OnTheHost(self._kind, self.strays):
                 yield
+
+    def _moved(self, module: Any) -> Any:
+        return module._apply(self.strays.moved)
 
     def _answering(self, module: ModuleType, answers: Mapping[str, Any]) -> type[ModuleType]:
         base, insiders = type(module), self._insiders
@@ -102,7 +108,7 @@ class Emulation:
         def call(*args: Any, **kwargs: Any) -> Any:
             if not self._active:
                 return function(*args, **kwargs)
-            with OnTheHost(self._kind):
+            with OnTheHost(self._kind, self.strays):
                 return function(*args, **kwargs)
 
         return call
@@ -117,13 +123,13 @@ class Emulation:
 
 
 class _TensorAttribute:
-    def __init__(self, name: str, answer: Any, insiders: set[str]) -> None:
-        self._name, self._answer, self._insiders = name, answer, insiders
+    def __init__(self, name: str, answers: Any, insiders: set[str], strays: Strays) -> None:
+        self._name, self._answers, self._insiders, self._strays = name, answers, insiders, strays
         self._true = getattr(Tensor, name, None)
 
     def __get__(self, tensor: Tensor | None, owner: type) -> Any:
         if tensor is not None and _reader() not in self._insiders and tensor.is_cpu:
-            return self._answer
+            return self._answers[tensor in self._strays]
         if self._true is None:
             raise AttributeError(self._name)
         return self._true.__get__(tensor, owner)

@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -36,8 +36,8 @@ class Span:
 
 
 class Monitor:
-    def __init__(self, chip: Chip) -> None:
-        self.chip = chip
+    def __init__(self, chip: Chip, strays: Container[Tensor] = frozenset()) -> None:
+        self.chip, self._strays = chip, strays
         self.observation = Observation()
         self.undefined = Undefined(self.observation.unwritten)
         self.provenance = Provenance(self.undefined)
@@ -75,7 +75,9 @@ class Monitor:
                     f"and the grid limit of {chip.name} there is {limit}"
                 )
         self._require_patience(math.prod(grid) / (_LANES_IN_A_STEP if by_engine else 1))
-        for tensor in tensors.values():
+        for name, tensor in tensors.items():
+            if tensor in self._strays and tensor.numel():
+                self.fail(f"cannot reach {name}, which is on the CPU: it was made with no `device`")
             self.provenance.passed(tensor)
             if not by_engine:
                 self.undefined.forget(tensor)

@@ -1,11 +1,15 @@
 """Lets a launcher name the simulated device, while its tensors stay in host memory."""
 
+import sys
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils import _device
+
+from hwbench_portable.simulator.strays import Strays
 
 # These take a device by position.
 _MOVES = (Tensor.to, torch._C._nn._parse_to)
@@ -19,6 +23,8 @@ class NamedDevice(str):
 
     type: str
     index: Any
+    entered: ClassVar[int] = 0
+    """How many `with` statements have made one the default for new tensors."""
 
     def __new__(cls, kind: str, index: int | None = None) -> Self:
         device = super().__new__(cls, "cpu")
@@ -49,18 +55,19 @@ class NamedDevice(str):
         return NamedDevice, (self.type, self.index)
 
     def __enter__(self) -> Self:
+        NamedDevice.entered += 1
         return self
 
     def __exit__(self, *_: object) -> None:
-        """It was the default for new tensors, as the host is anyway."""
+        NamedDevice.entered -= 1
 
 
 class OnTheHost(TorchFunctionMode):
     """What a launcher asks for on this kind of device is made on the host."""
 
-    def __init__(self, kind: str) -> None:
+    def __init__(self, kind: str, strays: Strays) -> None:
         super().__init__()
-        self._kind = kind
+        self._kind, self._strays = kind, strays
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -72,7 +79,11 @@ class OnTheHost(TorchFunctionMode):
             kwargs = {**kwargs, "device": "cpu"}
         if func in _MOVES:
             args = ["cpu" if self._named(argument) else argument for argument in args]
-        return func(*args, **kwargs)
+        caller = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0]
+        is_users = caller not in ("torch", "triton") and not caller.startswith("hwbench")
+        has_default = NamedDevice.entered or _device.CURRENT_DEVICE is not None
+        made = func(*args, **kwargs)
+        return self._strays.follow(func, args, kwargs, made, is_users and not has_default)
 
     def _named(self, device: Any = None, index: int | None = None, **named: Any) -> Any:
         device = named.get("type", device)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from hwbench_portable.simulator.engine.batch import running
 from hwbench_portable.simulator.engine.blocks import UNSIGNED, Array, Block, Kind, chosen, either
 from hwbench_portable.simulator.engine.floats import converted, numbers
 
@@ -46,6 +47,25 @@ def _absorbing(function: Callable[..., Array], absorbs: Callable[[Array], Array]
         return Block(kind, function(a.data, b.data), undefined)
 
     return step
+
+
+def _partial(function: Callable[..., Array], lacks: Callable[[Array], Array], why: str) -> Step:
+    """For integers. Chips differ in what they give for the second operands that it `lacks`."""
+    total = _binary(function)
+
+    def step(kind: Kind, a: Block, b: Block) -> Block:
+        result: Block = total(kind, a, b)
+        if np.count_nonzero(spoilt := lacks(b.data)):
+            if b.undefined is not None:
+                spoilt = spoilt & (b.undefined == 0)
+            result.undefined = either(result.undefined, spoilt * running.batch.cause(why))
+        return result
+
+    return step
+
+
+def _is_too_far(shifts: Array) -> Array:
+    return shifts.view(UNSIGNED[shifts.itemsize]) >= 8 * shifts.itemsize
 
 
 def _is_zero(data: Array) -> Array:
@@ -119,18 +139,25 @@ _BINARY: dict[str, Callable[..., Array]] = {
     "fsub": np.subtract,
     "fmul": np.multiply,
     "fdiv precise_divf approx_divf": np.divide,
-    "frem srem urem": np.fmod,
-    "sdiv udiv": _quotient,
+    "frem": np.fmod,
     "xor": np.bitwise_xor,
-    "shl": np.left_shift,
-    "lshr": partial(_shift_right, "u"),
-    "ashr": partial(_shift_right, "i"),
     "minsi minui minimumf": np.minimum,
     "maxsi maxui maximumf": np.maximum,
     "minnumf": np.fmin,
     "maxnumf": np.fmax,
     "umulhi": _umulhi,
 }
+_DIVISIONS: dict[str, Callable[..., Array]] = {
+    **dict.fromkeys(("sdiv", "udiv"), _quotient),
+    **dict.fromkeys(("srem", "urem"), np.fmod),
+}
+_SHIFTS: dict[str, Callable[..., Array]] = {
+    "shl": np.left_shift,
+    "lshr": partial(_shift_right, "u"),
+    "ashr": partial(_shift_right, "i"),
+}
+_BY_ZERO = "an integer division by zero at {}"
+_TOO_FAR = "a shift at {} by a count that is negative, or not below its type's width"
 _COMPARISONS: dict[str, Callable[..., Array]] = {
     "LT": np.less,
     "LE": np.less_equal,
@@ -154,6 +181,8 @@ _CASTS = "si_to_fp ui_to_fp fp_to_si fp_to_ui fp_ext fp_trunc fp_to_fp int_cast"
 
 STEPS: dict[str, Step] = {
     **{name: _binary(f) for names, f in _BINARY.items() for name in names.split()},
+    **{name: _partial(f, _is_zero, _BY_ZERO) for name, f in _DIVISIONS.items()},
+    **{name: _partial(f, _is_too_far, _TOO_FAR) for name, f in _SHIFTS.items()},
     **{name: partial(lanewise, f) for names, f in _OTHERS.items() for name in names.split()},
     **{
         prefix + name: _comparison(function)

@@ -33,6 +33,8 @@ class LaunchState:
         self.size = math.prod(grid)
         self.rules = repr((monitor.chip.missing_dtypes, monitor.chip.dot_precisions))
         """All of the chip that Triton's front end depends on."""
+        self.is_backwards = False
+        """Whether the programs with the highest ids go first."""
         self.extents = Extents(monitor)
         self.log: list[Access] = []
         self.unlogged: set[TensorExtent] = set()

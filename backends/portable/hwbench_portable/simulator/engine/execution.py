@@ -51,6 +51,8 @@ def execute(
                 for name, value in arguments.items()
             }
             batches = run_programs(launch, partial(function, **values))
+            if _turn_round(launch):
+                batches = run_programs(launch, partial(function, **values))
             written = {extent for region in written_regions(launch.extents) for extent in region}
             if written & launch.unlogged:
                 launch.undo(0)
@@ -76,6 +78,20 @@ def execute(
     if spoilt := [access for access in stores if access.stores_undefined]:
         monitor.undefined.stores.append(partial(_last_store, launch, spoilt))
     launch.log = []
+
+
+def _turn_round(launch: LaunchState) -> bool:
+    """Programs that see each other's atomics may be right only in the order of their ids. So the
+    runner makes the call once more, and there the launch is taken back, to be run backwards."""
+    if launch.size < 2 or not any(access.observes for access in launch.log):
+        return False
+    seen, name = launch.monitor.observation, launch.code.co_name
+    seen.variants = max(seen.variants, 2)
+    if seen.variant == 1:
+        seen.choices[f"the order of {name}"] = f"the programs of {name} in reverse order"
+        launch.undo(0)
+        launch.is_backwards = True
+    return launch.is_backwards
 
 
 def _print(batch: Batch) -> None:

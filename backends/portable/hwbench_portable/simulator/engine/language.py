@@ -232,7 +232,8 @@ _BY_NAME: dict[str, Function] = {
     # The first prints when a kernel is compiled, and the second checks only in a debug build.
     **dict.fromkeys(("static_print", "device_assert"), _nothing),
     **dict.fromkeys(("gdc_wait", "gdc_launch_dependents"), _nothing),
-    **dict.fromkeys(("multiple_of", "max_contiguous", "max_constancy"), _hint),
+    "multiple_of": statements.multiple_of,
+    **dict.fromkeys(("max_contiguous", "max_constancy"), _hint),
     "reduce": lambda input, axis, combine_fn, keep_dims=False: _over(
         reductions.reduced, input, axis, combine_fn, keep_dims
     ),

@@ -39,7 +39,8 @@ class _Abandoned(BaseException):
 
 def run_programs(launch: LaunchState, kernel: Callable[[], object]) -> list[Batch]:
     """Gives the batches that ran to their end."""
-    pending, finished = deque([(np.arange(launch.size), 0)] * bool(launch.size)), []
+    numbers = np.arange(launch.size)[:: -1 if launch.is_backwards else 1]
+    pending, finished = deque([(numbers, 0)] * bool(launch.size)), []
     most = _MOST_PROGRAMS
     while pending:
         programs, splits = pending.popleft()
@@ -73,8 +74,8 @@ def _stop_waiting(batch: Batch) -> NoReturn:
 
 def _parts(programs: Array, labels: Array) -> list[Array]:
     order = np.argsort(labels, kind="stable")
-    parts = np.split(programs[order], np.flatnonzero(labels[order][1:] != labels[order][:-1]) + 1)
-    return sorted(parts, key=lambda part: int(part[0]))
+    places = np.split(order, np.flatnonzero(labels[order][1:] != labels[order][:-1]) + 1)
+    return [programs[part] for part in sorted(places, key=lambda part: int(part[0]))]
 
 
 class _Program:
@@ -117,14 +118,24 @@ class _Program:
             raise _Abandoned
 
 
+def _number(program: _Program) -> int:
+    return int(program.batch.programs[0])
+
+
 def _take_turns(launch: LaunchState, numbers: Array, kernel: Callable[[], object]) -> list[Batch]:
     chip = launch.monitor.chip
     unstarted, finished, idle = deque(numbers.tolist()), [], 0
     waiting: deque[_Program] = deque()
     most = chip.limits["cores"] * _RESIDENT
+    # Where they do not all fit, a program may count on those before it having started.
+    if launch.is_backwards and len(numbers) <= most:
+        unstarted.reverse()
     try:
         while unstarted or waiting:
             if unstarted and len(waiting) < most:
+                if len(unstarted) == 1:
+                    # A chain in which each waits for the one before then ends in a single round.
+                    waiting = deque(sorted(waiting, key=_number))
                 waiting.appendleft(_Program(launch, unstarted.popleft(), kernel))
             program = waiting[0]
             progress = program.batch.progress
@@ -137,7 +148,7 @@ def _take_turns(launch: LaunchState, numbers: Array, kernel: Callable[[], object
                 continue
             waiting.append(program)
             if idle > _MOST_IDLE_TURNS + len(waiting):
-                first = min(waiting, key=lambda program: int(program.batch.programs[0]))
+                first = min(waiting, key=_number)
                 others = f"{chip.name} cannot hold the programs that it waits for as well"
                 launch.monitor.fail(
                     f"at {spelt(first.site)} never ends: {first.batch.program_at(0)} waits in a "

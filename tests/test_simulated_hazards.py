@@ -1,0 +1,160 @@
+"""Kernels that are right only by luck: of the programs' order, of a chip's habits, or of a host."""
+
+import pytest
+import torch
+
+import hwbench
+from simulating import fault_of, line_of, simulated
+from support import bench, evaluate
+
+triton = pytest.importorskip("triton")
+tl = pytest.importorskip("triton.language")
+pytestmark = pytest.mark.sim
+
+
+@triton.jit
+def split_kernel(a, b, c, parts, state, HOW: tl.constexpr):
+    at, me = tl.arange(0, 16), tl.program_id(0)
+    tile = at[:, None] * 16 + at[None, :]
+    left = tl.load(a + at[:, None] * 64 + me * 16 + at[None, :])
+    part = tl.dot(left, tl.load(b + me * 256 + tile), input_precision="ieee")
+    if HOW == "last to come" or HOW == "last id":
+        tl.store(parts + me * 256 + tile, part)
+        tl.debug_barrier()
+        arrived = tl.atomic_add(state, 1)
+        if (arrived if HOW == "last to come" else me) == 3:
+            tl.store(
+                c + tile, tl.sum(tl.load(parts + tl.arange(0, 4)[:, None, None] * 256 + tile), 0)
+            )
+    else:
+        if HOW == "in turn":
+            while tl.atomic_add(state + 1, 0) != me:
+                pass
+        while tl.atomic_cas(state, 0, 1) == 1:
+            pass
+        if (me if HOW == "first id" else tl.atomic_add(state + 1, 0)) != 0:
+            part += tl.load(c + tile)
+        tl.store(c + tile, part)
+        tl.debug_barrier()
+        tl.atomic_add(state + 1, 1)
+        tl.atomic_xchg(state, 0)
+
+
+@pytest.mark.parametrize("how", ["last to come", "last id", "first to come", "first id", "in turn"])
+def test_programs_that_meet_at_an_atomic_may_come_in_any_order(how):
+    def matmul(a, b):
+        c, parts = a.new_zeros(16, 16), a.new_zeros(4, 16, 16)
+        split_kernel[(4,)](a, b, c, parts, a.new_zeros(2, dtype=torch.int32), how)
+        return c
+
+    result = evaluate("matmul[m=16,n=16,k=64,dtype=float32]", matmul, bench("cuda", "sim", None))
+    assert result.status == ("failed" if how.endswith("id") else "passed"), result.reason
+    if how.endswith("id"):
+        assert result.reason.startswith("with the programs of split_kernel in reverse order: ")
+
+
+@triton.jit
+def integer_kernel(counts, y, HOW: tl.constexpr, GUARDED: tl.constexpr):
+    at = tl.arange(0, 4)
+    count = tl.load(counts + at)
+    if HOW == "shift":
+        value, is_safe = (1 << count) - 1, count < 32
+    else:
+        value, is_safe = 64 // count if HOW == "quotient" else 64 % count, count != 0
+    tl.store(y + at, tl.where(is_safe, value, -1) if GUARDED else value)
+
+
+@pytest.mark.parametrize(
+    ("how", "cause", "right"),
+    [
+        ("shift", "y[3] is undefined: it comes from a shift", [7, 0, 2**31 - 1, -1]),
+        ("quotient", "y[1] is undefined: it comes from an integer division", [21, -1, 2, 2]),
+        ("remainder", "y[1] is undefined: it comes from an integer division", [1, -1, 2, 0]),
+    ],
+)
+def test_what_chips_compute_differently_is_undefined(how, cause, right):
+    counts, y = torch.tensor([3, 0, 31, 32]).int(), torch.zeros(4).int()
+    assert fault_of(lambda: integer_kernel[(1,)](counts, y, how, False), y=y).startswith(cause)
+    with simulated(y=y):
+        integer_kernel[(1,)](counts, y, how, True)
+    assert y.tolist() == right
+
+
+@triton.jit
+def hinted_kernel(x, y, stride, HOW: tl.constexpr):
+    start, at = tl.program_id(0) * stride, tl.arange(0, 4)
+    if HOW == "scalar":
+        start = tl.multiple_of(start, 4)
+    elif HOW == "offsets":
+        tl.multiple_of(start + at, 4)
+    else:
+        tl.multiple_of(x + start + tl.arange(0, 2)[:, None] * 4 + at[None, :], [16, 16])
+    tl.store(y + start + at, tl.load(x + start + at))
+
+
+@pytest.mark.parametrize("how", ["scalar", "offsets", "pointers"])
+def test_a_multiple_must_be_one(how):
+    x, y = torch.ones(16), torch.zeros(16)
+    found = fault_of(lambda: hinted_kernel[(2,)](x, y, 6, how))
+    assert "a tl.multiple_of that does not hold in program (1, 0, 0)" in found
+    assert how != "scalar" or line_of(hinted_kernel, "start = tl.multiple_of") in found
+    with simulated(y=y.zero_()):
+        hinted_kernel[(2,)](x, y, 8, how)
+    assert y.sum() == 8
+
+
+@triton.jit
+def copy_kernel(x, y):
+    tl.store(y + tl.arange(0, 4), tl.load(x + tl.arange(0, 4)))
+
+
+def made_in_a_with(y):
+    with y.device:
+        return torch.ones(4)
+
+
+def moved_if_need_be(y):
+    x = torch.ones(4)
+    return x if x.device == y.device else x.to(y.device)
+
+
+def in_a_moved_module(y):
+    module = torch.nn.Module()
+    module.weight = torch.nn.Parameter(torch.ones(4))
+    return getattr(module, y.device.type)().weight
+
+
+def moved_in_vain(y):
+    x = torch.ones(4)
+    x.to(y.device)
+    return x
+
+
+@pytest.mark.parametrize("backend", ["cuda", "npu"])
+def test_a_tensor_with_no_device_is_out_of_a_kernels_reach(backend):
+    y, device = torch.zeros(4), bench(backend, "sim", None).device
+    for make in (
+        lambda y: torch.ones(4),
+        lambda y: (torch.arange(8).to(y.dtype) * 2)[4:],
+        lambda y: torch.empty_like(torch.tensor([1.0] * 4)),
+        moved_in_vain,
+    ):
+        refused = pytest.raises(hwbench.KernelFault, match="cannot reach x, which is on the CPU")
+        with refused, device.observe():
+            copy_kernel[(1,)](make(y), y)
+    for make in (
+        lambda y: torch.ones(4, device=y.device),
+        lambda y: torch.ones(4).to(backend),
+        lambda y: torch.ones(4).to(y),
+        lambda y: torch.ones(4).type_as(y),
+        lambda y: getattr(torch.ones(4), backend)(),
+        lambda y: torch.as_tensor(torch.ones(4), device=backend),
+        lambda y: torch.tensor(1.0) + y,
+        made_in_a_with,
+        moved_if_need_be,
+        in_a_moved_module,
+    ):
+        y.zero_()
+        with device.observe():
+            copy_kernel[(1,)](make(y), y)
+        assert y.tolist() == [1] * 4
