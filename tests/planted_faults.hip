@@ -154,6 +154,14 @@ PLANTED(next_lds_array) {
   y[b * 64 + t] = second[0] + first[WRONG ? t : t / 2];  // next
 }
 
+PLANTED(lds_pointer) {
+  __shared__ float before[64], middle[64], after[64];
+  before[t] = middle[t] = after[t] = 1;
+  __syncthreads();
+  const float* row = middle + int(x[0]);
+  y[b * 64 + t] = row[WRONG ? t : t - 1] + before[t] * after[t];  // onwards
+}
+
 // The test's y begins where its x ends.
 PLANTED(next_tensor) {
   y[b * 64 + t] = x[b * 64 + t + (WRONG ? 256 : 0)];  // beyond
@@ -170,7 +178,7 @@ PLANTED(wrapped_offset) {
   each(total) each(zeroed_by_one_block) each(lock) each(split_k_fence) each(split_k_order)         \
   each(grid_barrier) each(relay) each(waves_in_turn) each(lds_flag) each(undefined_value)          \
   each(undefined_address) each(local_index) each(local_pointer) each(next_lds_array)          \
-  each(next_tensor) each(wrapped_offset)
+  each(lds_pointer) each(next_tensor) each(wrapped_offset)
 
 extern "C" __global__ void kernel(float* x, float* y, int* flags, int which, int wrong) {
 #define CHOOSE(name) if (which-- == 0) name(wrong, x, y, flags, threadIdx.x, blockIdx.x);

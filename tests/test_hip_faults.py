@@ -58,6 +58,7 @@ EXPECTED = {
     "local_index": (256, "bounds at {index}…thread (32, 0, 0) of block (0, 0, 0): "),
     "local_pointer": (1280, "loads out of bounds at {pointer}…local"),
     "next_lds_array": (512, "bounds at {next}…thread (32, 0, 0)…element 32 of an array of type"),
+    "lds_pointer": (512, "bounds at {onwards}…thread (63, 0, 0)…element 64 of middle in LDS"),
     "wrapped_offset": (256, "bounds at {wrapped}…offset -4294967296 from argument 1"),
     "next_tensor": (
         256,

@@ -81,6 +81,49 @@ def test_what_chips_compute_differently_is_undefined(how, cause, right):
 
 
 @triton.jit
+def counting_kernel(y, count, HOW: tl.constexpr):
+    last = 0
+    for turn in range(count):
+        last = turn
+    if HOW == "unrolled":
+        for turn in tl.static_range(3):
+            tl.store(y, turn)
+    tl.store(y, last if HOW == "kept" else turn)
+
+
+def test_a_loops_counter_does_not_outlive_it():
+    y = torch.zeros(1)
+    found = fault_of(lambda: counting_kernel[(1,)](y, 3, "counter"), y=y)
+    assert f"the counter of the loop at {line_of(counting_kernel, 'range(count)')}" in found
+    for how in ("kept", "unrolled"):
+        with simulated(y=y.zero_()):
+            counting_kernel[(1,)](y, 3, how)
+        assert y.item() == 2
+
+
+@triton.jit
+def positives_kernel(x, y):
+    tl.store(y, tl.sum(tl.load(x + tl.arange(0, 4)) > 0))
+
+
+@pytest.mark.parametrize(
+    "work", [lambda x: x.mul_(2), lambda x: x.flip(0), lambda x: torch.cat([x[2:], x[:2]])]
+)
+def test_torch_does_not_make_an_undefined_value_defined(work):
+    def launch(written):
+        scratch, y = torch.full((4,), torch.nan), torch.zeros(1)
+        with simulated(y=y) as seen:
+            seen.unwritten.append(scratch)
+            scratch[:written] = 1
+            positives_kernel[(1,)](work(scratch), y)
+        return y.item()
+
+    assert launch(written=4) == 4
+    with pytest.raises(hwbench.KernelFault, match=r"y\[0\] is undefined"):
+        launch(written=3)
+
+
+@triton.jit
 def hinted_kernel(x, y, stride, HOW: tl.constexpr):
     start, at = tl.program_id(0) * stride, tl.arange(0, 4)
     if HOW == "scalar":
@@ -150,6 +193,8 @@ def test_a_tensor_with_no_device_is_out_of_a_kernels_reach(backend):
         lambda y: getattr(torch.ones(4), backend)(),
         lambda y: torch.as_tensor(torch.ones(4), device=backend),
         lambda y: torch.tensor(1.0) + y,
+        lambda y: torch.ones(4, pin_memory=True),
+        lambda y: torch.ones(4).pin_memory().to(y.device, non_blocking=True),
         made_in_a_with,
         moved_if_need_be,
         in_a_moved_module,

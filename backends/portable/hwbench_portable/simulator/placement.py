@@ -82,7 +82,10 @@ class OnTheHost(TorchFunctionMode):
         caller = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0]
         is_users = caller not in ("torch", "triton") and not caller.startswith("hwbench")
         has_default = NamedDevice.entered or _device.CURRENT_DEVICE is not None
-        made = func(*args, **kwargs)
+        # torch pins memory only where it has a device. A kernel can reach pinned memory.
+        if func is Tensor.pin_memory:
+            return self._strays.moved(args[0])
+        made = func(*args, **{name: v for name, v in kwargs.items() if name != "pin_memory"})
         return self._strays.follow(func, args, kwargs, made, is_users and not has_default)
 
     def _named(self, device: Any = None, index: int | None = None, **named: Any) -> Any:

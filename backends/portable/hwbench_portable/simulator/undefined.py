@@ -1,5 +1,6 @@
 """Follows which bytes of memory hold no defined value, through launches and torch's copies."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -75,8 +76,8 @@ class Undefined:
         self._marks.pop(tensor.untyped_storage(), None)
 
     def follow(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], made: Any) -> None:
-        """After one of torch's operations. Its arithmetic is not followed: undefined values are
-        NaN in memory, and so show in its results."""
+        """After one of torch's operations. Undefined values are NaN in memory, so what its
+        arithmetic makes of them shows as NaN in its results."""
         name = func.overloadpacket.__name__
         if func.is_view or torch.Tag.inplace_view in func.tags or name.startswith("resize"):
             return
@@ -85,12 +86,28 @@ class Undefined:
                 self.allocated(made)
         elif name in _COPIES:
             self._put(made, self._of(args[name == "copy_"]))
-        elif func._schema.is_mutable:
+        else:
+            mark = self._mark_of_nans(tree_leaves(args))
             given = dict(zip((a.name for a in func._schema.arguments), args, strict=False))
             for argument in func._schema.arguments:
                 if argument.alias_info and argument.alias_info.is_write:
                     for tensor in tree_leaves({**given, **kwargs}.get(argument.name)):
                         self._put(tensor, None)
+            for tensor in filter(_is_float, tree_leaves(made) if mark else ()):
+                if (nans := tensor.isnan().numpy()).any():
+                    self._put(tensor, np.asarray(nans * np.uint8(mark)))
+
+    def _mark_of_nans(self, operands: Sequence[Any]) -> int:
+        """0 unless some operand is undefined, and no other could account for a NaN."""
+        floats = [(tensor, self._of(tensor)) for tensor in operands if _is_float(tensor)]
+        mark = max((int(marks.max()) for _, marks in floats if marks is not None), default=0)
+        if not mark or any(isinstance(value, float) and math.isnan(value) for value in operands):
+            return 0
+        for tensor, marks in floats:
+            odd = ~tensor.isfinite().numpy()
+            if np.any(odd if marks is None else odd & (marks == 0)):
+                return 0
+        return mark
 
     def first_in(self, name: str, tensor: Tensor, unspecified: Sequence[int]) -> str | None:
         """The first element of an output to which a kernel stored an undefined value."""
@@ -132,6 +149,10 @@ class Undefined:
             self.forget(tensor)
         elif not marks.is_clear:
             marks.beside(tensor)[...] = marks.blank
+
+
+def _is_float(value: Any) -> bool:
+    return _is_plain(value) and value.is_floating_point() and value.itemsize > 1
 
 
 def _is_plain(value: Any) -> bool:

@@ -104,7 +104,7 @@ class Fault:
             case Space.NOWHERE:
                 return "the address is in none of its tensors"
             case Space.STATIC_LDS:
-                return "the address is outside its LDS"
+                return self._beside_lds(spot)
             case Space.LOCALS:
                 return self._local(spot)
             case Space.DYNAMIC_LDS:
@@ -116,6 +116,14 @@ class Fault:
         inside = f"whose offsets run from 0 to {length // size - 1}" if length else "which is empty"
         return f"offset {first // size} from {passed.name}, {inside}"
 
+    def _beside_lds(self, spot: Spot) -> str:
+        start, size = min(self._runs.kernel.lds_variables, key=lambda v: _distance(spot, *v))
+        _, name = self._variable(Spot(spot.space, start, 1))
+        if name == "anchor in LDS":
+            return "the address is outside its LDS"
+        element = f"{spot.bytes}-byte element {(spot.offset - start) // spot.bytes}"
+        return f"{element} of {name}, which has {size} bytes"
+
     def _local(self, spot: Spot) -> str:
         if not self._run.description:
             return "the address is outside its local arrays"
@@ -125,9 +133,7 @@ class Fault:
             (int(start), int(size), name)
             for start, size, name in re.findall(r"(\d+) (\d+) \d+ (\w*)\S*", listed)
         ]
-        start, size, name = min(
-            arrays, key=lambda a: max(a[0] - spot.offset, spot.offset - sum(a[:2]))
-        )
+        start, size, name = min(arrays, key=lambda array: _distance(spot, *array[:2]))
         element = f"{spot.bytes}-byte element {(spot.offset - start) // spot.bytes}"
         return f"{element} of the local {name or 'array'}, which has {size} bytes"
 
@@ -155,6 +161,10 @@ class Fault:
         if not lines:
             return "an unknown line"
         return lines[0] if lines[0] == lines[-1] else f"{lines[0]} (from {lines[-1]})"
+
+
+def _distance(spot: Spot, start: int, size: int) -> int:
+    return int(max(start - spot.offset, spot.offset - start - size))
 
 
 def _coordinates(flat: int, sides: Sequence[int]) -> tuple[int, int, int]:

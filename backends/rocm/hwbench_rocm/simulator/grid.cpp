@@ -46,7 +46,8 @@ template <class Visit> void each_part_of_block(int threads, bool has_updates, Vi
     const Range used = stack_in_use(i);
     visit((void*)used.start, used.bytes), visit(shadow_of(used.start), used.bytes / 8);
   }
-  visit((void*)static_lds.start, static_lds.bytes), visit(dynamic_lds, launch->dynamic_bytes);
+  for (uint64_t i = 0; i < lds_variables.count; ++i) visit((char*)static_lds.start + i * LDS_WINDOW, lds_variables[i].bytes);
+  visit(dynamic_lds, launch->dynamic_bytes);
   visit(lds_history, lds_bytes() * sizeof(History));
   if (has_updates) visit(lds_updates, lds_bytes() * sizeof(Updates));
 }
@@ -134,6 +135,13 @@ void stop(Outcome outcome, const char* format, ...) {
   launch->outcome = outcome;
   if (outcome == FAILED) launch->site.block = clocks.block;
   _longjmp(abandon, 1);
+}
+
+// Before any run, for each variable in the library's thread-local segment.
+extern "C" __attribute__((visibility("default"))) void hwbench_declare_lds(uint64_t offset, uint64_t bytes) {
+  while (lds_variables.count <= offset / LDS_WINDOW) lds_variables.add({});
+  Range& variable = lds_variables[offset / LDS_WINDOW];
+  if (!variable.bytes) variable = {static_lds_bytes, bytes}, static_lds_bytes += bytes;
 }
 
 extern "C" __attribute__((visibility("default"))) void hwbench_run(Launch* given) {

@@ -3,7 +3,8 @@
 import ctypes
 import os
 import re
-from collections.abc import Sequence
+import struct
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from hwbench_rocm.simulator.records import IndexCheck
 from hwbench_rocm.targets import Target
 
 _MOST_ARGUMENTS = 256
+_SHT_SYMTAB, _STT_TLS = 2, 6
 _COMMON = (
     *("-std=gnu++17", "-O2", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-w"),
     *("-fno-strict-aliasing", "-ffp-contract=off", "-ffunction-sections", "-fdata-sections"),
@@ -56,7 +58,7 @@ _GCC_WATCHING = (
 )
 _LINKING = ("-shared", "-lm", "-Wl,--gc-sections,--no-undefined")
 _DYNAMIC_LDS = re.compile(
-    rb"extern\s+(volatile\s+)?__attribute__\(\(used\)\) thread_local\s+"
+    rb"extern\s+(volatile\s+)?__attribute__\(\(used, aligned\(\d+\)\)\) thread_local\s+"
     rb"(?:alignas\(\d+\)|__attribute__\(\(\w+\(\d+\)\)\))?"
     rb"([^;\[\]]+?)\s+(\w+)\s*\[\s*\]\s*;"
 )
@@ -143,6 +145,9 @@ class HostKernel:
         self._text = require_host().preprocessed(program, target)
         self.path = require_host().library(self._text)
         self.library = ctypes.CDLL(str(self.path))
+        self.lds_variables = list(_thread_locals(self.path))
+        for variable in self.lds_variables:
+            self.library.hwbench_declare_lds(*map(ctypes.c_uint64, variable))
         described = ctypes.create_string_buffer(1 << 16)
         self.library.hwbench_describe(described)
         self._parameters = re.findall("..", described.value.decode())
@@ -180,6 +185,17 @@ class HostKernel:
                     f"argument {position + 1} of {self._entry} is {_spelt(wanted)}, "
                     f"and was given {_spelt(given)}"
                 )
+
+
+def _thread_locals(library: Path) -> Iterator[tuple[int, int]]:
+    """The offset and the size of each, from the symbol table of a 64-bit ELF file."""
+    image = library.read_bytes()
+    headers, count = struct.unpack_from("=40xQ12xH", image)
+    for kind, start, size in struct.iter_unpack("=4xI16xQQ24x", image[headers:][: 64 * count]):
+        table = image[start : start + size] if kind == _SHT_SYMTAB else b""
+        for info, offset, length in struct.iter_unpack("=4xB3xQQ", table):
+            if info & 15 == _STT_TLS and length:
+                yield offset, length
 
 
 def _spelt(parameter: str) -> str:

@@ -16,8 +16,12 @@ namespace {
 constexpr signed char FRAME_START = 0xf1;
 
 // `__shared__` variables are this library's thread-local segment. The anchor makes sure it has one.
-thread_local volatile char anchor;
+constexpr uint64_t LDS_WINDOW = 262144;
+alignas(LDS_WINDOW) thread_local volatile char anchor;
 Range stacks, own_stack, image, static_lds;
+// For each window, its variable's position with the gaps left out, and its size.
+List<Range> lds_variables;
+uint64_t static_lds_bytes;
 // The dynamic LDS follows the static.
 History *lds_history, *variable_history;
 Updates *lds_updates, *variable_updates;
@@ -45,13 +49,13 @@ int find_segments(dl_phdr_info* library, size_t, void*) {
   return image.holds((uint64_t)&place, 1);
 }
 
-uint64_t lds_bytes() { return static_lds.bytes + launch->dynamic_bytes; }
+uint64_t lds_bytes() { return static_lds_bytes + launch->dynamic_bytes; }
 
 void watch_memory(Range all_stacks) {
   stacks = all_stacks, anchor = 0, traced = 0, any_updates = false, volatile_address = nullptr;
   __asan_shadow_memory_dynamic_address = (uint64_t)reserve(stacks.bytes / 8) - (stacks.start >> 3);
   dl_iterate_phdr(find_segments, nullptr);
-  if (static_lds.bytes > MOST_LDS + 64) stop(FAILED, "has more LDS than any chip");
+  if (static_lds_bytes > MOST_LDS + 64) stop(FAILED, "has more LDS than any chip");
   lds_history = (History*)reserve(lds_bytes() * sizeof(History));
   lds_updates = (Updates*)reserve(lds_bytes() * sizeof(Updates));
   variable_history = (History*)reserve(image.bytes * sizeof(History));
@@ -148,12 +152,17 @@ template <Kind KIND> __attribute__((noinline)) void watch_shared(uint64_t at, in
   if (KIND == STORE || KIND == ATOMIC) settle_rewrites();
   if (KIND == STORE) fenced[thread] = false;
   if (windows.holds(at, 1)) return watch_window<KIND>(at, size, code);
-  if (static_lds.holds(at, size))
-    return watch_lds<KIND>(at, {STATIC_LDS, int64_t(at - static_lds.start), size}, at - static_lds.start, code);
+  if (static_lds.holds(at, 1)) {
+    const Spot spot{STATIC_LDS, int64_t(at - static_lds.start), size};
+    const Range variable = lds_variables[spot.offset / LDS_WINDOW];
+    const uint64_t offset = spot.offset % LDS_WINDOW;
+    if (offset + size > variable.bytes) refuse(OUTSIDE, spot, KIND, code);
+    return watch_lds<KIND>(at, spot, variable.start + offset, code);
+  }
   if (Range{dynamic, MOST_LDS}.holds(at, 1)) {
     const Spot spot{DYNAMIC_LDS, int64_t(at - dynamic), size};
     if (at - dynamic + size > launch->dynamic_bytes) refuse(OUTSIDE, spot, KIND, code);
-    return watch_lds<KIND>(at, spot, static_lds.bytes + spot.offset, code);
+    return watch_lds<KIND>(at, spot, static_lds_bytes + spot.offset, code);
   }
   if (image.holds(at, size)) return watch_variable<KIND>(at, size, code);
   stray(at, size, KIND, code);

@@ -302,5 +302,7 @@ RUNTIME = SimpleNamespace(
     plain=plain,
     unused=unused,
     goes_on=statements.goes_on,
+    is_loop=statements.is_loop,
+    spent_counter=statements.spent_counter,
     asserted=statements.asserted,
 )

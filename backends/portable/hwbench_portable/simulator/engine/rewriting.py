@@ -156,6 +156,16 @@ class _Rewriter(ast.NodeTransformer):
             return ast.copy_location(ast.Pass(), node)
         return self.visit_Assign(ast.copy_location(ast.Assign([node.target], node.value), node))
 
+    def visit_For(self, node: ast.For) -> list[ast.stmt]:
+        self.generic_visit(node)
+        if not isinstance(node.target, ast.Name):
+            return [node]
+        turns = f"{RUNTIME}_turns_{node.lineno}"
+        node.iter = ast.NamedExpr(ast.Name(turns, ast.Store()), node.iter)
+        spent = ast.Assign([node.target], _runtime("spent_counter", node.target))
+        is_loop = _runtime("is_loop", node, ast.Name(turns, ast.Load()))
+        return [node, ast.copy_location(ast.If(is_loop, [spent], []), node)]
+
     def visit_While(self, node: ast.While) -> ast.While:
         self.generic_visit(node)
         node.test = _runtime("goes_on", node.test, node.test, ast.Constant(id(node)))

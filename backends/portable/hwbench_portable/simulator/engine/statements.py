@@ -60,6 +60,17 @@ def loop(arg1: Any, arg2: Any = None, step: Any = None, *_: Any, **__: Any) -> I
         counter = counter + stride
 
 
+def is_loop(turns: object) -> bool:
+    """Not one that is unrolled."""
+    return isinstance(turns, Iterator)
+
+
+def spent_counter() -> Block:
+    """Python keeps a counter's last value. Triton's compiler silently leaves poison."""
+    zero, cause = scalar(0), running.batch.cause("the counter of the loop at {}, after its end")
+    return Block(zero.kind, zero.data, np.array([cause]))
+
+
 def static_assert(cond: Any, msg: Any = "") -> None:
     if not cond:
         batch = running.batch

@@ -24,7 +24,8 @@ extern "C" void* __asan_memset(void*, int, size_t);
 #define __launch_bounds__(...)
 // One thread runs every lane, so this is shared by all, and it puts the LDS in a segment of its own.
 // Unless it counts as used, an array that is never written would be compiled to zeros.
-#define __shared__ __attribute__((used)) thread_local
+// Each starts a window of its own, memory.cpp's LDS_WINDOW, so that no pointer runs on into the next.
+#define __shared__ __attribute__((used, aligned(262144))) thread_local
 
 #define threadIdx (simulated::place.thread)
 #define blockIdx (simulated::place.block)
