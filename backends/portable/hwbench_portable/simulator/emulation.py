@@ -21,7 +21,7 @@ from hwbench_portable.chips import Chip
 from hwbench_portable.simulator import runtime
 from hwbench_portable.simulator.patching import restored
 from hwbench_portable.simulator.placement import NamedDevice, OnTheHost
-from hwbench_portable.simulator.strays import Strays
+from hwbench_portable.simulator.strays import HostTensors
 
 _INSIDERS = ("torch", "triton", "hwbench", "hwbench_portable")
 _RUN_BACKWARD = torch.autograd.graph._engine_run_backward
@@ -34,7 +34,7 @@ class Emulation:
         self._insiders = {*_INSIDERS, backend_package}
         self._driver = runtime.triton_driver(chip)
         self._active = False
-        self.strays = Strays()
+        self.strays = HostTensors()
         autocast = runtime.autocast_functions(chip)
         answers: dict[ModuleType, dict[str, Any]] = {
             torch: {name: f for name, f in autocast.items() if hasattr(torch, name)},
@@ -123,7 +123,7 @@ class Emulation:
 
 
 class _TensorAttribute:
-    def __init__(self, name: str, answers: Any, insiders: set[str], strays: Strays) -> None:
+    def __init__(self, name: str, answers: Any, insiders: set[str], strays: HostTensors) -> None:
         self._name, self._answers, self._insiders, self._strays = name, answers, insiders, strays
         self._true = getattr(Tensor, name, None)
 

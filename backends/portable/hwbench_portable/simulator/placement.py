@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device
 
-from hwbench_portable.simulator.strays import Strays
+from hwbench_portable.simulator.strays import HostTensors
 
 # These take a device by position.
 _MOVES = (Tensor.to, torch._C._nn._parse_to)
@@ -65,7 +65,7 @@ class NamedDevice(str):
 class OnTheHost(TorchFunctionMode):
     """What a launcher asks for on this kind of device is made on the host."""
 
-    def __init__(self, kind: str, strays: Strays) -> None:
+    def __init__(self, kind: str, strays: HostTensors) -> None:
         super().__init__()
         self._kind, self._strays = kind, strays
 

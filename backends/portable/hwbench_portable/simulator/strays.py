@@ -16,7 +16,7 @@ _FACTORIES = "empty empty_strided zeros ones full eye arange linspace tensor as_
 _MAKERS = [getattr(torch, name) for name in f"{_FACTORIES} rand randn randint randperm".split()]
 
 
-class Strays:
+class HostTensors:
     def __init__(self) -> None:
         self._storages: WeakSet[torch.UntypedStorage] = WeakSet()
         self._is_watching = False
