@@ -25,7 +25,7 @@ HEADS = (1, 20, 2, 16)
 """Batch, time, heads and head size."""
 
 
-class Trial(NamedTuple):
+class LibraryCall(NamedTuple):
     function: str
     """MODULE:NAME."""
     reference: Callable[..., Tensor]
@@ -56,32 +56,34 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
-def liger() -> Iterator[Trial]:
+def liger() -> Iterator[LibraryCall]:
     x, w = (ROWS, COLS), (COLS,)
     at = "liger_kernel.transformers.functional:liger_{}".format
-    yield Trial(at("rms_norm"), rms_norm, normal(x, w), lambda f, *t: f(*t, EPS))
-    yield Trial(at("layer_norm"), layer_norm, normal(x, w, w), lambda f, *t: f(*t, EPS))
-    yield Trial(
+    yield LibraryCall(at("rms_norm"), rms_norm, normal(x, w), lambda f, *t: f(*t, EPS))
+    yield LibraryCall(at("layer_norm"), layer_norm, normal(x, w, w), lambda f, *t: f(*t, EPS))
+    yield LibraryCall(
         at("group_norm"),
         lambda x, weight, bias: F.group_norm(x, 2, weight, bias, EPS),
         normal((3, 6, 5), (6,), (6,)),
         lambda f, *t: f(*t, 6, 2, EPS),
     )
-    yield Trial(
+    yield LibraryCall(
         at("fused_add_rms_norm"),
         lambda x, residual, weight: rms_norm(x + residual, weight),
         normal(x, x, w),
         lambda f, *t: f(*t, EPS),
     )
-    yield Trial(at("dyt"), lambda x, a, g, b: torch.tanh(a * x) * g + b, normal(x, (1,), w, w))
-    yield Trial(at("softmax"), lambda x: x.softmax(-1), normal(x))
-    yield Trial(at("swiglu"), swiglu, normal(x, x))
-    yield Trial(at("geglu"), lambda a, b: F.gelu(a, approximate="tanh") * b, normal(x, x))
-    yield Trial(at("relu_squared"), lambda x: x.relu().square(), normal(x))
+    yield LibraryCall(
+        at("dyt"), lambda x, a, g, b: torch.tanh(a * x) * g + b, normal(x, (1,), w, w)
+    )
+    yield LibraryCall(at("softmax"), lambda x: x.softmax(-1), normal(x))
+    yield LibraryCall(at("swiglu"), swiglu, normal(x, x))
+    yield LibraryCall(at("geglu"), lambda a, b: F.gelu(a, approximate="tanh") * b, normal(x, x))
+    yield LibraryCall(at("relu_squared"), lambda x: x.relu().square(), normal(x))
     for variant in ("", "transposed"):
         inputs = partial(labelled, bool(variant))
-        yield Trial(at("cross_entropy"), cross_entropy, inputs, variant=variant)
-    yield Trial(
+        yield LibraryCall(at("cross_entropy"), cross_entropy, inputs, variant=variant)
+    yield LibraryCall(
         at("fused_linear_cross_entropy"),
         lambda x, weight, target: cross_entropy(x @ weight.T, target),
         lambda: (torch.randn(ROWS, 8), torch.randn(COLS, 8), labelled()[1]),
@@ -128,27 +130,27 @@ def hgrn(x: Tensor, gate: Tensor) -> Tensor:
     return (x * (-total).exp()).cumsum(1) * total.exp()
 
 
-def fla() -> Iterator[Trial]:
+def fla() -> Iterator[LibraryCall]:
     x, w, norm = (ROWS, COLS), (COLS,), "fla.modules.norm"
-    yield Trial(
+    yield LibraryCall(
         f"{norm}.layernorm:rms_norm", rms_norm, normal(x, w), lambda f, *t: f(*t, None, eps=EPS)
     )
-    yield Trial(
+    yield LibraryCall(
         f"{norm}.layernorm:layer_norm", layer_norm, normal(x, w, w), lambda f, *t: f(*t, eps=EPS)
     )
-    yield Trial(
+    yield LibraryCall(
         f"{norm}.layernorm:rms_norm",
         rms_norm,
         normal((ROWS, 32), (32,)),
         lambda f, *t: f(*t, None, eps=EPS),
         variant="32 wide",
     )
-    yield Trial(
+    yield LibraryCall(
         f"{norm}.l2norm:l2norm",
         lambda x: x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt(),
         normal(x),
     )
-    yield Trial("fla.modules.activations:swiglu", swiglu, normal(x, x))
+    yield LibraryCall("fla.modules.activations:swiglu", swiglu, normal(x, x))
     for form in ("fused_recurrent", "chunk"):
         for op, reference, inputs in (
             ("linear_attn", lambda q, k, v: decayed(q, k, v), normal(HEADS, HEADS, HEADS)),
@@ -158,7 +160,7 @@ def fla() -> Iterator[Trial]:
             ("hgrn", hgrn, lambda: (torch.randn(1, 20, COLS), -torch.rand(1, 20, COLS) / 8)),
         ):
             options = {"normalize": False} if op == "linear_attn" else {}
-            yield Trial(
+            yield LibraryCall(
                 f"fla.ops.{op}:{form}_{op}",
                 reference,
                 inputs,
@@ -167,7 +169,7 @@ def fla() -> Iterator[Trial]:
             )
 
 
-def outcome(trial: Trial, grad: bool) -> tuple[str, str]:
+def outcome(trial: LibraryCall, grad: bool) -> tuple[str, str]:
     module, name = trial.function.split(":")
 
     def kernel(*tensors: Tensor) -> Tensor:

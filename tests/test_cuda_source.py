@@ -3,6 +3,7 @@
 import ctypes
 import os
 import sys
+from collections import namedtuple
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -69,11 +70,12 @@ def device(nvrtc, monkeypatch):  # noqa: F811
 
     cuda = SimpleNamespace(
         compiler=SimpleNamespace(CompileException=CompileException),
-        Stream=SimpleNamespace(from_external=lambda stream: f"CuPy's view of {stream}"),
+        Stream=SimpleNamespace(from_external=lambda stream: ("CuPy's", *stream.__cuda_stream__())),
     )
     monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(RawModule=raw_module, cuda=cuda))
     monkeypatch.setattr(torch.cuda, "device", lambda index: nullcontext())
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda index: f"stream {index}")
+    stream = namedtuple("Stream", "cuda_stream")
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda index: stream(0x100 + index))
     device = CudaDevice.__new__(CudaDevice)
     device.name, device.index, device.launches = "stand-in", 1, launches
     return device
@@ -85,7 +87,7 @@ def test_the_example_is_launched_on_torchs_stream(device):
     ((grid, block, arguments, shared, stream),) = device.launches
     assert (grid, block, shared) == ((2, 1, 1), (32, 1, 1), 64 << 10)
     assert repr(arguments) == repr((np.uint64(frame.data_ptr()), np.uint64(0), *sizes))
-    assert stream == "CuPy's view of stream 1"
+    assert stream == ("CuPy's", 0, 0x101)
 
 
 def test_a_template_with_a_header_beside_it(device, tmp_path):

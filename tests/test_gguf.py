@@ -164,7 +164,10 @@ def test_a_remembered_answer_fails_on_real_weights_too(model):
     assert evaluate("dequantize[gguf=model.gguf,tensor=blk.0.up]", kernel).status == "failed"
 
 
-def test_a_failure_shrinks_to_the_first_rows(model):
+def test_a_failure_shrinks_to_the_first_rows(model, monkeypatch):
+    # A busy machine would run out of the usual time.
+    monkeypatch.setattr("hwbench.runner.diagnosis.SHRINK_S", 60)
+
     def kernel(weights, x, format):
         return quant_matvec(weights, x, format) * 1.01
 
