@@ -311,3 +311,24 @@ def test_the_worked_example_in_the_docs_has_the_rules_figures():
         value, noise, drift = (part[1, 707] for part in (estimate.value, *estimate.errors()))
         assert re.search(rf"\| {value:.5f} \|.*\| {noise.sqrt():.5f} \| {drift:.5f} \|", page)
     assert f"{value:.3f} ± {estimate.reach()[1, 707]:.3f}" in page
+
+
+@pytest.mark.parametrize("last", [torch.sigmoid, torch.tanh, lambda y: y * torch.sigmoid(y)])
+def test_an_error_wider_than_a_sigmoids_rise_may_reach_its_other_limit(last):
+    """Rounding the product changes the sign of many of these differences."""
+
+    def formula(a, b, c):
+        return last((a * b - c) * 2**14)
+
+    generator = torch.Generator().manual_seed(0)
+    a, b = (1 + torch.rand(2, 4096, generator=generator)).bfloat16()
+    bound = Bound(formula, [a, b, a * b])
+    assert bound.against(formula) == ""
+    assert bound.against(lambda *tensors: formula(*tensors) + 2**13)
+
+
+def test_a_cell_that_rounds_every_step_passes_beside_a_huge_weight():
+    op = registry().op("sum_lstm")
+    (kernel,) = (variant for variant in op.variants if variant.__name__ == "every_step_rounded")
+    case = "sum_lstm[batch=4,dim=256,dtype=bfloat16,special=huge,only=w_state]"
+    hwbench.check(op, kernel, backend="cpu", case=case, seed=7)

@@ -21,6 +21,8 @@ from hwbench.verify.bounds.rounding import (
 
 # Kernels build these from one another, which leaves an absolute error where the result is near 0.
 _SATURATING = packets("sigmoid tanh erf")
+# About the width over which they go from one limit to the other.
+_RISE = 4.0
 # These never turn, so a short step one way finds their slope.
 _MONOTONIC = _SATURATING | packets("div exp log rsqrt sigmoid_backward")
 # CUDA's manual allows these 2 units in the last place, and others, such as pow and tan, up to 6.
@@ -60,6 +62,8 @@ def smooth(call: Call) -> Any:
             noise = plus(noise, slope.square_().mul_(part.noise))
     if packet in _SATURATING and drift is not None:
         drift += _saturation_error(packet, call.args[0].value)
+        if (fall := _fall_from_saturation(call, result)) is not None:
+            drift += fall
     return stored(Estimate(result, noise, drift), call.dtype, 2 if packet in _ACCURATE else 6)
 
 
@@ -72,6 +76,16 @@ def _saturation_error(packet: Any, argument: Tensor) -> Tensor:
         # The usual polynomials, torch's on a CPU among them, err by up to 6 steps within ±4.
         return (32 / argument.abs()).clamp_(max=8).mul_(FLOAT32_STEP)
     return (18 / argument.abs()).clamp_(max=1).mul_(FLOAT32_STEP)
+
+
+def _fall_from_saturation(call: Call, result: Tensor) -> Tensor | None:
+    """No slope shows what an error does that is wider than the rise from one limit to the other."""
+    argument = call.args[0]
+    reach = argument.reach()
+    if not (is_wide := reach > _RISE).any():
+        return None
+    inwards = call.func(argument.value - reach.copysign(argument.value))
+    return finite(inwards.sub_(result).abs_().mul_(is_wide))
 
 
 def _with_float32_step(part: Estimate) -> Tensor:
@@ -116,8 +130,16 @@ def _product_of_two(call: Call) -> Any:
             drift = plus(drift, part.drift * size)
         if part.noise is not None:
             noise = plus(noise, part.noise * size**2)
+    if all(isinstance(part, Estimate) and not part.is_exact for part in call.args):
+        # The product of the errors is the largest term where each exceeds its own value.
+        drift = plus(drift, _reach_past_zero(call.args[0]) * _reach_past_zero(call.args[1]))
     steps = 1 + sum(isinstance(part, Estimate) for part in call.args)
     return stored(Estimate(result, noise, drift), call.dtype, steps)
+
+
+def _reach_past_zero(part: Estimate) -> Tensor:
+    reach = part.reach()
+    return reach * (reach > part.value.abs())
 
 
 @RULES.register("div")
