@@ -43,8 +43,8 @@ def test_a_prompts_tile_fits_the_smallest_chip(format):
 
 
 def test_k_is_cut_into_slices_only_where_blocks_are_few():
-    assert tiling("Q4_K", row_tiles=96, units=16, cols=512, multiprocessors=132) == (4, 16)
-    assert tiling("Q4_K", row_tiles=32, units=48, cols=32, multiprocessors=132)[1] <= 12
+    assert tiling(row_tiles=96, units=16, cols=512, multiprocessors=132) == (4, 16)
+    assert tiling(row_tiles=32, units=48, cols=32, multiprocessors=132)[1] <= 12
 
 
 def test_columns_that_cannot_fit_are_declined():

@@ -13,9 +13,8 @@ from hwbench_portable.quant_formats import FORMATS, Q8_1
 
 # These mirror panels.cuh and quant_matmul.cu.
 _PANEL_COLUMNS, _UNIT_PARTS, _THREADS = 16, 8, 128
-_PANELS = (2, 4)
-# A lane holds a unit in registers. Up to this size, an SM has room for three blocks of two panels.
-_SMALL_UNIT_BYTES = 160
+# For each count of panels in a tile, the blocks that an SM holds at once.
+_RESIDENT_BLOCKS = {2: 3, 4: 2}
 _SLICES = (1, 2, 3, 4, 6, 8, 16)
 
 
@@ -24,7 +23,7 @@ def multiply_prompt(
 ) -> None:
     (cols, rows), parts = y.shape, x.shape[1] // Q8_1.block_bytes
     row_tiles, units = _ceil(rows, _THREADS), _ceil(parts, _UNIT_PARTS)
-    panels, slice_units = tiling(format, row_tiles, units, cols, device.multiprocessors)
+    panels, slice_units = tiling(row_tiles, units, cols, device.multiprocessors)
     tiles, slices = _ceil(cols, panels * _PANEL_COLUMNS), _ceil(units, slice_units)
     if tiles * panels > 65535 or tiles * row_tiles >= 2**31:
         raise NotImplementedError("it has too many columns for one launch")
@@ -47,9 +46,7 @@ def multiply_prompt(
 
 
 @lru_cache(maxsize=4096)
-def tiling(
-    format: str, row_tiles: int, units: int, cols: int, multiprocessors: int
-) -> tuple[int, int]:
+def tiling(row_tiles: int, units: int, cols: int, multiprocessors: int) -> tuple[int, int]:
     """The panels in a tile and the units in a slice that should take the least time."""
 
     def cost(choice: tuple[int, int]) -> float:
@@ -57,13 +54,12 @@ def tiling(
         slices = _ceil(units, slice_units)
         blocks = row_tiles * _ceil(cols, panels * _PANEL_COLUMNS) * slices
         rounds = _ceil(blocks, multiprocessors)
-        resident = 2 + (panels == 2 and formats.unit_bytes(format) <= _SMALL_UNIT_BYTES)
         # A block that has its SM to itself waits nearly as long as it works.
-        waiting = 0.7 * (rounds % resident == 1)
+        waiting = 0.7 * (rounds % _RESIDENT_BLOCKS[panels] == 1)
         # Decoding costs as much as one more panel, and starting as much as one more unit.
         return (rounds + waiting) * ((panels + 1) * (slice_units + 1) + 2 * panels * (slices > 1))
 
-    return min(product(_PANELS, [_ceil(units, n) for n in _SLICES]), key=cost)
+    return min(product(_RESIDENT_BLOCKS, [_ceil(units, n) for n in _SLICES]), key=cost)
 
 
 @cache
