@@ -37,6 +37,7 @@ def assert_status(case, result, *expected):
     if (op.name, result.kernel) == ("attention", "triton") and case["head_dim"] > 128:
         allowed = ["unsupported"]
     if op.is_empty(case) and result.kernel != "cudnn":
-        # Nothing is launched, so nothing is simulated.
-        allowed = ["unsupported" if simulated else "passed"]
+        # Nothing is launched, so nothing is simulated, unless there is a norm to write.
+        launches = "norm" in op.outputs(case)
+        allowed = ["unsupported" if simulated and not launches else "passed"]
     assert result.status in allowed, (case.id, result.kernel, result.reason)
