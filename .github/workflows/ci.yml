@@ -21,7 +21,7 @@ jobs:
       # Some tests orphan processes, which something has to reap. Ray and Chromium share memory.
       options: --init --shm-size 2g
     # A change to the judge adds twenty self-test seeds for every op.
-    timeout-minutes: 75
+    timeout-minutes: 120
     steps:
       - uses: actions/checkout@v4
       - uses: mamba-org/setup-micromamba@v2
