@@ -20,7 +20,8 @@ from hwbench.verify.bounds.memory import memory_of
 from hwbench.verify.bounds.operators import leaves
 from hwbench.verify.bounds.rounding import Estimate, comparable, converted, finite
 from hwbench.verify.bounds.sampled import is_loose, tightened
-from hwbench.verify.bounds.tracked import Tracker, estimate_of
+from hwbench.verify.bounds.tracked import estimate_of
+from hwbench.verify.bounds.tracker import Tracker
 from hwbench.verify.bounds.widened import Float64Mode, Widened, is_inexact, unwrapped
 
 Function = Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
