@@ -5,7 +5,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 PYTEST := $(BIN)/pytest -q -n $(JOBS)
 
-.PHONY: run run-rocm test test-slow test-all selftest lint docs
+.PHONY: run run-rocm test test-slow test-all selftest record lint docs
 
 # The compiler needs a Python from 3.9 to 3.11 and a download. Without it, results say so.
 run: $(INSTALLED)
@@ -23,10 +23,13 @@ test-slow: $(INSTALLED)
 	$(PYTEST) -m slow
 
 test-all: lint
-	$(PYTEST) --all-seeds
+	$(PYTEST) --in-full
 
 selftest: $(INSTALLED)
-	$(PYTEST) -m selftest --record-selftest
+	$(PYTEST) --record tests/test_selftest.py
+
+record: $(INSTALLED)
+	$(PYTEST) --record -m recorded
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

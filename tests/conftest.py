@@ -11,6 +11,7 @@ from filelock import FileLock
 
 from environments import ROOT, Environment, copy_of, declared
 from hwbench_portable.compiler import cache_folder
+from record import Record
 from warm_start import shell_script, warm_python
 
 # Two test processes share two cores, and threads that spin would slow both.
@@ -30,10 +31,8 @@ SHARED_FIXTURES = ("cluster", "browser", "sm_90_build")
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--record-selftest", action="store_true", help="note each op that passes twenty seeds"
-    )
-    parser.addoption("--all-seeds", action="store_true", help="twenty seeds for unchanged ops too")
+    parser.addoption("--record", action="store_true", help="note each check that passes in full")
+    parser.addoption("--in-full", action="store_true", help="shorten no check that has passed")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -41,8 +40,16 @@ def pytest_collection_modifyitems(items):
     places = {name: place for place, name in enumerate(LONGEST_FIRST)}
     items.sort(key=lambda item: places.get(item.path.stem, len(places)))
     for item in items:
+        if "record" in item.fixturenames:
+            item.add_marker("recorded")
         for name in set(SHARED_FIXTURES).intersection(item.fixturenames):
             item.add_marker(pytest.mark.xdist_group(name))
+
+
+@pytest.fixture
+def record(request, shared_folder):
+    option = request.config.option
+    return Record(request.path, shared_folder / "record.lock", option.record, option.in_full)
 
 
 @pytest.fixture

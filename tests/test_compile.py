@@ -93,25 +93,28 @@ def test_no_cuda_source_is_left_out():
 @pytest.mark.slow
 @pytest.mark.parametrize("entry", sorted({build.entry for build in builds(90)}))
 @pytest.mark.parametrize("architecture", [80, 90])
-def test_cuda_kernels_compile_without_spills(nvrtc, architecture, entry):
-    require_no_spills(nvrtc, [b for b in builds(architecture) if b.entry == entry], architecture)
+def test_cuda_kernels_compile_without_spills(nvrtc, record, architecture, entry):
+    programs = [build for build in builds(architecture) if build.entry == entry]
+    require_no_spills(nvrtc, record, entry, programs, architecture)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("turn", "format"), list(enumerate(FORMATS)))
-def test_quantised_kernels_compile_without_spills(nvrtc, turn, format):
+def test_quantised_kernels_compile_without_spills(nvrtc, record, turn, format):
     """The formats take turns with the kernels and the chips. On a GPU, all pairs are run."""
     architecture = (90, 80)[turn % 2]
     kernels = quantised_builds(architecture, format)
-    require_no_spills(nvrtc, kernels[turn % len(kernels)], architecture)
+    require_no_spills(nvrtc, record, format, kernels[turn % len(kernels)], architecture)
 
 
-def require_no_spills(nvrtc, programs, architecture):
-    assert programs
-    for build in programs:
-        flags = [*build.options(), "-ftz=true", f"-arch=sm_{architecture}", "--ptxas-options=-v"]
-        log = compiler_log(nvrtc, build.source(), flags)
-        assert " 0 bytes stack frame, 0 bytes spill stores" in log, (build, log)
+def require_no_spills(nvrtc, record, name, programs, architecture):
+    common = ["-ftz=true", f"-arch=sm_{architecture}", "--ptxas-options=-v"]
+    every = sorted((program.source(), [*program.options(), *common]) for program in programs)
+    content = version("nvidia-cuda-nvrtc"), every
+    with record.builds(f"{name}: NVRTC for sm_{architecture}", every, content) as chosen:
+        for source, flags in chosen:
+            log = compiler_log(nvrtc, source, flags)
+            assert " 0 bytes stack frame, 0 bytes spill stores" in log, (flags, log)
 
 
 def compiler_log(nvrtc, source, flags):

@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-import selftest_record
+import selftest_code
 from hwbench.core.settings import Settings
 from hwbench.plugins.registry import registry
 from hwbench.runner.selftest import selftest
-from support import case_of, evaluate, softmax, write
+from support import case_of, evaluate, softmax
 
 FEW_SEEDS, ALL_SEEDS = 2, 20
 # They start first, so that no process is left alone with one at the end.
@@ -17,35 +17,22 @@ LONGEST = ("swin_stage", "attention", "matmul", "sum_lstm", "sample", "rope")
 
 
 @pytest.mark.slow
-@pytest.mark.selftest
 @pytest.mark.parametrize("name", sorted(registry().ops, key=lambda name: name not in LONGEST))
-def test_mutants_die_and_variants_live(name, request, shared_folder):
+def test_mutants_die_and_variants_live(name, record):
     op = registry().op(name)
-    entry = selftest_record.entry_for(op)
-    has_changed = selftest_record.read().get(name) != entry
-    seeds = range(ALL_SEEDS if has_changed or request.config.option.all_seeds else FEW_SEEDS)
-    assert selftest(op, Settings("cpu"), seeds).complaints == []
-    if has_changed and request.config.option.record_selftest:
-        selftest_record.write(name, entry, lock=shared_folder / "record.lock")
-
-
-def test_a_digest_follows_the_code_and_not_its_comments_or_layout(tmp_path):
-    def digest(source):
-        return selftest_record.digest([write(tmp_path / "op.py", source)])
-
-    plain = digest("def f(x):\n    return g(x, 'a') * 2")
-    assert plain == digest('"""Op."""\ndef f(x):\n  "Why."\n  return g(\n x, "a",  # how\n) * (2)')
-    assert plain != digest("def f(x):\n    return g(x, 'a') * 3")
-    assert plain != digest("def f(x):\n    return g(x, 'b') * 2")
+    with record.in_full(f"{name}: self-test", selftest_code.entry_for(op)) as whole:
+        assert (
+            selftest(op, Settings("cpu"), range(ALL_SEEDS if whole else FEW_SEEDS)).complaints == []
+        )
 
 
 def test_an_ops_digest_covers_what_it_imports_and_no_other_op():
     def covered(op):
-        return {file.stem for file in selftest_record.op_files(registry().op(op))}
+        return {file.stem for file in selftest_code.op_files(registry().op(op))}
 
     assert {"swin_stage", "softmax"} & covered("softmax") == {"softmax"}
     assert {"sample", "_kept_set", "_frequencies"} <= covered("sample")
-    assert {"compare", "rounding", "suites"} <= {f.stem for f in selftest_record.judge_files()}
+    assert {"compare", "rounding", "suites"} <= {f.stem for f in selftest_code.judge_files()}
 
 
 @pytest.fixture

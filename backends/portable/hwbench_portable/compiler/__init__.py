@@ -74,14 +74,17 @@ class Compiler:
     def require_working(self) -> None:
         _process(self.toolchain()).require_working(self._target)
 
+    def key(self, launch: Mapping[str, Any]) -> str:
+        """A hash of all that the answer to a launch depends on."""
+        asked = self._request(launch).encode()
+        return hashlib.sha256(_identity(self.toolchain()) + asked).hexdigest()
+
     def check(self, launch: Mapping[str, Any]) -> dict[str, Any]:
         """The entry for `Observation.builds` of a launch that `description` gave."""
         toolchain, function = self.toolchain(), launch["functions"][0]["name"]
-        request = json.dumps({"target": self._target, **launch})
-        key = hashlib.sha256(_identity(toolchain) + request.encode()).hexdigest()
-        if key not in self._answers:
+        if (key := self.key(launch)) not in self._answers:
             file = cache_folder("compiler") / f"{key}.json"
-            self._answers[key] = self._answer(toolchain, request, file)
+            self._answers[key] = self._answer(toolchain, self._request(launch), file)
         match self._answers[key]:
             case {"accepted": figures}:
                 return {"function": function, "compiler": toolchain.name, **figures}
@@ -91,6 +94,9 @@ class Compiler:
                 )
             case answer:
                 raise Unavailable(f"{toolchain.name} gave no verdict: {answer['undecided']}")
+
+    def _request(self, launch: Mapping[str, Any]) -> str:
+        return json.dumps({"target": self._target, **launch})
 
     def _answer(self, toolchain: Toolchain, request: str, file: Path) -> Answer:
         with suppress(OSError, ValueError):

@@ -1,19 +1,15 @@
-"""Which code each op last passed the self-test's twenty seeds with. `make selftest` writes it."""
+"""The code on which an op's self-test depends: its own, and the judge's."""
 
-import ast
-import hashlib
-import json
 from functools import cache
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
 import grimp
-from filelock import FileLock
 
 import hwbench
+from record import digest
 
-RECORD = Path(__file__).with_name("data") / "selftest-record.json"
 REFERENCES = "hwbench_references"
 # What makes the cases, the inputs and the bounds, and gives the verdict.
 JUDGE = ("verify/**/*.py", "core/*.py", "runner/selftest.py")
@@ -24,24 +20,6 @@ PLUMBING = (
 )
 # torch rounds the variants' results, and gguf holds the formats' tables.
 LIBRARIES = ("torch", "gguf")
-
-
-def meaning(source):
-    """The source without its comments, docstrings and layout."""
-    tree = ast.parse(source)
-    for node in ast.walk(tree):
-        if isinstance(getattr(node, "body", None), list):
-            node.body = [
-                statement
-                for statement in node.body
-                if not (isinstance(statement, ast.Expr) and type(statement.value) is ast.Constant)
-            ]
-    return ast.unparse(tree)
-
-
-def digest(files, *facts):
-    meanings = sorted(meaning(file.read_bytes()) for file in files)
-    return hashlib.sha256(repr((meanings, facts)).encode()).hexdigest()[:16]
 
 
 def judge_files():
@@ -78,14 +56,3 @@ def _judge_digest():
 
 def entry_for(op):
     return f"op {digest(op_files(op))}, judge {_judge_digest()}"
-
-
-def read():
-    return json.loads(RECORD.read_bytes())
-
-
-def write(name, entry, lock):
-    with FileLock(lock):
-        draft = RECORD.with_suffix(".draft")
-        draft.write_text(json.dumps({**read(), name: entry}, indent=2, sort_keys=True) + "\n")
-        draft.replace(RECORD)
