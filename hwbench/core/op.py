@@ -35,6 +35,8 @@ class Output:
     dtype: str
     unspecified: tuple[int, ...] = field(default=(), kw_only=True)
     """Positions along the last axis that may hold anything, and are never compared."""
+    elements_written: int | None = field(default=None, kw_only=True)
+    """How many of its elements a kernel has to write, if not all. It sets the floor."""
 
     @property
     def numel(self) -> int:

@@ -38,7 +38,11 @@ def least_traffic(problem: Problem) -> tuple[int, int]:
         spec if spec.elements_read is None else replace(spec, shape=(spec.elements_read,))
         for spec in problem.inputs.values()
     )
-    return size_in_bytes(read), size_in_bytes(problem.judged.values())
+    written = (
+        spec if spec.elements_written is None else replace(spec, shape=(spec.elements_written,))
+        for spec in problem.judged.values()
+    )
+    return size_in_bytes(read), size_in_bytes(written)
 
 
 class TrialTimer:
