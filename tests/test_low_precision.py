@@ -143,3 +143,15 @@ def test_fp4_in_torchs_own_dtype_is_refused_with_the_remedy():
 
     with pytest.raises(hwbench.UsageError, match=r"a is FP4.*pass its bytes as uint8"):
         hwbench.Op.from_function(lambda a: a.view(torch.uint8).float(), inputs)
+
+
+@pytest.mark.parametrize("dtype", FP8)
+def test_codes_that_are_only_put_in_place_are_exact(dtype):
+    def placed(cache, rows):
+        return cache.index_put((torch.tensor([5, 2]),), rows)
+
+    bound = Bound(placed, [x.to(dtype) for x in drawn([(8, 16), (2, 16)], torch.float32)])
+    codes = bound.outputs_of(placed)["y0"].view(torch.uint8)
+    assert bound.complaint({"y0": codes.view(dtype)}) == ""
+    codes[5, 3] ^= 1
+    assert "y0[5, 3]" in bound.complaint({"y0": codes.view(dtype)})

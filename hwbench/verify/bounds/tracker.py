@@ -148,7 +148,7 @@ class Tracker(Float64Mode):
     def _bounded(self, func: Any, args: _Args, kwargs: _Kwargs, floats: list[Tracked]) -> Any:
         packet, held = func.overloadpacket, [tensor.memory for tensor in floats]
         dtype = result_dtype(func, args, kwargs, floats) or torch.float32
-        if dtype.itemsize == 1 and packet not in _MOVES:
+        if dtype.itemsize == 1 and packet not in _MOVES and packet is not aten.index_put:
             dtype = torch.float32
         is_set = dtype == torch.float32 or named_dtype(args, kwargs) == dtype != torch.float64
         memory = precision.of_result(held, dtype if is_set else None, packet in _MOVES)
