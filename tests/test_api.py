@@ -2,6 +2,8 @@ import pytest
 import torch
 
 import hwbench
+from hwbench.api.interface import Ops
+from hwbench.plugins.registry import registry
 from support import rms_norm, softmax
 
 
@@ -71,3 +73,26 @@ def test_run_returns_the_report_with_speed_ups():
     (result,) = report.results
     assert (result.kernel, result.status, report.exit_status) == ("support:softmax", "passed", 0)
     assert result.timing.speedup == result.timing.baseline_us / result.timing.median_us
+
+
+def test_a_kernel_that_yields_goes_behind_all_but_the_baseline():
+    def kernel(name, takes=lambda x: True, **fields):
+        def softmax(x):
+            if not takes(x):
+                raise NotImplementedError
+            return name
+
+        return hwbench.Kernel(op="softmax", name=name, load=lambda _: softmax, **fields)
+
+    native = kernel("native", yields=lambda x: x < 10)
+    others = [kernel("triton", takes=lambda x: x > 1), kernel("torch", baseline=True)]
+    ops = Ops(hwbench.Device(), [native, *others])
+    assert [ops.softmax(x=x) for x in (1, 5, 10)] == ["native", "triton", "native"]
+    assert Ops(hwbench.Device(), [native]).softmax(x=5) == "native"
+
+
+def test_cudas_dequantize_yields_on_tiny_matrices():
+    kernels = registry().kernels(registry().backend("cuda"))
+    (native,) = [k for k in kernels if (k.op, k.name) == ("dequantize", "cuda")]
+    blocks = (torch.empty(rows, 1440, dtype=torch.uint8, device="meta") for rows in (67, 8192))
+    assert [native.yields(blocks=x, format="Q4_K") for x in blocks] == [True, False]

@@ -96,7 +96,7 @@ class Ops:
             if positional or arguments.keys() != set(names):
                 raise UsageError(f"{op} takes the keywords {', '.join(names)}")
             declined = []
-            for kernel in kernels:
+            for kernel in _in_order(kernels, arguments):
                 function = load(kernel)
                 if isinstance(function, Unavailable):
                     declined.append(f"{kernel.name}: {function}")
@@ -114,6 +114,20 @@ class Ops:
 
         setattr(self, op, call)
         return call
+
+
+def _in_order(kernels: list[Kernel], arguments: dict[str, Any]) -> list[Kernel]:
+    """For this call. A kernel that yields goes behind all that it outranks, but the baseline."""
+    ordered: list[Kernel] = []
+    yielding: list[Kernel] = []
+    for kernel in kernels:
+        if kernel.yields and kernel.yields(**arguments):
+            yielding.append(kernel)
+        elif kernel.baseline:
+            ordered, yielding = [*ordered, *yielding, kernel], []
+        else:
+            ordered.append(kernel)
+    return ordered + yielding
 
 
 def _called(

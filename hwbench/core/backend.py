@@ -46,6 +46,9 @@ class Kernel:
     """Whether the backend's simulator executes it."""
     priority: int = 0
     """`backend.ops` calls the highest kernel that does not decline."""
+    yields: Callable[..., bool] | None = None
+    """Given a call's keywords, whether others are faster there. `backend.ops` then tries it last
+    but for the baseline."""
     baseline: bool = False
     """Whether speed-ups are measured against it."""
     by_default: bool = True

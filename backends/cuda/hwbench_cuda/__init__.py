@@ -19,6 +19,16 @@ _NATIVE_OPS = (
     "quantize_q8_1",
     *_PRODUCTS,
 )
+# The CUDA C++ dequantize gives each thread a long chain of loads, and on a tiny matrix has no other
+# work to hide it behind. The size at which it overtakes Triton's has not been measured.
+_TINY_BYTES = 128 << 10
+
+
+def _is_tiny(blocks: Any, format: str) -> bool:
+    return getattr(blocks, "nbytes", _TINY_BYTES) < _TINY_BYTES
+
+
+_YIELDS = {"dequantize": _is_tiny}
 
 
 class Cuda(hwbench.Backend):
@@ -56,7 +66,9 @@ def hwbench_kernels(backend: hwbench.Backend) -> list[hwbench.Kernel]:
         return []
     return [
         *(
-            hwbench.Kernel(op=op, name="cuda", load=partial(_load, op), priority=30)
+            hwbench.Kernel(
+                op=op, name="cuda", load=partial(_load, op), priority=30, yields=_YIELDS.get(op)
+            )
             for op in _NATIVE_OPS
         ),
         *(
