@@ -36,6 +36,8 @@ def assert_status(case, result, *expected):
         allowed.append("skipped")
     if (op.name, result.kernel) == ("attention", "triton") and case["head_dim"] > 128:
         allowed = ["unsupported"]
+    if case.parameters.get("cache_format") == "fp8" and result.backend == "npu":
+        allowed = ["unsupported"]
     if op.is_empty(case) and result.kernel != "cudnn":
         # Nothing is launched, so nothing is simulated, unless there is a norm to write.
         launches = "norm" in op.outputs(case)

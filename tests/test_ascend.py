@@ -217,8 +217,9 @@ def test_the_portable_kernels_pass_the_compiler(npu, op, suite):
     found, declined = distinct_launches(chip, op, suite)
     assert found
     assert rejections(chip.compiler, found) == []
-    # Only what no chip takes.
-    assert declined.keys() <= distinct_launches(chip_of("cuda"), op, suite)[1].keys()
+    # Only FP8, and what no chip takes.
+    others = {case for case in declined if "cache_format=fp8" not in case}
+    assert others <= distinct_launches(chip_of("cuda"), op, suite)[1].keys()
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,8 @@ def special_inputs(op):
 
 def some_case_gives(op, name, condition, grad):
     return any(
-        condition(tensor)
+        # A paged cache's unused slots hold NaN.
+        condition(tensor.masked_fill(tensor.isnan(), 0))
         for case, values in special_inputs(op)
         for item, tensor in values.items()
         if whole_name(item) == name and case.parameters.get("grad", False) == grad
@@ -167,6 +168,9 @@ def test_passing_on_empty_tensors_alone_is_no_success():
         ("embedding", "vocab dim tokens"),
         ("rope", "batch seq heads"),
         ("attention", "batch"),
+        ("add_rms_norm", "rows cols"),
+        ("append_kv", "tokens"),
+        ("paged_attention", "batch"),
         *((op, "rows k") for op in ("dequantize", "quantize_q8_1", "quant_matvec")),
     ],
 )

@@ -18,7 +18,9 @@ pytestmark = [pytest.mark.sim, pytest.mark.slow, pytest.mark.usefixtures("compil
 def test_the_triton_kernels_compile_and_fit(op, target):
     chip = chip_of("cuda", target)
     found, declined = distinct_launches(chip, op, "models")
-    assert found and not declined
+    assert found
+    # Triton has float8_e4m3fn from sm_89 on.
+    assert all(target == "sm_80" and "cache_format=fp8" in case for case in declined)
     for case, launch in found:
         assert 0 < chip.compiler.check(launch)["registers"] <= 255, case
 

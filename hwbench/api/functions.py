@@ -169,6 +169,8 @@ def reference(op: str, /, **arguments: Any) -> Any:
         name: value.double()
         for name, value in flattened(arguments).items()
         if isinstance(value, Tensor) and value.is_floating_point()
+        # Rounding to the FP8 of a tensor that it writes is part of an op's definition.
+        if value.itemsize > 1 or name not in definition.output_names
     }
     return definition.reference(**substituted(arguments, wide))
 

@@ -23,6 +23,9 @@ _OPS = (
     "quant_matvec",
     "expert_grouped",
     "swin_stage",
+    "add_rms_norm",
+    "append_kv",
+    "paged_attention",
 )
 
 

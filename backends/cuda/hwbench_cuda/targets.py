@@ -3,7 +3,15 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from hwbench_portable import MODEST_LIMITS, AttentionTile, Chip, Compiler, Limits, Toolchain
+from hwbench_portable import (
+    MODEST_LIMITS,
+    AttentionTile,
+    Chip,
+    Compiler,
+    Limits,
+    PagedTiles,
+    Toolchain,
+)
 
 
 class Card(NamedTuple):
@@ -41,6 +49,14 @@ def limits(
         "attention_dq": AttentionTile(64, 32, warps=4, stages=1),
         "attention_dkv": AttentionTile(32, 64, warps=4, stages=1),
         "attention_small": AttentionTile(32, 32, warps=8, stages=1),
+        "paged_attention": PagedTiles(
+            decode=AttentionTile(16, 64, warps=4, stages=3),
+            prefill=AttentionTile(64, 64, warps=4, stages=1),
+            most_decode_rows=64,
+            programs_per_core=2,
+            least_steps=1,
+        ),
+        "converts_e4m3": capability >= (8, 9),
     }
     # Only the data-centre chips have the shared memory for large tiles.
     if capability == (9, 0):
@@ -51,6 +67,16 @@ def limits(
             "attention_forward": AttentionTile(128, 64, warps=4, stages=2),
             "attention_dq": AttentionTile(128, 64, warps=8, stages=3),
             "attention_dkv": AttentionTile(64, 64, warps=4, stages=2),
+            # Not yet tuned on a card. The page numbers take half of the stages, so five keep two
+            # tiles of keys and values in flight.
+            "paged_attention": PagedTiles(
+                decode=AttentionTile(16, 64, warps=4, stages=5),
+                prefill=AttentionTile(128, 64, warps=8, stages=5),
+                most_decode_rows=128,
+                programs_per_core=3,
+                least_steps=1,
+                decode_registers=168,
+            ),
             "copy_engine": True,
         }
     if capability == (8, 0):

@@ -14,12 +14,22 @@ from hwbench_portable.chips import (
     AttentionTile,
     Chip,
     Limits,
+    PagedTiles,
     require_triton,
     triton_dtype,
 )
 from hwbench_portable.compiler import Compiler, Toolchain
 
-__all__ = ["MODEST_LIMITS", "AttentionTile", "Chip", "Compiler", "Limits", "Toolchain", "simulate"]
+__all__ = [
+    "MODEST_LIMITS",
+    "AttentionTile",
+    "Chip",
+    "Compiler",
+    "Limits",
+    "PagedTiles",
+    "Toolchain",
+    "simulate",
+]
 
 _OPS = (
     "sum_lstm",
@@ -40,6 +50,9 @@ _OPS = (
     "quant_matvec",
     "expert_grouped",
     "swin_stage",
+    "add_rms_norm",
+    "append_kv",
+    "paged_attention",
 )
 # The vendors' BLAS libraries are faster than our Triton kernel.
 _TORCH_PREFERRED = ("matmul",)

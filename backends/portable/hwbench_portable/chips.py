@@ -32,6 +32,28 @@ class AttentionTile(NamedTuple):
     """The most of head_dim that one `tl.dot` sums over. Less needs fewer registers."""
 
 
+class PagedTiles(NamedTuple):
+    """All that tunes paged_attention. A tile's `queries` count the heads of a group one by one.
+
+    The tiles are for 16-bit heads of up to 128, and shrink for larger ones.
+    """
+
+    decode: AttentionTile
+    prefill: AttentionTile
+    most_decode_rows: int
+    """A sequence with more queries than this gets prefill tiles, and its keys are not split."""
+    programs_per_core: int
+    """How many programs with a decode tile one core holds at once."""
+    least_steps: int
+    """The fewest tiles of keys that are worth a program."""
+    indices: int = 256
+    """How many lengths, or entries of a page table, a program looks through at once."""
+    starting_steps: int = 1
+    """What starting on a tile of queries costs, in tiles of keys. At least 1."""
+    decode_registers: int | None = None
+    """Triton's `maxnreg`, where the chip has it and `programs_per_core` would not fit without."""
+
+
 class Limits(TypedDict):
     programs: int
     """The largest grid to launch. Each program takes its share in a grid-stride loop."""
@@ -50,6 +72,9 @@ class Limits(TypedDict):
     """Each for 16-bit operands."""
     attention_small: AttentionTile
     """For all three with float32 or an odd width, where a tile goes through registers."""
+    paged_attention: PagedTiles
+    converts_e4m3: bool
+    """Whether Triton can load and store float8_e4m3fn on the chip."""
     copy_engine: bool
     """Whether the chip has TMA, which loads a tile through a tensor descriptor."""
     narrowest_block: int
@@ -75,6 +100,15 @@ MODEST_LIMITS = Limits(
     attention_dq=AttentionTile(32, 32, warps=8, stages=1),
     attention_dkv=AttentionTile(32, 32, warps=8, stages=1),
     attention_small=AttentionTile(16, 16, warps=4, stages=1),
+    paged_attention=PagedTiles(
+        decode=AttentionTile(16, 16, warps=4, stages=1),
+        prefill=AttentionTile(32, 16, warps=8, stages=1),
+        most_decode_rows=64,
+        programs_per_core=1,
+        least_steps=8,
+        indices=64,
+    ),
+    converts_e4m3=False,
     copy_engine=False,
     narrowest_block=1,
     least_gathered=1,

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from hwbench_portable.chips import MODEST_LIMITS, AttentionTile, Limits
+from hwbench_portable.chips import MODEST_LIMITS, AttentionTile, Limits, PagedTiles
 
 SIMULATED = ("gfx1201", "gfx1100", "gfx942", "gfx950")
 MOST_THREADS = 1024
@@ -15,6 +15,12 @@ _ATTENTION: dict[str, tuple[tuple[int, ...], ...]] = {
     "gfx9": ((128, 32, 8, 1), (64, 32, 4, 1), (32, 64, 4, 1)),
     "gfx11": ((64, 16, 4, 1, 32), (64, 16, 4, 1, 32), (32, 32, 4, 1, 32)),
     "gfx12": ((128, 32, 8, 1), (64, 16, 4, 1), (32, 32, 8, 1)),
+}
+# Likewise for paged_attention's decoding and prefill.
+_PAGED: dict[str, tuple[tuple[int, ...], ...]] = {
+    "gfx9": ((16, 64, 4, 1), (64, 32, 4, 1)),
+    "gfx11": ((16, 32, 4, 1, 32), (64, 16, 4, 1, 32)),
+    "gfx12": ((16, 32, 4, 1), (64, 16, 4, 1)),
 }
 # The cache behind the L2, in MiB, from ROCm's table of GPU specifications.
 _INFINITY_CACHE = {
@@ -67,6 +73,7 @@ class Target:
     def limits(self, cores: int = MODEST_LIMITS["cores"]) -> Limits:
         tiles = _ATTENTION.get(self.family, _ATTENTION["gfx11"])
         forward, dq, dkv = (AttentionTile(*tile) for tile in tiles)
+        decode, prefill = (AttentionTile(*t) for t in _PAGED.get(self.family, _PAGED["gfx11"]))
         return MODEST_LIMITS | {
             "programs": MOST_THREADS_A_SIDE // MOST_THREADS,
             "cores": cores,
@@ -78,4 +85,8 @@ class Target:
             "attention_dq": dq,
             "attention_dkv": dkv,
             "attention_small": AttentionTile(32, 32, warps=8, stages=1),
+            "paged_attention": PagedTiles(
+                decode, prefill, most_decode_rows=64, programs_per_core=4, least_steps=2
+            ),
+            "converts_e4m3": True,
         }

@@ -18,6 +18,7 @@ _ELSEWHERE = {
     "swin_stage": "image",
     **dict.fromkeys(["clip_grad_norm", "adamw"], "training"),
     **dict.fromkeys(["argmax", "sample"], "decoding"),
+    **dict.fromkeys(["add_rms_norm", "append_kv", "paged_attention"], "serving"),
     **dict.fromkeys(["dequantize", "quantize_q8_1", "quant_matvec", "expert_grouped"], "quantised"),
 }
 _LONGEST_STRIDE = 1 << 24
