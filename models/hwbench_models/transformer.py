@@ -35,24 +35,23 @@ class Transformer:
         x = self.ops.embedding(table=self.weights["embed"], ids=ids.flatten())
         for layer in range(self.config.n_layers):
             x = x + self._attention_block(x, f"l{layer}_", len(ids))
-            x = x + self._feed_forward(x, f"l{layer}_")
-        return self._projected(self._normed(x, "final_norm"), "lm_head")
+            x = x + self.feed_forward(self.normed(x, f"l{layer}_ffn_norm"), f"l{layer}_")
+        return self.projected(self.normed(x, "final_norm"), "lm_head")
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         return self.ops.cross_entropy(logits=logits, targets=targets.flatten())
 
     def _attention_block(self, x: Tensor, layer: str, batch: int) -> Tensor:
-        config, h = self.config, self._normed(x, f"{layer}attn_norm")
+        config, h = self.config, self.normed(x, f"{layer}attn_norm")
         by_head = (batch, len(x) // batch, -1, config.head_dim)
 
         def turned(name: str) -> Tensor:
-            heads = self._projected(h, f"{layer}w{name}").reshape(-1, config.head_dim)
-            normed = self._normed(heads, f"{layer}{name}_norm")
-            return self.ops.rope(x=normed.reshape(by_head), theta=config.rope_theta)
+            heads = self.normed_heads(h, layer, name).reshape(by_head)
+            return self.ops.rope(x=heads, theta=config.rope_theta)
 
-        q, k, v = turned("q"), turned("k"), self._projected(h, f"{layer}wv").reshape(by_head)
+        q, k, v = turned("q"), turned("k"), self.projected(h, f"{layer}wv").reshape(by_head)
         o = self.ops.attention(q=q, k=k, v=v, causal=True) if self.fused else self._unfused(q, k, v)
-        return self._projected(o.reshape(len(x), -1), f"{layer}wo")
+        return self.projected(o.reshape(len(x), -1), f"{layer}wo")
 
     def _unfused(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         batch, seq, heads, width = q.shape
@@ -65,15 +64,19 @@ class Transformer:
             outputs.append(self.ops.matmul(a=shares, b=values))
         return torch.stack(outputs).view(batch, heads, seq, width).transpose(1, 2)
 
-    def _feed_forward(self, x: Tensor, layer: str) -> Tensor:
-        h = self._normed(x, f"{layer}ffn_norm")
-        gate, up = self._projected(h, f"{layer}w_gate"), self._projected(h, f"{layer}w_up")
-        return self._projected(self.ops.swiglu(gate=gate, up=up), f"{layer}w_down")
+    def feed_forward(self, h: Tensor, layer: str) -> Tensor:
+        gate, up = self.projected(h, f"{layer}w_gate"), self.projected(h, f"{layer}w_up")
+        return self.projected(self.ops.swiglu(gate=gate, up=up), f"{layer}w_down")
 
-    def _normed(self, x: Tensor, weight: str) -> Tensor:
+    def normed_heads(self, h: Tensor, layer: str, name: str) -> Tensor:
+        """q or k before RoPE, with a row for each head of each token."""
+        heads = self.projected(h, f"{layer}w{name}").reshape(-1, self.config.head_dim)
+        return self.normed(heads, f"{layer}{name}_norm")
+
+    def normed(self, x: Tensor, weight: str) -> Tensor:
         return self.ops.rms_norm(x=x, weight=self.weights[weight], eps=self.config.eps)
 
-    def _projected(self, x: Tensor, weight: str) -> Tensor:
+    def projected(self, x: Tensor, weight: str) -> Tensor:
         return self.ops.matmul(a=x, b=self.weights[weight])
 
 
