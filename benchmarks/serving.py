@@ -1,0 +1,167 @@
+"""The serving ops beside their peers: `python benchmarks/serving.py [OP]...` on an NVIDIA GPU.
+
+It needs `flashinfer-python` 0.6.6, and runs each op's `models` suite. Our kernel is judged by
+`hwbench run`, which also gives the floor, and each peer must agree with it. All are then timed in
+turns, from a cold cache. FlashInfer's planning and its own forms of the indices are not timed.
+"""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from statistics import geometric_mean
+from typing import Any
+
+import flashinfer
+import torch
+from torch import Tensor
+
+import hwbench
+from turns import kernel_of, median_times, print_device, print_header, print_row
+
+FP8 = torch.float8_e4m3fn
+WORKSPACE_BYTES = 512 << 20
+
+Arguments = Mapping[str, Any]
+Sides = Iterator[tuple[str, Callable[[], Any]]]
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=True, dynamic=False)
+
+
+def plain_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> None:
+    total = residual.float() + x
+    residual.copy_(total)
+    x.copy_(total * (total.square().mean(-1, keepdim=True) + eps).rsqrt() * weight)
+
+
+def add_rms_norm_peers(given: Arguments) -> Sides:
+    operands = [given[name] for name in ("x", "residual", "weight", "eps")]
+    yield "flashinfer", partial(flashinfer.fused_add_rmsnorm, *operands)
+    yield "torch-compile", partial(compiled(plain_add_rms_norm), *operands)
+
+
+def plain_append_kv(
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slots: Tensor,
+    k_scale: float,
+    v_scale: float,
+) -> None:
+    """It skips no row, and the `models` cases have none to skip."""
+    for rows, cache, scale in ((k, k_cache, k_scale), (v, v_cache, v_scale)):
+        if cache.dtype == FP8:
+            rows = (rows.float() / scale).clamp(-448, 448).to(FP8)
+        cache[slots // cache.shape[1], slots % cache.shape[1]] = rows
+
+
+def append_kv_peers(given: Arguments) -> Sides:
+    yield "torch-compile", partial(compiled(plain_append_kv), **given)
+    caches, slots = (given["k_cache"], given["v_cache"]), given["slots"]
+    # FlashInfer copies bytes, and cannot quantise.
+    if caches[0].dtype != FP8:
+        # To it the cache is one sequence that has every page in order, so a position is a slot.
+        pages, page_size = caches[0].shape[:2]
+        table = (slots.new_tensor(part) for part in (range(pages), [0, pages], [page_size]))
+        rows = (given["k"], given["v"], torch.zeros_like(slots), slots)
+        yield "flashinfer", partial(flashinfer.append_paged_kv_cache, *rows, caches, *table)
+
+
+def paged_attention_peers(given: Arguments) -> Sides:
+    q, lengths, table = given["q"], given["kv_lengths"], given["page_table"]
+    caches = (given["k_cache"], given["v_cache"])
+    page_size, kv_heads, width = caches[0].shape[1:]
+    counts = (lengths + page_size - 1) // page_size
+    starts = torch.cat([counts.new_zeros(1), counts.cumsum(0).int()])
+    pages = table[torch.arange(table.shape[1], device=q.device) < counts[:, None]]
+    plan = (starts, pages, (lengths - 1) % page_size + 1, q.shape[1], kv_heads, width, page_size)
+    options = {"sm_scale": given["scale"], "q_data_type": q.dtype, "kv_data_type": caches[0].dtype}
+    options["window_left"] = given["window"] - 1
+    scales = {name: given[name] for name in ("k_scale", "v_scale")}
+
+    def side(wrapper: Any) -> Callable[[], Any]:
+        # With no `out`, the prefill wrapper would launch a kernel to clear one.
+        return partial(wrapper.run, q, caches, out=torch.empty_like(q), **scales)
+
+    def workspace() -> Tensor:
+        return torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=q.device)
+
+    if len(q) == len(lengths):
+        for name, tensor_cores in (("flashinfer", False), ("flashinfer-tensor-cores", True)):
+            decode = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
+                workspace(), "NHD", use_tensor_cores=tensor_cores
+            )
+            decode.plan(*plan, **options)
+            yield name, side(decode)
+        return
+    # Its FlashAttention-3 needs Hopper.
+    for backend in ("fa2", "fa3")[: 1 + (torch.cuda.get_device_capability() == (9, 0))]:
+        prefill = flashinfer.BatchPrefillWithPagedKVCacheWrapper(
+            workspace(), "NHD", backend=backend
+        )
+        prefill.plan(given["q_starts"], *plan, causal=True, **options)
+        yield f"flashinfer-{backend}", side(prefill)
+
+
+# Each op's peers, and the arguments that it changes.
+OPS: Mapping[str, tuple[Callable[[Arguments], Sides], tuple[str, ...]]] = {
+    "add_rms_norm": (add_rms_norm_peers, ("x", "residual")),
+    "append_kv": (append_kv_peers, ("k_cache", "v_cache")),
+    "paged_attention": (paged_attention_peers, ()),
+}
+
+
+def agreeing_sides(
+    op: str, kernel: Callable[..., Any], given: Arguments
+) -> tuple[dict[str, Callable[[], Any]], Callable[[], None]]:
+    """Ours and the peers, and a function that puts back what they change."""
+    peers, changed = OPS[op]
+    before = {name: given[name].clone() for name in changed}
+
+    def restore() -> None:
+        for name, values in before.items():
+            given[name].copy_(values)
+
+    def answer(run: Callable[[], Any]) -> list[Tensor]:
+        restore()
+        returned = run()
+        if not changed:
+            return [(returned if isinstance(returned, Tensor) else returned[0]).float()]
+        return [given[name].float() - values.float() for name, values in before.items()]
+
+    sides = dict([("triton", partial(kernel, **given)), *peers(given)])
+    ours = answer(sides["triton"])
+    for name, run in sides.items():
+        for right, theirs in zip(ours, answer(run), strict=True):
+            difference = ((theirs - right).norm() / right.norm()).item()
+            assert difference < 0.02, f"{name} computes something else: it is {difference:.0%} away"
+    return sides, restore
+
+
+def main() -> None:
+    ops = sys.argv[1:] or list(OPS)
+    report = hwbench.run(backend="cuda", op=ops, kernel="triton", suite="models")
+    assert all(r.status == "passed" for r in report.results), [r.reason for r in report.results]
+    print_device()
+    print_header("Case", "triton", "Floor", "Others", "Best peer / triton")
+    decoding = []
+    for result in report.results:
+        given = hwbench.open_backend("cuda").arguments(result.case)
+        sides, restore = agreeing_sides(result.op, kernel_of(result.case, "triton"), given)
+        times = median_times(sides, dict.fromkeys(sides, restore))
+        ours, best = times.pop("triton"), min(times, key=times.__getitem__)
+        floor = f"{result.timing.floor_us:.1f}" if result.timing and result.timing.floor_us else ""
+        others = ", ".join(f"{name} {time:.1f}" for name, time in times.items())
+        ratio = times[best] / ours
+        print_row(f"`{result.case}`", f"{ours:.1f}", floor, others, f"{best}: {ratio:.3f}×")
+        if "flashinfer-tensor-cores" in times and given["k_cache"].shape[2] == 8:
+            decoding.append(ratio)
+    if decoding:
+        print(f"\nDecoding over 8 kv heads, geometric mean: {geometric_mean(decoding):.3f}×")
+
+
+if __name__ == "__main__":
+    main()
