@@ -88,6 +88,7 @@ def _write(
         rows, cache = given[name], given[f"{name}_cache"]
         if cache.dtype.itemsize == 1:
             rows = quantise(rows, given[f"{name}_scale"]).to(cache.dtype)
+            rows, cache = rows.view(torch.uint8), cache.view(torch.uint8)
         kept = given["slots"] >= 0
         slots, page_size = given["slots"][kept], cache.shape[1]
         cache[slots // page_size, slots % page_size] = rows[kept]

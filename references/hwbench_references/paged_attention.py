@@ -70,7 +70,7 @@ def _over_sequences(
     if q.is_meta or not len(q):
         return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
     heads, (page_size, kv_heads, width) = q.shape[1], k_cache.shape[1:]
-    counts, results = q_starts.diff(), []
+    counts, results, caches = q_starts.diff(), [], [k_cache.to(q.dtype), v_cache.to(q.dtype)]
     padded = len(counts) * int(kv_lengths.max()) * max(int(counts.max()) * heads, kv_heads * width)
     for chosen in counts.nonzero()[:, 0].split(len(counts) if padded <= _MOST_PADDED else 1):
         count, length = counts[chosen, None], kv_lengths[chosen, None]
@@ -81,7 +81,7 @@ def _over_sequences(
         position = (length - count + own).repeat_interleave(heads // kv_heads, 1)
         column = torch.arange(max(1, -(-int(length.max()) // page_size)), device=q.device)
         pages = page_table[chosen, : len(column)].where(column * page_size < length, 0)
-        k, v = (c[pages].to(q.dtype).flatten(1, 2).transpose(1, 2) for c in (k_cache, v_cache))
+        k, v = (cache[pages].flatten(1, 2).transpose(1, 2) for cache in caches)
         part = _Padded(
             queries.transpose(1, 2).flatten(2, 3),
             *(k, v, position[:, None, :, None], length[..., None, None], token < count),
@@ -201,7 +201,8 @@ def group_rounded_up_to_a_power_of_two(**given: Any) -> tuple[Tensor, Tensor]:
     heads, kv_heads = given["q"].shape[1], given["k_cache"].shape[2]
     read = torch.arange(heads, device=given["q"].device)
     read >>= (heads // kv_heads - 1).bit_length()
-    return _plain(given, **{name: given[name][:, :, read] for name in ("k_cache", "v_cache")})
+    k, v = (given[name].float()[:, :, read] for name in ("k_cache", "v_cache"))
+    return _plain(given, k_cache=k, v_cache=v)
 
 
 def pages_taken_for_consecutive(**given: Any) -> tuple[Tensor, Tensor]:
