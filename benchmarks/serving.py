@@ -132,7 +132,8 @@ def agreeing_sides(
             return [(returned if isinstance(returned, Tensor) else returned[0]).float()]
         return [given[name].float() - values.float() for name, values in before.items()]
 
-    sides = dict([("triton", partial(kernel, **given)), *peers(given)])
+    sides = dict(peers(given))
+    sides["triton"] = partial(kernel, **given)
     ours = answer(sides["triton"])
     for name, run in sides.items():
         for right, theirs in zip(ours, answer(run), strict=True):
