@@ -48,10 +48,10 @@ PLANTED(lock) {
 __device__ unsigned finished;
 
 // The last block to finish adds up the parts.
-__device__ void split_k(bool fence, bool last_by_counter, float* x, float* y, int t, int b) {
+__device__ void split_k(bool releases, bool acquires, bool last_by_counter, float* x, float* y, int t, int b) {
   __shared__ bool is_last;
   x[b * 64 + t] = b + 1;  // part
-  if (fence) __threadfence();
+  if (releases) __threadfence();
   __syncthreads();
   if (t == 0) {
     const unsigned earlier = atomicAdd(&finished, 1);
@@ -59,11 +59,13 @@ __device__ void split_k(bool fence, bool last_by_counter, float* x, float* y, in
   }
   __syncthreads();
   if (!is_last) return;
+  if (acquires) __threadfence();
   for (unsigned k = 0; k < gridDim.x; ++k) y[t] += x[k * 64 + 63 - t];  // gather
   if (t == 0) finished = 0;
 }
-PLANTED(split_k_fence) { split_k(!WRONG, true, x, y, t, b); }
-PLANTED(split_k_order) { split_k(true, !WRONG, x, y, t, b); }
+PLANTED(split_k_fence) { split_k(!WRONG, true, true, x, y, t, b); }
+PLANTED(split_k_acquire) { split_k(true, !WRONG, true, x, y, t, b); }
+PLANTED(split_k_order) { split_k(true, true, !WRONG, x, y, t, b); }
 
 // Every block waits for all the others, and keeps its LDS and its local array meanwhile.
 PLANTED(grid_barrier) {
@@ -85,9 +87,23 @@ PLANTED(relay) {
   if (t) return;
   if (b == 3) x[0] = 5;  // news
   else if (b != 2 || !WRONG) while (!atomicAdd(flags + b + 1, 0)) {}
-  if (b == 0) y[0] = x[0];  // heard
   __threadfence();
+  if (b == 0) y[0] = x[0];  // heard
   atomicExch(flags + b, 1);
+}
+
+// A fence for the block alone does not refresh its cache.
+PLANTED(acquire_scope) {
+  if (t || b > 1) return;
+  if (b == 1) {
+    x[0] = 5;
+    __hip_atomic_store(flags, 1, __ATOMIC_RELEASE, __HIP_MEMORY_SCOPE_AGENT);
+    return;
+  }
+  while (!__hip_atomic_load(flags, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT)) {}
+  if (WRONG) __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+  else __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "agent");
+  y[0] = x[0];  // stale
 }
 
 PLANTED(waves_in_turn) {
@@ -96,6 +112,7 @@ PLANTED(waves_in_turn) {
   __syncthreads();
   if (b || t % 32) return;
   while (!WRONG && atomicAdd(&turn, 0) != t / 32) {}
+  __threadfence_block();
   *y = 2 * *y + t + 1;  // turn
   __threadfence_block();
   atomicAdd(&turn, 1);
@@ -145,6 +162,43 @@ PLANTED(local_pointer) {
   else y[b * 64 + t] = sum_of_five(five);
 }
 
+__device__ __attribute__((noinline)) float element(const float* values, int at) {
+  return values[at];  // element
+}
+
+PLANTED(far_from_a_local) {
+  float near[4], others[512];
+  for (int i = 0; i < 512; ++i) near[i % 4] = others[i] = x[i % 4];
+  y[b * 64 + t] = element(near, flags[0] + (WRONG ? 100 : 3)) + element(others, flags[0]);
+}
+
+// The compiler would drop this access.
+PLANTED(constant_offset) {
+  const float pair[2] = {x[0], x[1]}, *first = pair;
+  if (WRONG) y[b * 64 + t] = first[9];  // dropped
+  else y[b * 64 + t] = first[1];
+}
+
+__constant__ float low[4] = {1, 2, 3, 4}, high[4] = {5, 6, 7, 8};
+__device__ float counts[4], totals[4];
+
+// Through memory, so that the compiler cannot tell where the pointer came from.
+__device__ float* laundered(float* pointer, const int* zero) {
+  float* pointers[2] = {pointer, nullptr};
+  return pointers[*zero];
+}
+
+PLANTED(next_constant) {
+  y[b * 64 + t] = laundered(low, flags)[WRONG ? 4 : 3] + laundered(high, flags)[0];  // table
+}
+
+PLANTED(previous_variable) {
+  if (b || t) return;
+  laundered(counts, flags)[0] = 1;
+  laundered(totals, flags)[WRONG ? -1 : 0] = 2;  // tally
+  y[0] = counts[0] + totals[0];
+}
+
 // To work out an address past the end is harmless.
 PLANTED(next_lds_array) {
   __shared__ float first[32], second[32];
@@ -177,8 +231,10 @@ PLANTED(wrapped_offset) {
   each(overlapping_blocks) each(one_value_from_all) each(neighbour_in_place) each(global_scratch)  \
   each(total) each(zeroed_by_one_block) each(lock) each(split_k_fence) each(split_k_order)         \
   each(grid_barrier) each(relay) each(waves_in_turn) each(lds_flag) each(undefined_value)          \
-  each(undefined_address) each(local_index) each(local_pointer) each(next_lds_array)          \
-  each(lds_pointer) each(next_tensor) each(wrapped_offset)
+  each(undefined_address) each(local_index) each(local_pointer) each(next_lds_array)               \
+  each(lds_pointer) each(next_tensor) each(wrapped_offset) each(split_k_acquire)                   \
+  each(acquire_scope) each(far_from_a_local) each(constant_offset) each(next_constant)             \
+  each(previous_variable)
 
 extern "C" __global__ void kernel(float* x, float* y, int* flags, int which, int wrong) {
 #define CHOOSE(name) if (which-- == 0) name(wrong, x, y, flags, threadIdx.x, blockIdx.x);

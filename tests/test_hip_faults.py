@@ -41,6 +41,8 @@ EXPECTED = {
     "zeroed_by_one_block": (256, "race…updates element 0 of argument 2 at {counting}…{zeroing}"),
     "lock": (8, "race…block (1, 0, 0) loads element 0 of argument 2 at {guarded}"),
     "split_k_fence": (640, "race…block (3, 0, 0) loads…at {gather}…at {part}…__threadfence()"),
+    "split_k_acquire": (640, "race…block (3, 0, 0) loads…at {gather}…after the flag's atomic too"),
+    "acquire_scope": (5, "race…element 0 of argument 1 at {stale}…may get an old value"),
     "split_k_order": (640, "race…block (2, 0, 0) stores…at {part}…block (3, 0, 0)…{gather}"),
     "grid_barrier": (384, "waits for ever at {waiting}"),
     "relay": (5, "race…element 0 of argument 1 at {news}…{heard}"),
@@ -57,6 +59,10 @@ EXPECTED = {
     ),
     "local_index": (256, "bounds at {index}…thread (32, 0, 0) of block (0, 0, 0): "),
     "local_pointer": (1280, "loads out of bounds at {pointer}…local"),
+    "far_from_a_local": (512, "out of bounds at {element}…outside the local array"),
+    "constant_offset": (256, "out of bounds at {dropped}…outside the local array"),
+    "next_constant": (2304, "loads out of bounds at {table}…element 4 of low, which has 16 bytes"),
+    "previous_variable": (3, "stores out of bounds at {tally}…element -1 of totals"),
     "next_lds_array": (512, "bounds at {next}…thread (32, 0, 0)…element 32 of an array of type"),
     "lds_pointer": (512, "bounds at {onwards}…thread (63, 0, 0)…element 64 of middle in LDS"),
     "wrapped_offset": (256, "bounds at {wrapped}…offset -4294967296 from argument 1"),
@@ -131,24 +137,33 @@ def test_a_tensor_of_gigabytes_costs_only_what_is_reached(launcher):
     assert far.tolist() == [[1] * 256, [2] * 256]
 
 
-def test_a_volatile_flag_needs_its_fence(launcher, tmp_path):
+def test_a_volatile_flag_needs_its_fences(launcher, tmp_path):
     source = """
-        __global__ void kernel(float* y, volatile int* ready, int fence) {
+        __global__ void kernel(float* y, volatile int* ready, int releases, int receiver) {
           if (blockIdx.x == 1) {
             y[0] = 3;
-            if (fence) __threadfence();
+            if (releases) __threadfence();
             *ready = 1;
           } else {
             while (!*ready) {}
-            y[1] = y[0];
+            if (receiver == 1) __threadfence();
+            if (receiver == 2) y[1] = *(volatile float*)y;
+            else y[1] = y[0];
           }
         }
     """
-    path, y, ready = write(tmp_path / "k.hip", source), torch.zeros(2), torch.zeros(1).int()
+    path = write(tmp_path / "k.hip", source)
+
+    def handed_over(*choices):
+        launcher(path, 2, 1, y := torch.zeros(2), torch.zeros(1).int(), *map(np.int32, choices))
+        return y.tolist()
+
     with pytest.raises(KernelFault, match=r"has a race: .* at k\.hip:6, .* at k\.hip:8"):
-        launcher(path, 2, 1, y, ready, np.int32(0))
-    launcher(path, 2, 1, y, ready, np.int32(1))
-    assert y.tolist() == [3, 3]
+        handed_over(0, 1)
+    with pytest.raises(KernelFault, match=r"has a race: .* at k\.hip:11, .* old value"):
+        handed_over(1, 0)
+    # A volatile load goes past the cache.
+    assert handed_over(1, 1) == handed_over(1, 2) == [3, 3]
 
 
 def test_the_chips_compiler_takes_the_same_atomics_and_fences(compiler_checks):

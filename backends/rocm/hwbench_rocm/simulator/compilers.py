@@ -33,6 +33,12 @@ class CxxCompiler:
         return f"{'clang' if self.is_clang else 'g++'} {version[0] if version else ''}".strip()
 
     @property
+    def release(self) -> int:
+        """0 if it does not say."""
+        found = re.search(r"(\d+)\.\d+\.\d+", self.banner)
+        return int(found[1]) if found else 0
+
+    @property
     def is_clang(self) -> bool:
         return "clang" in self.banner
 

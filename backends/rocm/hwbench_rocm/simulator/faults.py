@@ -64,7 +64,9 @@ class Fault:
         run, later, earlier = self._run, self._run.site, self._run.earlier
         verb = _VERBS[earlier.kind]
         other = "stores another value" if later.kind == earlier.kind == Kind.STORE else f"{verb} it"
-        if later.block != earlier.block:
+        if run.lacks_acquire:
+            cure = "the load may get an old value: put __threadfence() after the flag's atomic too"
+        elif later.block != earlier.block:
             cure = "nothing orders the two: use atomics, or __threadfence() before a flag's atomic"
         elif later.thread // run.lanes == earlier.thread // run.lanes:
             cure = "there is no __builtin_amdgcn_wave_barrier() or __syncthreads() between them"
@@ -102,9 +104,9 @@ class Fault:
     def _outside(self, spot: Spot) -> str:
         match spot.space:
             case Space.NOWHERE:
-                return "the address is in none of its tensors"
-            case Space.STATIC_LDS:
-                return self._beside_lds(spot)
+                return "the address is in none of its tensors, or has left its array"
+            case Space.STATIC_LDS | Space.VARIABLES:
+                return self._beside_a_variable(spot)
             case Space.LOCALS:
                 return self._local(spot)
             case Space.DYNAMIC_LDS:
@@ -116,8 +118,10 @@ class Fault:
         inside = f"whose offsets run from 0 to {length // size - 1}" if length else "which is empty"
         return f"offset {first // size} from {passed.name}, {inside}"
 
-    def _beside_lds(self, spot: Spot) -> str:
-        start, size = min(self._runs.kernel.lds_variables, key=lambda v: _distance(spot, *v))
+    def _beside_a_variable(self, spot: Spot) -> str:
+        in_lds = spot.space == Space.STATIC_LDS
+        places = [(v.offset, v.size) for v in self._runs.kernel.variables if v.in_lds == in_lds]
+        start, size = min(places, key=lambda place: _distance(spot, *place))
         _, name = self._variable(Spot(spot.space, start, 1))
         if name == "anchor in LDS":
             return "the address is outside its LDS"
@@ -126,7 +130,7 @@ class Fault:
 
     def _local(self, spot: Spot) -> str:
         if not self._run.description:
-            return "the address is outside its local arrays"
+            return "the address is outside the local array that its pointer came from"
         # Their count, then each one's offset, size, the length of its name, and its name and line.
         listed = ctypes.string_at(self._run.description).decode(errors="replace").partition(" ")[2]
         arrays = [

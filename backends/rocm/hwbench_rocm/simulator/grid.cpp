@@ -144,6 +144,12 @@ extern "C" __attribute__((visibility("default"))) void hwbench_declare_lds(uint6
   if (!variable.bytes) variable = {static_lds_bytes, bytes}, static_lds_bytes += bytes;
 }
 
+extern "C" __attribute__((visibility("default"))) void hwbench_declare_variable(uint64_t offset, uint64_t bytes) {
+  for (const Range known : variables)
+    if (known.start == offset) return;
+  variables.add({offset, bytes});
+}
+
 extern "C" __attribute__((visibility("default"))) void hwbench_run(Launch* given) {
   launch = given;
   memcpy(arguments, launch->arguments, 8 * launch->argument_count);

@@ -3,8 +3,7 @@
 import ctypes
 import os
 import re
-import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
@@ -14,10 +13,10 @@ from hwbench import Unavailable, UsageError
 from hwbench_rocm.programs import Argument, HipProgram
 from hwbench_rocm.simulator.compilers import INCLUDE, SHIM, CxxCompiler, CxxError, candidates, kept
 from hwbench_rocm.simulator.records import IndexCheck
+from hwbench_rocm.simulator.variables import linker_script, variables_of
 from hwbench_rocm.targets import Target
 
 _MOST_ARGUMENTS = 256
-_SHT_SYMTAB, _STT_TLS = 2, 6
 _COMMON = (
     *("-std=gnu++17", "-O2", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-w"),
     *("-fno-strict-aliasing", "-ffp-contract=off", "-ffunction-sections", "-fdata-sections"),
@@ -31,16 +30,25 @@ _LINES = ("-gdwarf-4", "-g1", "-fno-optimize-sibling-calls")
 # Each makes the compiler call memory.cpp at every load and store, and at an index that is out of
 # bounds. No sanitizer's library is linked.
 _CLANG_WATCHING = (
-    *("-fsanitize=kernel-address,array-bounds", "-fno-sanitize-address-use-after-scope"),
+    *(
+        "-fsanitize=kernel-address,array-bounds,object-size",
+        "-fno-sanitize-address-use-after-scope",
+    ),
     *("-fno-vectorize", "-fno-slp-vectorize", "-fno-unroll-loops", "-fno-discard-value-names"),
     *("-mllvm", "-asan-instrumentation-with-call-threshold=0", "-mllvm", "-asan-opt=0"),
     *("-mllvm", "-asan-stack=1", "-mllvm", "-asan-force-dynamic-shadow"),
     *("-mllvm", "-asan-globals=0", "-mllvm", "-asan-kernel-mem-intrinsic-prefix"),
+    # So that a pointer is seen together with the array that it came from.
+    *("-mllvm", "-inline-threshold=100000"),
     # These would give two lines' accesses one return address.
     *("-mllvm", "-enable-tail-merge=false", "-mllvm", "-simplifycfg-sink-common=false"),
     *("-mllvm", "-simplifycfg-hoist-common=false"),
     # It assumes that no array is overrun, and deletes the code that would.
     *("-mllvm", "-enable-constraint-elimination=false"),
+)
+# It follows a pointer to its array by any offset. Before clang 20 it could only trap.
+_CLANG_BOUNDS = tuple(
+    f"-f{how}=local-bounds" for how in ("sanitize", "no-sanitize-trap", "sanitize-recover")
 )
 # Only this pass tells volatile accesses apart. It doubles the calls, so other kernels go without.
 _CLANG_VOLATILE = (
@@ -62,14 +70,15 @@ _DYNAMIC_LDS = re.compile(
     rb"(?:alignas\(\d+\)|__attribute__\(\(\w+\(\d+\)\)\))?"
     rb"([^;\[\]]+?)\s+(\w+)\s*\[\s*\]\s*;"
 )
-# The compiler would drop an unrolled access that lies past a local array, unseen.
-_UNROLL = re.compile(rb"^[ \t]*#pragma unroll.*", re.MULTILINE)
+# The compiler would drop an unrolled access that lies past a local array, unseen, and cannot
+# follow a pointer into a function that it has not inlined.
+_TUNING = re.compile(rb"^[ \t]*#pragma unroll.*|__attribute__\(\(noinline\)\)", re.MULTILINE)
 _LINE_MARKER = re.compile(rb'# (\d+) "(.*)"([ \d]*)$', re.MULTILINE)
 # Ends with a unary & and the start of its operand.
 _ADDRESS_OF = re.compile(rb"(?:^|[^\w\s&)\]]|return)\s*&\s*[\w.:>\[\]-]*$")
 _ENTRY_POINTS = """
 # 1 "{folder}/entry points"
-extern "C" void hwbench_kernel() {{ simulated::call({entry}); }}
+extern "C" __attribute__((flatten)) void hwbench_kernel() {{ simulated::call({entry}); }}
 extern "C" __attribute__((visibility("default"))) void hwbench_describe(char* text) {{
   simulated::describe({entry}, text);
 }}
@@ -94,18 +103,22 @@ class Host:
         text = self.compiler.run("-xc++", *options, "-E", program.path)
         text = _DYNAMIC_LDS.sub(rb"\1\2* const \3 = (\2*)simulated::dynamic_lds;", text)
         entry_points = _ENTRY_POINTS.format(entry=program.entry, folder=INCLUDE)
-        return _UNROLL.sub(b"", text) + entry_points.encode()
+        return _TUNING.sub(b"", text) + entry_points.encode()
 
     def library(self, text: bytes) -> Path:
         compiler = self.compiler
         flags = (*_COMMON, *_LINES, *(_CLANG_WATCHING if compiler.is_clang else _GCC_WATCHING))
+        if compiler.is_clang and compiler.release >= 20:
+            flags += _CLANG_BOUNDS
         if compiler.is_clang and _says_volatile(text):
             flags += _CLANG_VOLATILE
 
         def build(out: Path) -> None:
             code = out.with_suffix(".o")
             compiler.run("-xc++", *flags, "-c", "-", "-o", code, source=text)
-            compiler.run(code, self._runtime, *_LINKING, "-o", out)
+            script = out.with_suffix(".ld")
+            placing = ("-Xlinker", f"-T{script}") if script.write_text(linker_script(code)) else ()
+            compiler.run(code, self._runtime, *_LINKING, *placing, "-o", out)
 
         return kept((self._runtime.name, flags, _LINKING, text), ".so", build)
 
@@ -145,9 +158,10 @@ class HostKernel:
         self._text = require_host().preprocessed(program, target)
         self.path = require_host().library(self._text)
         self.library = ctypes.CDLL(str(self.path))
-        self.lds_variables = list(_thread_locals(self.path))
-        for variable in self.lds_variables:
-            self.library.hwbench_declare_lds(*map(ctypes.c_uint64, variable))
+        self.variables = [v for v in variables_of(self.path) if v.in_lds or v.is_set_apart]
+        for variable in self.variables:
+            declare = "hwbench_declare_lds" if variable.in_lds else "hwbench_declare_variable"
+            self.library[declare](ctypes.c_uint64(variable.offset), ctypes.c_uint64(variable.size))
         described = ctypes.create_string_buffer(1 << 16)
         self.library.hwbench_describe(described)
         self._parameters = re.findall("..", described.value.decode())
@@ -185,17 +199,6 @@ class HostKernel:
                     f"argument {position + 1} of {self._entry} is {_spelt(wanted)}, "
                     f"and was given {_spelt(given)}"
                 )
-
-
-def _thread_locals(library: Path) -> Iterator[tuple[int, int]]:
-    """The offset and the size of each, from the symbol table of a 64-bit ELF file."""
-    image = library.read_bytes()
-    headers, count = struct.unpack_from("=40xQ12xH", image)
-    for kind, start, size in struct.iter_unpack("=4xI16xQQ24x", image[headers:][: 64 * count]):
-        table = image[start : start + size] if kind == _SHT_SYMTAB else b""
-        for info, offset, length in struct.iter_unpack("=4xB3xQQ", table):
-            if info & 15 == _STT_TLS and length:
-                yield offset, length
 
 
 def _spelt(parameter: str) -> str:

@@ -52,6 +52,8 @@ struct Launch {
   Spot undefined_spot;
   Outcome outcome;
   Site site, earlier;
+  // Whether all that a race lacks is a fence on the side that loads.
+  uint64_t lacks_acquire;
   Spot spot;
   // What the compiler says of the array or the stack frame.
   const void* description;

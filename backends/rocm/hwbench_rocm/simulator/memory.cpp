@@ -22,6 +22,9 @@ Range stacks, own_stack, image, static_lds;
 // For each window, its variable's position with the gaps left out, and its size.
 List<Range> lds_variables;
 uint64_t static_lds_bytes;
+// `__device__` and `__constant__` variables, which variables.py has the linker set this far apart.
+constexpr uint64_t VARIABLE_GAP = 262144;
+List<Range> variables;
 // The dynamic LDS follows the static.
 History *lds_history, *variable_history;
 Updates *lds_updates, *variable_updates;
@@ -78,8 +81,11 @@ uint64_t code_at(const void* caller) { return (uint64_t)caller - image.start - 1
   stop(outcome);
 }
 
-// A frame starts with a magic word and the compiler's list of its variables.
+// A frame starts with a magic word and the compiler's list of its variables. Only an address in
+// a gap between them says which it has left.
 [[noreturn]] void local_overrun(uint64_t at, int64_t size, Kind kind, uint64_t code) {
+  const bool is_in_a_gap = size && stacks.holds(at, size) && *shadow_of(at + size - 1);
+  if (!is_in_a_gap) refuse(OUTSIDE, {LOCALS, 0, 1}, kind, code);
   uint64_t frame = at & ~7ull;
   while (frame > own_stack.start && *shadow_of(frame) != FRAME_START) frame -= 8;
   while (frame > own_stack.start && *shadow_of(frame - 8) == FRAME_START) frame -= 8;
@@ -92,7 +98,7 @@ uint64_t code_at(const void* caller) { return (uint64_t)caller - image.start - 1
     if (launch->tensors[i].start <= at && at < launch->tensors[i].end)
       stop(UNSUPPORTED, "reaches a tensor through an address that was not passed as a pointer argument");
   Space space = NOWHERE;
-  if (stacks.distance(at) < STACK_BYTES) space = LOCALS;
+  if (stacks.distance(at) < STACK_BYTES) local_overrun(at, size, kind, code);
   if (static_lds.distance(at) < MOST_LDS) space = STATIC_LDS;
   refuse(OUTSIDE, {space, int64_t(at - static_lds.start), size}, kind, code);
 }
@@ -112,7 +118,7 @@ void trace(Spot spot, Kind kind, uint64_t code) {
 
 template <Kind KIND> inline void watch_lds(uint64_t at, Spot spot, uint64_t position, uint64_t code) {
   if (launch->undefined_reads) trace(spot, KIND, code);
-  look_for_races<KIND>({(char*)at, spot, lds_history + position, lds_updates + position, clocks.start}, code);
+  look_for_races<KIND>({(char*)at, spot, lds_history + position, lds_updates + position, clocks.start, KIND == LOAD}, code);
 }
 
 template <Kind KIND> inline void watch_window(uint64_t at, int64_t size, uint64_t code) {
@@ -130,19 +136,23 @@ template <Kind KIND> inline void watch_window(uint64_t at, int64_t size, uint64_
   const uint64_t position = tensor.position + spot.offset;
   make_present(position, size);
   if (tensor.watched)
-    look_for_races<KIND>({(char*)at, spot, tensor_history + position, tensor_updates + position, 1}, code);
+    look_for_races<KIND>({(char*)at, spot, tensor_history + position, tensor_updates + position, 1, KIND == LOAD}, code);
 }
 
 // Indices, arguments and constants lie here too, so it is watched only in a kernel that writes to it.
 template <Kind KIND> inline void watch_variable(uint64_t at, int64_t size, uint64_t code) {
   const int64_t offset = at - image.start;
+  const Spot spot{VARIABLES, offset, size};
+  for (const Range variable : variables)
+    if (variable.distance(offset) < VARIABLE_GAP / 2 && !variable.holds(offset, size)) refuse(OUTSIDE, spot, KIND, code);
   if (KIND == STORE || KIND == ATOMIC) {
     if (!launch->variables_watched) launch->variables_watched = 1, stop(AGAIN);
     for (int64_t i = 0; i < size; ++i)
       if (!changed[offset + i]) changed[offset + i] = true, changes.add({(char*)at + i, ((char*)at)[i]});
   }
+  if (!own_stack.bytes) refuse(OUTSIDE, {NOWHERE, 0, size}, KIND, code);
   if (launch->variables_watched)
-    look_for_races<KIND>({(char*)at, {VARIABLES, offset, size}, variable_history + offset, variable_updates + offset, 1}, code);
+    look_for_races<KIND>({(char*)at, spot, variable_history + offset, variable_updates + offset, 1, KIND == LOAD}, code);
 }
 
 template <Kind KIND> __attribute__((noinline)) void watch_shared(uint64_t at, int64_t size, const void* caller) {
@@ -156,7 +166,7 @@ template <Kind KIND> __attribute__((noinline)) void watch_shared(uint64_t at, in
     const Spot spot{STATIC_LDS, int64_t(at - static_lds.start), size};
     const Range variable = lds_variables[spot.offset / LDS_WINDOW];
     const uint64_t offset = spot.offset % LDS_WINDOW;
-    if (offset + size > variable.bytes) refuse(OUTSIDE, spot, KIND, code);
+    if (offset + size > variable.bytes || !own_stack.bytes) refuse(OUTSIDE, spot, KIND, code);
     return watch_lds<KIND>(at, spot, variable.start + offset, code);
   }
   if (Range{dynamic, MOST_LDS}.holds(at, 1)) {
@@ -192,7 +202,10 @@ template <Kind KIND> __attribute__((always_inline)) inline void watch(const void
 
 }  // namespace
 
-void fence(bool device_wide) { note_fence(device_wide), fenced[thread] = true; }
+void fence(bool device_wide, bool releases, bool acquires) {
+  note_fence(device_wide, releases, acquires), fenced[thread] |= releases;
+}
+
 void atomic_load(const void* address, int bytes, const void* caller) { watch<POLL>(address, bytes, caller); }
 void atomic_update(const void* address, int bytes, const void* caller) { watch<ATOMIC>(address, bytes, caller); }
 
@@ -251,9 +264,15 @@ void __ubsan_handle_out_of_bounds(const IndexCheck* check, int64_t index) {
   refuse(BAD_INDEX, {NOWHERE, index, 0}, LOAD, code_at(CALLER));
 }
 
-// GCC marks no gaps between local arrays, but follows a pointer to its array where it has inlined.
+// The compiler has followed a pointer to its array, and found that it has left it. clang knows of
+// constant offsets before it has dropped the access, and GCC of any offset past the end.
 void __ubsan_handle_type_mismatch_v1(const void*, uint64_t at) {
-  if (thread != NO_THREAD && stacks.distance(at) < STACK_BYTES) refuse(OUTSIDE, {LOCALS, 0, 1}, LOAD, code_at(CALLER));
+  if (thread != NO_THREAD && stacks.distance(at) < STACK_BYTES) local_overrun(at, 0, LOAD, code_at(CALLER));
+}
+
+// The access comes next. With no stack of its own to be in, it goes the long way, and is refused there.
+void __ubsan_handle_local_out_of_bounds() {
+  if (thread != NO_THREAD) own_stack.bytes = 0;
 }
 }
 

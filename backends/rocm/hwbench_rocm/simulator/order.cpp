@@ -1,5 +1,6 @@
 // Which accesses are ordered. Within a block, barriers and the meetings of a wave order them.
-// Otherwise it takes a fence, an atomic after it, and a later atomic at that address.
+// Otherwise it takes a fence, an atomic after it, and a later atomic at that address. A plain load
+// also needs a fence after that one, or it may be given what its cache held before.
 
 namespace simulated {
 namespace {
@@ -21,7 +22,7 @@ struct Moment {
 };
 
 // Both are numbered from 1, and chained to the ones before them.
-struct Fence { Moment at; uint32_t earlier_in_block; bool device_wide; };
+struct Fence { Moment at; uint32_t earlier_in_block; bool device_wide, releases, acquires; };
 struct Atomic {
   Moment at;
   uint32_t earlier_in_block, earlier_at_address, last_fence, searched_from, searched_to;
@@ -67,9 +68,9 @@ inline bool in_order(Access earlier) {
   return then.wave == wave && (earlier.time < clocks.wave_met[wave] || int(earlier.lane) == place.lane);
 }
 
-void note_fence(bool device_wide) {
+void note_fence(bool device_wide, bool releases, bool acquires) {
   tick();
-  clocks.last_fence = fences.add({this_moment(), clocks.last_fence, device_wide});
+  clocks.last_fence = fences.add({this_moment(), clocks.last_fence, device_wide, releases, acquires});
   tick();
 }
 
@@ -85,16 +86,29 @@ bool publishes(const Atomic& release, Access access) {
   if (!made.precedes(release.at)) return false;
   if (access.kind == POLL) return true;
   for (uint32_t f = release.last_fence; f && fences[f].at.time > made.time; f = fences[f].earlier_in_block)
-    if (made.precedes(fences[f].at) && fences[f].at.precedes(release.at) &&
+    if (fences[f].releases && made.precedes(fences[f].at) && fences[f].at.precedes(release.at) &&
         (fences[f].device_wide || made.block == clocks.block))
       return true;
   return false;
 }
 
+// Whether a fence lies between an atomic of this block and this thread. A barrier is one for its block.
+bool acquired(const Atomic& acquire, Access access) {
+  const bool own_block = ticks[access.time].block == clocks.block;
+  if (own_block && acquire.at.time < clocks.block_met) return true;
+  const Moment here = this_moment();
+  for (uint32_t f = clocks.last_fence; f && fences[f].at.time > acquire.at.time; f = fences[f].earlier_in_block)
+    if (fences[f].acquires && (fences[f].device_wide || own_block) && fences[f].at.precedes(here) &&
+        acquire.at.precedes(fences[f].at))
+      return true;
+  return false;
+}
+
 // Looks at all that the atomics before `from` have seen. What those had seen is left for later.
-bool search(const Moment& from, uint32_t last, uint32_t own, Access access) {
+bool search(const Moment& from, uint32_t last, uint32_t own, Access access, bool needs_fence = false) {
   for (uint32_t acquire = last; acquire; acquire = atomics[acquire].earlier_in_block) {
     if (atomics[acquire].searched_from == searches || !atomics[acquire].at.precedes(from)) continue;
+    if (needs_fence && !acquired(atomics[acquire], access)) continue;
     atomics[acquire].searched_from = searches;
     for (uint32_t release = atomics[acquire].earlier_at_address;
          release && atomics[release].searched_to != searches; release = atomics[release].earlier_at_address) {
@@ -110,14 +124,15 @@ bool search(const Moment& from, uint32_t last, uint32_t own, Access access) {
 
 // Whether a chain of atomics leads from the access to this thread. It is searched for only when two
 // accesses conflict, so a kernel that shares nothing pays nothing.
-bool handed_over(Access access) {
+bool handed_over(Access access, bool needs_fence) {
   launch->handed_over = 1;
   const Moment here = this_moment();
   if (last_handover.release && atomics[last_handover.acquire].at.precedes(here) &&
-      publishes(atomics[last_handover.release], access))
+      publishes(atomics[last_handover.release], access) &&
+      (!needs_fence || acquired(atomics[last_handover.acquire], access)))
     return true;
   ++searches, unsearched.count = 0;
-  if (search(here, clocks.last_atomic, 0, access)) return true;
+  if (search(here, clocks.last_atomic, 0, access, needs_fence)) return true;
   for (uint64_t i = 0; i < unsearched.count; ++i) {
     const Handover next = unsearched[i];
     if (search(atomics[next.release].at, atomics[next.release].earlier_in_block, next.acquire, access)) return true;

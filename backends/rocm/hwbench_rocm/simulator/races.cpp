@@ -17,9 +17,10 @@ struct Watched {
   History* history;
   Updates* updates;
   uint32_t since;
+  bool is_plain_load;
 
   bool unordered(Access earlier) const { return earlier.time >= since && !in_order(earlier); }
-  bool conflicts(Access earlier) const { return unordered(earlier) && !handed_over(earlier); }
+  bool conflicts(Access earlier) const { return unordered(earlier) && !handed_over(earlier, is_plain_load); }
 };
 
 // A store is reported before it is made, so whether it changed a byte is known only later.
@@ -29,6 +30,7 @@ bool any_updates;
 
 [[noreturn]] void race(Spot spot, Access access, Access earlier) {
   launch->spot = spot, launch->site = site_of(access), launch->earlier = site_of(earlier);
+  launch->lacks_acquire = access.kind == LOAD && handed_over(earlier, false);
   stop(RACE);
 }
 

@@ -46,6 +46,7 @@ class HostLaunch(ctypes.Structure):
         ("outcome", c_uint64),
         ("site", Site),
         ("earlier", Site),
+        ("lacks_acquire", c_uint64),
         ("spot", Spot),
         ("description", c_void_p),
         ("message", ctypes.c_char * 512),

@@ -16,16 +16,19 @@ void barrier();
 void wave_barrier(int line);
 int read_lane(int word, int lane, int line);
 unsigned long long ballot(bool vote, int line);
-void fence(bool device_wide);
+void fence(bool device_wide, bool releases, bool acquires);
 // `caller` is the return address into the kernel.
 void atomic_load(const void* address, int bytes, const void* caller);
 void atomic_update(const void* address, int bytes, const void* caller);
 void atomic_updated(const void* address, bool changed, const void* caller);
 void trap();
 
+constexpr bool releases(int order) { return order >= __ATOMIC_RELEASE; }
+constexpr bool acquires(int order) { return order != __ATOMIC_RELAXED && order != __ATOMIC_RELEASE; }
+
 // The scopes are "wavefront", "workgroup", "agent", and "" for the system.
 inline void fence_within(int order, const char* scope) {
-  if (order >= __ATOMIC_RELEASE && scope[0] != 's' && !(scope[0] == 'w' && scope[1] == 'a')) fence(scope[0] != 'w');
+  if (scope[0] != 's' && !(scope[0] == 'w' && scope[1] == 'a')) fence(scope[0] != 'w', releases(order), acquires(order));
 }
 
 // One 16×16×16 product. Operands are float16 and results float32, laid out as the family has them.

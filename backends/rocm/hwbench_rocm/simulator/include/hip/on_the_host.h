@@ -63,7 +63,12 @@ ATOMIC(atomicCAS, old == expected ? value : old, AtomicValue<T> expected)
 namespace simulated {
 
 inline void release(int order, int scope = __HIP_MEMORY_SCOPE_SYSTEM) {
-  if (order >= __ATOMIC_RELEASE) fence(scope >= __HIP_MEMORY_SCOPE_AGENT);
+  if (releases(order)) fence(scope >= __HIP_MEMORY_SCOPE_AGENT, true, false);
+}
+
+template <class T> __forceinline__ T acquired(T value, int order, int scope = __HIP_MEMORY_SCOPE_SYSTEM) {
+  if (acquires(order)) fence(scope >= __HIP_MEMORY_SCOPE_AGENT, false, true);
+  return value;
 }
 
 template <class T> UNWATCHED AtomicValue<T> load(T* at) {
@@ -71,16 +76,19 @@ template <class T> UNWATCHED AtomicValue<T> load(T* at) {
   return *(const volatile T*)at;
 }
 
-template <class T> __forceinline__ bool exchanged(T* at, AtomicValue<T>* expected, AtomicValue<T> value) {
+template <class T>
+__forceinline__ bool exchanged(T* at, AtomicValue<T>* expected, AtomicValue<T> value, int order, int failure, int scope) {
   const AtomicValue<T> wanted = *expected;
-  return (*expected = atomicCAS(at, wanted, value)) == wanted;
+  release(order, scope);
+  const bool done = (*expected = atomicCAS(at, wanted, value)) == wanted;
+  return acquired(done, done ? order : failure, scope);
 }
 
 }  // namespace simulated
 
-#define ORDERED(update, at, value, ...) (simulated::release(__VA_ARGS__), update(at, value))
-#define __hip_atomic_load(at, ...) simulated::load(at)
-#define __hip_atomic_store(...) ((void)ORDERED(atomicExch, __VA_ARGS__))
+#define ORDERED(update, at, value, ...) simulated::acquired((simulated::release(__VA_ARGS__), update(at, value)), __VA_ARGS__)
+#define __hip_atomic_load(at, ...) simulated::acquired(simulated::load(at), __VA_ARGS__)
+#define __hip_atomic_store(at, value, ...) (simulated::release(__VA_ARGS__), (void)atomicExch(at, value))
 #define __hip_atomic_exchange(...) ORDERED(atomicExch, __VA_ARGS__)
 #define __hip_atomic_fetch_add(...) ORDERED(atomicAdd, __VA_ARGS__)
 #define __hip_atomic_fetch_sub(...) ORDERED(atomicSub, __VA_ARGS__)
@@ -89,8 +97,7 @@ template <class T> __forceinline__ bool exchanged(T* at, AtomicValue<T>* expecte
 #define __hip_atomic_fetch_or(...) ORDERED(atomicOr, __VA_ARGS__)
 #define __hip_atomic_fetch_and(...) ORDERED(atomicAnd, __VA_ARGS__)
 #define __hip_atomic_fetch_xor(...) ORDERED(atomicXor, __VA_ARGS__)
-#define __hip_atomic_compare_exchange_strong(at, expected, value, order, failure, scope) \
-  (simulated::release(order, scope), simulated::exchanged(at, expected, value))
+#define __hip_atomic_compare_exchange_strong simulated::exchanged
 #define __hip_atomic_compare_exchange_weak __hip_atomic_compare_exchange_strong
 #define __atomic_load_n __hip_atomic_load
 #define __atomic_store_n __hip_atomic_store
@@ -101,5 +108,5 @@ template <class T> __forceinline__ bool exchanged(T* at, AtomicValue<T>* expecte
 #define __atomic_fetch_and __hip_atomic_fetch_and
 #define __atomic_fetch_xor __hip_atomic_fetch_xor
 #define __atomic_compare_exchange_n(at, expected, value, weak, order, failure) \
-  (simulated::release(order), simulated::exchanged(at, expected, value))
-#define __atomic_thread_fence(order) simulated::release(order)
+  simulated::exchanged(at, expected, value, order, failure, __HIP_MEMORY_SCOPE_SYSTEM)
+#define __atomic_thread_fence(order) simulated::fence_within(order, "")
