@@ -154,7 +154,7 @@ def test_what_another_configurations_trial_run_leaves_behind(blocks, reset, stat
 
 
 def test_a_compiled_kernel_keeps_its_constants_and_what_it_assumed():
-    a, b, c = torch.ones(2, 32), torch.ones(32), torch.zeros(2)
+    a, b, c = torch.ones(2, 32).cuda(), torch.ones(32).cuda(), torch.zeros(2).cuda()
     with bench("cuda", "sim").device.observe():
         compiled = whole_row.warmup(torch.float32, b, c, 32, 16, grid=(1,))
         assert not c.any()

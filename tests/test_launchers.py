@@ -101,12 +101,35 @@ def test_a_launcher_for_another_vendor_fails_as_it_would_there(tmp_path):
     [
         ("torch.cuda.get_device_properties(0).uuid", "the property uuid"),
         ("triton.runtime.driver.active.utils.get_device_properties(0)['sm_clock_rate']", "clock"),
-        ("torch.cuda.Stream()", "torch.cuda.Stream"),
+        ("torch.cuda.CUDAGraph()", "torch.cuda.CUDAGraph"),
+        ("torch.cuda.Event().elapsed_time(torch.cuda.Event())", "time between two events"),
     ],
 )
 def test_no_answer_is_made_up(tmp_path, asking, lacks):
     result = judged(tmp_path, f"def softmax(x):\n    {asking}", sim())
     assert (result.status, lacks in result.reason) == ("unsupported", True)
+
+
+@pytest.mark.parametrize(
+    ("made", "given", "status"),
+    [
+        ("torch.zeros(2, 8)", "TABLE", "failed"),
+        ("None", "torch.zeros(2, 8)", "failed"),
+        ("torch.zeros(2, 8)", "TABLE.to(x.device)", "passed"),
+        ("torch.zeros(2, 8).cuda()", "TABLE", "passed"),
+    ],
+)
+def test_a_file_must_move_its_own_tensors_to_the_device(tmp_path, made, given, status):
+    source = f"""
+TABLE = {made}
+
+def softmax(x, y):
+    kernel[(1,)](x, {given}, *x.shape, 8)
+    kernel[(1,)](x, y, *x.shape, 8)
+"""
+    result = judged(tmp_path, source, sim())
+    assert result.status == status, result.reason
+    assert status == "passed" or "cannot reach y, which is on the CPU" in result.reason
 
 
 @pytest.mark.parametrize("kind", ["cuda", "npu"])

@@ -1,5 +1,6 @@
 """Kernels that are right only by luck: of the programs' order, of a chip's habits, or of a host."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -124,26 +125,26 @@ def test_torch_does_not_make_an_undefined_value_defined(work):
 
 
 @triton.jit
-def hinted_kernel(x, y, stride, HOW: tl.constexpr):
-    start, at = tl.program_id(0) * stride, tl.arange(0, 4)
-    if HOW == "scalar":
-        start = tl.multiple_of(start, 4)
-    elif HOW == "offsets":
-        tl.multiple_of(start + at, 4)
-    else:
-        tl.multiple_of(x + start + tl.arange(0, 2)[:, None] * 4 + at[None, :], [16, 16])
-    tl.store(y + start + at, tl.load(x + start + at))
+def scratch_kernel(x, scratch, y, SHIFT: tl.constexpr, WAITS: tl.constexpr):
+    at = tl.program_id(0) * 4 + tl.arange(0, 4)
+    tl.store(scratch + at, tl.load(x + at))
+    if WAITS:
+        tl.debug_barrier()
+    tl.store(y + at, tl.load(scratch + (at ^ SHIFT)))
 
 
-@pytest.mark.parametrize("how", ["scalar", "offsets", "pointers"])
-def test_a_multiple_must_be_one(how):
-    x, y = torch.ones(16), torch.zeros(16)
-    found = fault_of(lambda: hinted_kernel[(2,)](x, y, 6, how))
-    assert "a tl.multiple_of that does not hold in program (1, 0, 0)" in found
-    assert how != "scalar" or line_of(hinted_kernel, "start = tl.multiple_of") in found
-    with simulated(y=y.zero_()):
-        hinted_kernel[(2,)](x, y, 8, how)
-    assert y.sum() == 8
+def test_a_lane_needs_a_barrier_to_load_what_another_has_stored():
+    x, y = torch.arange(1.0, 9), torch.zeros(8)
+
+    def launch(shift, waits):
+        scratch_kernel[(2,)](x, torch.zeros_like(x), y, shift, waits)
+
+    found = fault_of(lambda: launch(1, False), y=y)
+    assert f"a race on scratch: the load at {line_of(scratch_kernel, 'SHIFT)))')} reads" in found
+    for backend, shift, waits in (("cuda", 1, True), ("cuda", 0, False), ("npu", 1, False)):
+        with simulated(backend, y=y):
+            launch(shift, waits)
+        assert y.tolist() == [1 + (at ^ shift) for at in range(8)]
 
 
 @triton.jit
@@ -180,6 +181,10 @@ def test_a_tensor_with_no_device_is_out_of_a_kernels_reach(backend):
         lambda y: torch.ones(4),
         lambda y: (torch.arange(8).to(y.dtype) * 2)[4:],
         lambda y: torch.empty_like(torch.tensor([1.0] * 4)),
+        lambda y: torch.from_numpy(np.ones(4, np.float32)),
+        lambda y: torch.nn.LayerNorm(4).float().weight,
+        lambda y: (y + 1).cpu(),
+        lambda y: torch.ones(4).pin_memory() * 1,
         moved_in_vain,
     ):
         refused = pytest.raises(hwbench.KernelFault, match="cannot reach x, which is on the CPU")
@@ -195,6 +200,10 @@ def test_a_tensor_with_no_device_is_out_of_a_kernels_reach(backend):
         lambda y: torch.tensor(1.0) + y,
         lambda y: torch.ones(4, pin_memory=True),
         lambda y: torch.ones(4).pin_memory().to(y.device, non_blocking=True),
+        lambda y: torch.from_numpy(np.ones(4, np.float32)).to(y.device),
+        lambda y: torch.nn.LayerNorm(4, device=y.device).weight,
+        lambda y: torch.nn.LayerNorm(4).to(y.device).weight,
+        lambda y: (y + 1).cpu().to(backend),
         made_in_a_with,
         moved_if_need_be,
         in_a_moved_module,

@@ -3,7 +3,7 @@
 from hwbench_portable import MODEST_LIMITS, AttentionTile, Chip, Compiler, Limits
 
 VECTOR_CORES = {"Ascend910B3": 40, "Ascend910B1": 48, "Ascend910B2": 48, "Ascend910B4": 40}
-# MiB of L2, and GiB of memory.
+# MiB of L2, and GiB of memory. These and the cores are as in CANN's platform_config files.
 _MEMORIES = dict.fromkeys(VECTOR_CORES, (192, 64)) | {"Ascend910B4": (96, 32)}
 _MOST_PROGRAMS = 65535
 
@@ -36,6 +36,7 @@ def chip(target: str) -> Chip:
         max_grid=(_MOST_PROGRAMS,) * 3,
         max_programs=_MOST_PROGRAMS,
         compiler=Compiler(target, find),
+        has_threads=False,
         device_type="npu",
         triton_target=("npu", target, 0),
         properties={

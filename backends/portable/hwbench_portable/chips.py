@@ -143,6 +143,8 @@ class Chip:
     """The items of Triton's."""
     torch_version: Mapping[str, str] = field(default_factory=dict)
     """Attributes of `torch.version`, such as `hip`."""
+    has_threads: bool = True
+    """Whether a block is spread over threads, which `can_reorder` and barriers are about."""
 
     def __post_init__(self) -> None:
         for key in self.limits.keys() - MODEST_LIMITS.keys():

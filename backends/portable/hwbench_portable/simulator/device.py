@@ -55,15 +55,9 @@ class SimulatedDevice(Device):
         if self.monitor:
             yield None
             return
-        strays = self._emulation.strays
-        monitor = self.monitor = Monitor(self.chip, strays)
+        monitor = self.monitor = Monitor(self.chip, self._emulation.strays)
         try:
-            with (
-                self._emulation.in_place(),
-                strays.watching(),
-                interpreting(monitor),
-                monitor.provenance,
-            ):
+            with self._emulation.in_place(), interpreting(monitor), monitor.provenance:
                 yield monitor.observation
         finally:
             self.monitor = None

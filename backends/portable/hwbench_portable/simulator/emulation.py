@@ -22,8 +22,11 @@ from hwbench_portable.simulator import runtime
 from hwbench_portable.simulator.patching import restored
 from hwbench_portable.simulator.placement import NamedDevice, OnTheHost
 from hwbench_portable.simulator.strays import HostTensors
+from hwbench_portable.simulator.streams import Streams
 
 _INSIDERS = ("torch", "triton", "hwbench", "hwbench_portable")
+# No mode sees these.
+_FROM_BUFFERS = ("from_numpy", "frombuffer")
 _RUN_BACKWARD = torch.autograd.graph._engine_run_backward
 _REGISTER_KERNEL = CustomOpDef.register_kernel
 
@@ -32,23 +35,29 @@ class Emulation:
     def __init__(self, chip: Chip, backend_package: str) -> None:
         self._kind = kind = chip.device_type
         self._insiders = {*_INSIDERS, backend_package}
-        self._driver = runtime.triton_driver(chip)
+        streams = Streams(kind, NamedDevice(kind, 0))
+        self._driver = runtime.triton_driver(chip, streams)
         self._active = False
-        self.strays = HostTensors()
+        self.strays = HostTensors(streams)
         autocast = runtime.autocast_functions(chip)
         answers: dict[ModuleType, dict[str, Any]] = {
-            torch: {name: f for name, f in autocast.items() if hasattr(torch, name)},
+            torch: {
+                **{name: f for name, f in autocast.items() if hasattr(torch, name)},
+                **{name: self._on_the_cpu(getattr(torch, name)) for name in _FROM_BUFFERS},
+                "Stream": streams.stream_class,
+                "Event": streams.event_class,
+            },
             torch.amp: {name: f for name, f in autocast.items() if hasattr(torch.amp, name)},
-            torch.accelerator: runtime.accelerator_functions(chip),
+            torch.accelerator: runtime.accelerator_functions(chip, streams),
             torch.version: {"cuda": None, "hip": None, **chip.torch_version},
             # This machine may have a card of its own.
             torch.cuda: {"is_available": lambda: False, "device_count": lambda: 0},
         }
         self._extension = None
         if hasattr(torch, kind):
-            answers[getattr(torch, kind)] = runtime.device_functions(chip)
+            answers[getattr(torch, kind)] = runtime.device_functions(chip, streams)
         else:
-            self._extension = runtime.extension(chip)
+            self._extension = runtime.extension(chip, streams)
             answers[torch][kind] = getattr(self._extension, kind)
         self._classes = {module: self._answering(module, a) for module, a in answers.items()}
         # On the device, and for a stray.
@@ -62,7 +71,10 @@ class Emulation:
             name: _TensorAttribute(name, value, self._insiders, self.strays)
             for name, value in attributes.items()
         }
-        self._of_tensors[kind] = lambda tensor, *_, **__: self.strays.moved(tensor)
+        self._of_tensors[kind] = lambda tensor, device=None, non_blocking=False, **_: (
+            self.strays.moved(tensor, non_blocking)
+        )
+        self._of_tensors["record_stream"] = lambda tensor, stream: streams.record(tensor, stream)
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
@@ -87,11 +99,14 @@ class Emulation:
                 stack.enter_context(patch.object(owner, name, value, create=True))
             stack.enter_context(restored(driver))
             driver.set_active(self._driver)
-            with OnTheHost(self._kind, self.strays):
+            with OnTheHost(self._kind, self.strays, self._insiders):
                 yield
 
     def _moved(self, module: Any) -> Any:
         return module._apply(self.strays.moved)
+
+    def _on_the_cpu(self, make: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        return wraps(make)(lambda *args, **kwargs: self.strays.add(make(*args, **kwargs)))
 
     def _answering(self, module: ModuleType, answers: Mapping[str, Any]) -> type[ModuleType]:
         base, insiders = type(module), self._insiders
@@ -108,7 +123,7 @@ class Emulation:
         def call(*args: Any, **kwargs: Any) -> Any:
             if not self._active:
                 return function(*args, **kwargs)
-            with OnTheHost(self._kind, self.strays):
+            with OnTheHost(self._kind, self.strays, self._insiders):
                 return function(*args, **kwargs)
 
         return call

@@ -20,4 +20,4 @@ def interpreting(monitor: Monitor) -> Iterator[None]:
     with restored(*LAUNCHERS):
         redirect_launches(monitor, partial(execute, monitor))
         yield
-    monitor.require_defined_outputs()
+    monitor.require_finished_outputs()

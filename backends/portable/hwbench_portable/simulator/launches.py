@@ -16,6 +16,7 @@ from hwbench_portable.chips import MissingDtype, triton_dtype
 from hwbench_portable.compiler.description import constexprs, describe, unspecialised
 from hwbench_portable.simulator.autotuning import Tuning, tensors_in
 from hwbench_portable.simulator.monitor import Monitor
+from hwbench_portable.simulator.streams import Streams
 
 Execute = Callable[[Any, dict[str, Any], tuple[int, ...]], None]
 LAUNCHERS = (JITFunction, InterpretedFunction, Autotuner)
@@ -42,7 +43,7 @@ def redirect_launches(monitor: Monitor, execute: Execute) -> None:
             )
             if build is None:
                 monitor.launch_options(options)
-            return Compiled(kernel, arguments, options, build)
+            return Compiled(kernel, arguments, options, build, monitor.streams)
 
         if warmup:
             return compiled()
@@ -77,8 +78,9 @@ class Compiled:
         arguments: dict[str, Any],
         options: dict[str, Any],
         build: Mapping[str, Any] | None,
+        streams: Streams,
     ) -> None:
-        self.name = kernel.fn.__name__
+        self.name, self._streams = kernel.fn.__name__, streams
         self._kernel, self._options, self._build = kernel, options, build or {}
         self.constants = {name: arguments[name] for name in constexprs(kernel)}
         self._assumed = dict(_assumptions(kernel, arguments))
@@ -104,7 +106,7 @@ class Compiled:
         return self._build[name]
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
-        def run(*args: Any, stream: object = None) -> None:
+        def run(*args: Any, stream: int | None = None) -> None:
             names = list(inspect.signature(self._kernel.fn).parameters)
             # Triton 3.2 leaves the constants out. Later releases take them, and ignore them.
             if len(args) < len(names):
@@ -116,7 +118,10 @@ class Compiled:
                     f"{self.name} was compiled for a launch in which {assumption}, "
                     "and is used for one in which that is not so"
                 )
-            self._kernel.run(grid=grid, warmup=False, **arguments, **self._options)
+            if stream is not None and stream not in self._streams.live:
+                raise TypeError(f"stream must be the handle of a stream, not {stream!r}")
+            with self._streams.on(None if stream is None else self._streams.live[stream]):
+                self._kernel.run(grid=grid, warmup=False, **arguments, **self._options)
 
         return run
 

@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -12,6 +12,9 @@ from hwbench import KernelFault, Observation, Unavailable
 from hwbench_portable.chips import Chip, MissingDtype
 from hwbench_portable.compiler import Rejected
 from hwbench_portable.simulator.provenance import Provenance
+from hwbench_portable.simulator.strays import HostTensors
+from hwbench_portable.simulator.stream_races import StreamRaces
+from hwbench_portable.simulator.streams import Streams
 from hwbench_portable.simulator.undefined import Undefined
 
 _LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "enable_fp_fusion", "debug")
@@ -36,11 +39,14 @@ class Span:
 
 
 class Monitor:
-    def __init__(self, chip: Chip, strays: Container[Tensor] = frozenset()) -> None:
-        self.chip, self._strays = chip, strays
+    def __init__(self, chip: Chip, strays: HostTensors | None = None) -> None:
+        self.chip, self._strays = chip, strays or HostTensors(Streams())
+        self.streams = self._strays.streams
+        self.streams.start_call()
+        self.stream_races = StreamRaces(self.streams, self._strays, self._refuse)
         self.observation = Observation()
         self.undefined = Undefined(self.observation.unwritten)
-        self.provenance = Provenance(self.undefined)
+        self.provenance = Provenance(self.undefined, self.stream_races)
         self.find_store: Callable[[int], str | None] = lambda address: None
         """The line and the program that last stored to an address, in the last Triton launch."""
         self.fault: KernelFault | Unavailable | None = None
@@ -76,8 +82,8 @@ class Monitor:
                 )
         self._require_patience(math.prod(grid) / (_LANES_IN_A_STEP if by_engine else 1))
         for name, tensor in tensors.items():
-            if tensor in self._strays and tensor.numel():
-                self.fail(f"cannot reach {name}, which is on the CPU: it was made with no `device`")
+            if self._strays.is_out_of_reach(tensor) and tensor.numel():
+                self.fail(f"cannot reach {name}, which is on the CPU: move it to the device")
             self.provenance.passed(tensor)
             if not by_engine:
                 self.undefined.forget(tensor)
@@ -87,12 +93,12 @@ class Monitor:
         self._steps += _LEAST_STEP + lanes / _LANES_IN_A_STEP
         self._require_patience(self._steps)
 
-    def require_defined_outputs(self) -> None:
+    def require_finished_outputs(self) -> None:
+        self.stream_races.require_joined(self.observation.outputs)
         for name, output in self.observation.outputs.items():
             unspecified = self.observation.unspecified.get(name, ())
             if found := self.undefined.first_in(name, output, unspecified):
-                self.fault = self.fault or KernelFault(found)
-                raise self.fault
+                self._refuse(found)
 
     def _require_patience(self, steps: float) -> None:
         if steps > (self.observation.most_steps or steps):
@@ -145,5 +151,8 @@ class Monitor:
             raise self.fault
 
     def fail(self, what: str) -> NoReturn:
-        self.fault = self.fault or KernelFault(f"{self._kernel} {what}")
+        self._refuse(f"{self._kernel} {what}")
+
+    def _refuse(self, reason: str) -> NoReturn:
+        self.fault = self.fault or KernelFault(reason)
         raise self.fault

@@ -1,7 +1,7 @@
 """Lets a launcher name the simulated device, while its tensors stay in host memory."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, ClassVar, Self
 
 import torch
@@ -13,6 +13,7 @@ from hwbench_portable.simulator.strays import HostTensors
 
 # These take a device by position.
 _MOVES = (Tensor.to, torch._C._nn._parse_to)
+_FETCHES = (Tensor.cpu, Tensor.tolist)
 
 
 class NamedDevice(str):
@@ -65,9 +66,9 @@ class NamedDevice(str):
 class OnTheHost(TorchFunctionMode):
     """What a launcher asks for on this kind of device is made on the host."""
 
-    def __init__(self, kind: str, strays: HostTensors) -> None:
+    def __init__(self, kind: str, strays: HostTensors, insiders: Container[str]) -> None:
         super().__init__()
-        self._kind, self._strays = kind, strays
+        self._kind, self._strays, self._insiders = kind, strays, insiders
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -79,13 +80,16 @@ class OnTheHost(TorchFunctionMode):
             kwargs = {**kwargs, "device": "cpu"}
         if func in _MOVES:
             args = ["cpu" if self._named(argument) else argument for argument in args]
-        caller = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0]
-        is_users = caller not in ("torch", "triton") and not caller.startswith("hwbench")
-        has_default = NamedDevice.entered or _device.CURRENT_DEVICE is not None
-        # torch pins memory only where it has a device. A kernel can reach pinned memory.
+        caller = str(sys._getframe(1).f_globals.get("__name__"))
+        is_users = caller.partition(".")[0] not in self._insiders
+        if is_users and func in _FETCHES and args[0].is_cpu:
+            args = [self._strays.fetched(args[0]), *args[1:]]
+        # torch pins memory only where it has a device.
         if func is Tensor.pin_memory:
-            return self._strays.moved(args[0])
+            return self._strays.pinned(args[0])
         made = func(*args, **{name: v for name, v in kwargs.items() if name != "pin_memory"})
+        has_default = NamedDevice.entered or _device.CURRENT_DEVICE is not None
+        is_users |= caller.startswith("torch.nn.modules.")
         return self._strays.follow(func, args, kwargs, made, is_users and not has_default)
 
     def _named(self, device: Any = None, index: int | None = None, **named: Any) -> Any:

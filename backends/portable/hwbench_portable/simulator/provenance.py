@@ -3,27 +3,29 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch._C import DispatchKey, DispatchKeySet
 from torch._library.custom_ops import OPDEFS
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from hwbench_portable.simulator.stream_races import StreamRaces
 from hwbench_portable.simulator.undefined import Undefined
 
 _CREATING = ("empty", "zero", "ones", "full", "fill", "new_", "resize", "set_", "scalar_tensor")
 _COPYING = ("clone", "copy_", "_to_copy", "_unsafe_view", "cat", "stack", "_local_scalar_dense")
+# By their address: a storage, held so that the address is not used again, and its tensor's size.
+_Tensors = dict[int, tuple[UntypedStorage, int]]
 
 
 class Provenance(TorchDispatchMode):
-    def __init__(self, undefined: Undefined) -> None:
+    def __init__(self, undefined: Undefined, stream_races: StreamRaces) -> None:
         super().__init__()
-        self._undefined = undefined
+        self._undefined, self._stream_races = undefined, stream_races
         self.torch_arithmetic: dict[str, None] = {}
-        # By their storage's address. Holding them keeps it from being used again.
-        self._simulated: dict[int, Tensor] = {}
-        self._by_torch: dict[int, Tensor] = {}
-        self._passed: dict[int, Tensor] = {}
+        self._simulated: _Tensors = {}
+        self._by_torch: _Tensors = {}
+        self._passed: _Tensors = {}
 
     def passed(self, tensor: Tensor) -> None:
         _add(self._passed, tensor)
@@ -48,7 +50,10 @@ class Provenance(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         self._undefined.follow(func, args, kwargs or {}, result)
         name = func.overloadpacket.__name__
-        if func.is_view or name.startswith(_CREATING):
+        if func.is_view:
+            return result
+        self._stream_races.follow(func, args, kwargs or {}, result)
+        if name.startswith(_CREATING):
             return result
         if name not in _COPYING:
             self.torch_arithmetic[name] = None
@@ -65,12 +70,13 @@ class Provenance(TorchDispatchMode):
     def _overwritten(self, part: Tensor, operation: str) -> None:
         self.torch_arithmetic[operation] = None
         address = part.untyped_storage().data_ptr()
-        if part.numel() >= self._simulated[address].numel():
+        if part.numel() >= self._simulated[address][1]:
             del self._simulated[address]
 
     def is_simulated_result(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage().data_ptr() in self._simulated
 
 
-def _add(tensors: dict[int, Tensor], tensor: Tensor) -> None:
-    tensors[tensor.untyped_storage().data_ptr()] = tensor
+def _add(tensors: _Tensors, tensor: Tensor) -> None:
+    storage = tensor.untyped_storage()
+    tensors[storage.data_ptr()] = storage, tensor.numel()

@@ -12,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 
 from hwbench_portable.chips import Chip
 from hwbench_portable.simulator.placement import NamedDevice
+from hwbench_portable.simulator.streams import Streams
 
 
 class Unstated(NotImplementedError, AttributeError):
@@ -53,18 +54,16 @@ def _giving(value: Any) -> Callable[..., Any]:
     return lambda *_, **__: value
 
 
-def device_functions(chip: Chip) -> dict[str, Any]:
+def device_functions(chip: Chip, streams: Streams) -> dict[str, Any]:
     """Those of `torch.cuda`."""
     kind = chip.device_type
     properties = Stated(chip, "the property ", {"name": chip.name, **chip.properties})
-    waits = dict.fromkeys(("synchronize", "wait_stream"), _giving(None))
-    stream = Stated(chip, "a stream's ", {f"{kind}_stream": 0, **waits})
     constants = {
         **dict.fromkeys(("is_available", "is_initialized"), True),
-        **dict.fromkeys(("init", "set_device", "synchronize", "empty_cache"), None),
+        **dict.fromkeys(("init", "set_device", "empty_cache"), None),
         **dict.fromkeys(("manual_seed", "manual_seed_all"), None),
-        **dict.fromkeys(("device", "device_of", "stream"), nullcontext()),
-        **dict.fromkeys(("current_stream", "default_stream"), stream),
+        **dict.fromkeys(("device", "device_of"), nullcontext()),
+        "default_stream": streams.caller,
         "current_device": 0,
         "device_count": 1,
         "get_device_name": properties.name,
@@ -72,20 +71,26 @@ def device_functions(chip: Chip) -> dict[str, Any]:
         "is_bf16_supported": "bf16" not in chip.missing_dtypes,
         "is_current_stream_capturing": False,
     }
-    # What a second stream or a graph gets wrong shows only on a device, so neither may pass here.
-    absent = ("Stream", "Event", "graph", f"{kind.upper()}Graph")
+    # A graph replays its launches on the addresses that it captured, which is not simulated.
+    absent = ("ExternalStream", "graph", f"{kind.upper()}Graph")
     return {
         **{name: _giving(value) for name, value in constants.items()},
         **{name: _declining(chip, f"torch.{kind}.{name}") for name in absent},
+        "Stream": streams.stream_class,
+        "Event": streams.event_class,
+        "stream": streams.on,
+        "set_stream": streams.switch,
+        "current_stream": lambda device=None: streams.current,
+        "synchronize": streams.synchronize,
         "get_device_capability": lambda device=None: (properties.major, properties.minor),
         "mem_get_info": lambda device=None: (properties.total_memory,) * 2,
     }
 
 
-def accelerator_functions(chip: Chip) -> dict[str, Any]:
+def accelerator_functions(chip: Chip, streams: Streams) -> dict[str, Any]:
     """Those of `torch.accelerator`."""
-    own = device_functions(chip)
-    same = ("is_available", "device_count", "synchronize", "current_stream")
+    own = device_functions(chip, streams)
+    same = ("is_available", "device_count", "synchronize", "current_stream", "set_stream")
     return {
         **{name: own[name] for name in same},
         "current_accelerator": _giving(NamedDevice(chip.device_type)),
@@ -119,7 +124,7 @@ def autocast_functions(chip: Chip) -> dict[str, Any]:
     return {"autocast": Autocast, **{f.__name__: redirected(f) for f in functions}}
 
 
-def extension(chip: Chip) -> ModuleType:
+def extension(chip: Chip, streams: Streams) -> ModuleType:
     """The package, such as torch_npu, that adds a kind of device to torch. It has no operators."""
     kind = chip.device_type
 
@@ -136,19 +141,19 @@ def extension(chip: Chip) -> ModuleType:
     on_host = autocast_functions(chip)
     amp = {name: partial(on_host[name], device_type=kind) for name in ("custom_fwd", "custom_bwd")}
     amp["autocast"] = partial(on_host["autocast"], kind)
-    functions = {**device_functions(chip), "amp": module(f"torch.{kind}.amp", amp)}
+    functions = {**device_functions(chip, streams), "amp": module(f"torch.{kind}.amp", amp)}
     return module(f"torch_{kind}", {kind: module(f"torch.{kind}", functions)})
 
 
-def triton_driver(chip: Chip) -> Stated:
-    own = device_functions(chip)
+def triton_driver(chip: Chip, streams: Streams) -> Stated:
+    own = device_functions(chip, streams)
     utils = {"get_device_properties": lambda device: _StatedItems(chip)}
     functions = {
         "utils": Stated(chip, "driver.utils.", utils),
         "get_active_torch_device": _giving(NamedDevice(chip.device_type, 0)),
         "get_benchmarker": _giving(_declining(chip, "a clock")),
         "get_current_device": own["current_device"],
-        "get_current_stream": _giving(0),
+        "get_current_stream": lambda device=None: streams.current.handle,
         "get_device_capability": own["get_device_capability"],
         "set_current_device": own["set_device"],
     }

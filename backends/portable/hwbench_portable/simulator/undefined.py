@@ -88,11 +88,8 @@ class Undefined:
             self._put(made, self._of(args[name == "copy_"]))
         else:
             mark = self._mark_of_nans(tree_leaves(args))
-            given = dict(zip((a.name for a in func._schema.arguments), args, strict=False))
-            for argument in func._schema.arguments:
-                if argument.alias_info and argument.alias_info.is_write:
-                    for tensor in tree_leaves({**given, **kwargs}.get(argument.name)):
-                        self._put(tensor, None)
+            for tensor in written_by(func, args, kwargs):
+                self._put(tensor, None)
             for tensor in filter(_is_float, tree_leaves(made) if mark else ()):
                 if (nans := tensor.isnan().numpy()).any():
                     self._put(tensor, np.asarray(nans * np.uint8(mark)))
@@ -149,6 +146,16 @@ class Undefined:
             self.forget(tensor)
         elif not marks.is_clear:
             marks.beside(tensor)[...] = marks.blank
+
+
+def written_by(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The arguments that one of torch's operations changes."""
+    if not func._schema.is_mutable:
+        return []
+    parameters = func._schema.arguments
+    given = {**dict(zip((p.name for p in parameters), args, strict=False)), **kwargs}
+    changed = [p.name for p in parameters if p.alias_info and p.alias_info.is_write]
+    return list(tree_leaves([given.get(name) for name in changed]))
 
 
 def _is_float(value: Any) -> bool:

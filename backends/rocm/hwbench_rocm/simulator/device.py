@@ -10,6 +10,7 @@ from torch import Tensor
 from hwbench import Unavailable, UsageError
 from hwbench_portable.simulator.device import SimulatedDevice
 from hwbench_portable.simulator.monitor import Monitor
+from hwbench_portable.simulator.stream_races import whole
 from hwbench_rocm.programs import Argument, HipDevice, HipProgram, Sides
 from hwbench_rocm.simulator import host
 from hwbench_rocm.simulator.chips import chip
@@ -87,6 +88,14 @@ class SimulatedRocm(SimulatedDevice, HipDevice):
             raise NotImplementedError(f"{program.entry} {run.message.decode()}")
         if run.outcome != Outcome.FINISHED:
             monitor.fail(str(Fault(runs, run)))
+        stored = {id(tensor) for tensor in runs.stored}
+        monitor.stream_races.work(
+            lambda: (
+                whole(tensor, "stores" if id(tensor) in stored else "loads", program.entry)
+                for tensor in tensors.values()
+                if tensor.numel()
+            )
+        )
 
     def _require_room(self, monitor: Monitor, built: _Built, threads: int, lds: int) -> None:
         most_threads = MOST_THREADS

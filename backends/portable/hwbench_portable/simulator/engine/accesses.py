@@ -63,6 +63,10 @@ class Access:
         outer = self.outer + self.extent.first(self.size)
         return self.active(outer if self.inner is None else outer + self.inner)
 
+    def places(self) -> Array:
+        """Each active lane's place among all the lanes of the batch."""
+        return self.active(np.arange(np.prod(self.shape)).reshape(self.shape))
+
     def owners(self) -> Array:
         """Each active lane's program."""
         return self.active(self.programs.reshape(-1, *[1] * (len(self.shape) - 1)))

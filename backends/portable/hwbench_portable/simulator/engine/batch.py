@@ -1,17 +1,21 @@
 """The state of a launch, and of the programs that are running side by side in it."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from types import CodeType
 from typing import NoReturn
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from hwbench_portable.simulator.engine.accesses import Access, Role
+from hwbench_portable.simulator.engine.barriers import RecentStores
 from hwbench_portable.simulator.engine.blocks import Array, Block, Diverged
 from hwbench_portable.simulator.engine.extents import Extents, TensorExtent
 from hwbench_portable.simulator.engine.sites import Site, current_site, spelt
 from hwbench_portable.simulator.monitor import Monitor
+from hwbench_portable.simulator.undefined import Marks
 
 # A batch is cut down once a value of it has this many lanes.
 _MOST_LANES = 1 << 20
@@ -46,7 +50,7 @@ class LaunchState:
         extent = access.extent
         if access.role >= Role.WRITE:
             extent.is_written = True
-        elif self.size == 1:
+        elif self.size == 1 and not self.monitor.streams.in_use:
             return
         elif not extent.is_written and extent not in self.always_logged:
             parts = (access.outer, access.inner, access.mask)
@@ -60,6 +64,15 @@ class LaunchState:
         """Take back all but the first `kept` accesses."""
         while len(self.log) > kept:
             self.log.pop().undo()
+
+    def is_second_way(self, choice: str) -> bool:
+        """Asks the runner for another call, and says whether this is it. There a device is taken
+        to make the `choice` that it did not make in the first."""
+        seen = self.monitor.observation
+        seen.variants = max(seen.variants, 2)
+        if seen.variant == 1:
+            seen.choices[choice] = choice
+        return seen.variant == 1
 
     def program(self, number: int) -> str:
         ids = np.unravel_index(number, self.grid, order="F")
@@ -80,6 +93,10 @@ class Batch:
         self.accesses = self.uncoalesced_accesses = self.lanes = self.idle_lanes = 0
         self.seen: list[tuple[bool, int]] | None = None
         """From its first `while` on: for each access, whether it polled, and a digest of it."""
+        self.believed: WeakKeyDictionary[Block, tuple[Block, Site]] | None = None
+        """From its first false hint on: what the compiler takes a block for, and the hint."""
+        self.recent_stores: defaultdict[Marks, RecentStores] = defaultdict(RecentStores)
+        """By their storage's marks. All that may hold a barrier clears it."""
         self.printed: list[str] = []
         self.is_polling = False
         self.progress = 0
@@ -97,14 +114,17 @@ class Batch:
     def program_at(self, row: int) -> str:
         return self.launch.program(int(self.programs[min(row, self.size - 1)]))
 
+    def first_of(self, lanes: Array) -> str:
+        row, *lane = map(int, np.argwhere(lanes)[0])
+        return self.program_at(row) + f", element {lane} of its block" * bool(lane)
+
     def fail(self, what: str) -> NoReturn:
         self.launch.monitor.fail(f"at {spelt(self.site())} {what}")
 
     def require_defined(self, undefined: Array | None, use: str) -> None:
         if undefined is not None and undefined.any():
-            row, *lane = map(int, np.argwhere(undefined)[0])
-            cause = self.launch.monitor.undefined.described(int(undefined[(row, *lane)]))
-            where = self.program_at(row) + f", element {lane} of its block" * bool(lane)
+            cause = self.launch.monitor.undefined.described(int(undefined[undefined != 0][0]))
+            where = self.first_of(undefined)
             self.fail(f"uses an undefined value {use} in {where}: it comes from {cause}")
 
     def agreed(self, block: Block, use: str) -> Array:

@@ -1,6 +1,7 @@
 """One launch, from its arguments to its checks."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,12 +14,13 @@ from hwbench_portable.simulator.engine import language, windows
 from hwbench_portable.simulator.engine.accesses import Access, Role
 from hwbench_portable.simulator.engine.addressing import pointer_from_integer
 from hwbench_portable.simulator.engine.batch import Batch, LaunchState, running
-from hwbench_portable.simulator.engine.blocks import Block, kind_of, plain
+from hwbench_portable.simulator.engine.blocks import Array, Block, kind_of, plain
 from hwbench_portable.simulator.engine.floats import constant
-from hwbench_portable.simulator.engine.races import require_no_race, written_regions
+from hwbench_portable.simulator.engine.races import VERBS, require_no_race, written_regions
 from hwbench_portable.simulator.engine.scheduling import run_programs
 from hwbench_portable.simulator.engine.sites import spelt
 from hwbench_portable.simulator.monitor import Monitor
+from hwbench_portable.simulator.stream_races import Touch, whole
 
 _TRITON_NAMES = {
     "bool": "int1",
@@ -74,10 +76,31 @@ def execute(
     stores = [access for access in launch.log if access.role >= Role.WRITE]
     for extent in {access.extent for access in stores}:
         monitor.provenance.stored(extent.tensor)
-    monitor.find_store = partial(_last_store, launch, stores)
+    monitor.find_store = partial(_last_access, launch, stores)
     if spoilt := [access for access in stores if access.stores_undefined]:
-        monitor.undefined.stores.append(partial(_last_store, launch, spoilt))
+        monitor.undefined.stores.append(partial(_last_access, launch, spoilt))
+    monitor.stream_races.work(partial(_touches, launch))
     launch.log = []
+    # What names an access outlives the launch, and must not keep its tensors from being freed.
+    for extent in launch.extents:
+        del extent.tensor
+
+
+def _touches(launch: LaunchState) -> Iterator[tuple[torch.Tensor, Touch]]:
+    groups = defaultdict(list)
+    for access in launch.log:
+        groups[access.extent, VERBS[access.role], access.size].append(access)
+
+    def addresses(accesses: list[Access]) -> Array:
+        return np.concatenate([access.words() * access.size for access in accesses])
+
+    def who(accesses: list[Access], address: int) -> str:
+        return f"{launch.code.co_name} at {_last_access(launch, accesses, address)}"
+
+    for (extent, verb, size), own in groups.items():
+        touch = Touch(verb, partial(who, own), size, partial(addresses, own), extent.element_at)
+        yield extent.tensor, touch
+    yield from (whole(extent.tensor, "loads", launch.code.co_name) for extent in launch.unlogged)
 
 
 def _turn_round(launch: LaunchState) -> bool:
@@ -85,10 +108,7 @@ def _turn_round(launch: LaunchState) -> bool:
     runner makes the call once more, and there the launch is taken back, to be run backwards."""
     if launch.size < 2 or not any(access.observes for access in launch.log):
         return False
-    seen, name = launch.monitor.observation, launch.code.co_name
-    seen.variants = max(seen.variants, 2)
-    if seen.variant == 1:
-        seen.choices[f"the order of {name}"] = f"the programs of {name} in reverse order"
+    if launch.is_second_way(f"the programs of {launch.code.co_name} in reverse order"):
         launch.undo(0)
         launch.is_backwards = True
     return launch.is_backwards
@@ -99,8 +119,8 @@ def _print(batch: Batch) -> None:
         print(line)
 
 
-def _last_store(launch: LaunchState, stores: list[Access], address: int) -> str | None:
-    for access in reversed(stores):
+def _last_access(launch: LaunchState, accesses: list[Access], address: int) -> str | None:
+    for access in reversed(accesses):
         is_near = access.extent.start <= address < access.extent.end
         if is_near and len(lanes := np.flatnonzero(access.words() == address // access.size)):
             return f"{spelt(access.site)} in {launch.program(access.owners()[lanes[-1]])}"

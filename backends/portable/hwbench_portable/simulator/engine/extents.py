@@ -18,7 +18,7 @@ class TensorExtent:
     def __init__(self, name: str, tensor: Tensor, monitor: Monitor) -> None:
         span = Span.of(name, tensor)
         self.name, self.tensor, self.start, self.end = name, tensor, span.start, span.end
-        self.itemsize = tensor.element_size()
+        self.itemsize, self._rank = tensor.element_size(), tensor.dim()
         self.marks = monitor.undefined.marks_of(tensor)
         self.is_written = False
         self._words: dict[int, Array] = {}
@@ -70,7 +70,7 @@ class TensorExtent:
         offset = (address - self.start) // self.itemsize
         if self._axes is None:
             return f"offset {offset} from {self.name}"
-        index = [0] * self.tensor.dim()
+        index = [0] * self._rank
         for stride, _, axis in self._axes:
             index[axis], offset = divmod(offset, stride)
         return f"{self.name}{index or ''}"

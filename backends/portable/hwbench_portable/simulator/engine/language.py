@@ -12,7 +12,7 @@ import triton.language as tl
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
-from hwbench_portable.simulator.engine import libdevice, reductions, statements, windows
+from hwbench_portable.simulator.engine import hints, libdevice, reductions, statements, windows
 from hwbench_portable.simulator.engine.batch import running
 from hwbench_portable.simulator.engine.blocks import Block, as_constexpr, plain
 from hwbench_portable.simulator.engine.floats import scalar
@@ -180,6 +180,8 @@ def _isinstance(value: Any, kinds: Any) -> bool:
 
 
 def _combiner(combine: Any) -> reductions.Combiner:
+    """For a reduction or a scan, in which the program's threads may meet at a barrier."""
+    running.batch.recent_stores.clear()
     source = plain(combine).fn
     is_tritons = source.__module__.startswith("triton.")
     return reductions.Combiner(function(combine), source.__name__ if is_tritons else "")
@@ -210,10 +212,6 @@ def _access(name: str) -> Function:
     return call
 
 
-def _hint(input: Any, values: Any) -> Any:
-    return input
-
-
 def _nothing(*_: Any, **__: Any) -> None:
     pass
 
@@ -232,8 +230,9 @@ _BY_NAME: dict[str, Function] = {
     # The first prints when a kernel is compiled, and the second checks only in a debug build.
     **dict.fromkeys(("static_print", "device_assert"), _nothing),
     **dict.fromkeys(("gdc_wait", "gdc_launch_dependents"), _nothing),
-    "multiple_of": statements.multiple_of,
-    **dict.fromkeys(("max_contiguous", "max_constancy"), _hint),
+    "multiple_of": hints.multiple_of,
+    "max_contiguous": hints.max_contiguous,
+    "max_constancy": hints.max_constancy,
     "reduce": lambda input, axis, combine_fn, keep_dims=False: _over(
         reductions.reduced, input, axis, combine_fn, keep_dims
     ),

@@ -9,7 +9,8 @@ from hwbench_portable.simulator.engine.accesses import Access, Role
 from hwbench_portable.simulator.engine.addressing import located, pointer_from_integer
 from hwbench_portable.simulator.engine.arithmetic import Step
 from hwbench_portable.simulator.engine.batch import running
-from hwbench_portable.simulator.engine.blocks import UNSIGNED, Array, Block, Kind
+from hwbench_portable.simulator.engine.blocks import UNSIGNED, Array, Block, Kind, either
+from hwbench_portable.simulator.engine.sites import spelt
 from hwbench_portable.simulator.undefined import NEVER_WRITTEN
 
 # What an undefined value leaves in memory, so that it shows even after torch has worked on it.
@@ -34,6 +35,8 @@ def load(
     for access, index in accesses:
         words = _gathered(access.extent.words(access.size), access, index)
         marks = marks_at(access, index)
+        if role is Role.READ and access.extent.marks in batch.recent_stores:
+            marks = either(marks, _stale(access))
         if access.mask is None:
             data, undefined = words.view(kind.storage), marks
         else:
@@ -48,6 +51,17 @@ def load(
         access.observes, access.acquires = role is Role.POLL, acquires
         record(access, words if access.observes else None)
     return Block(kind, data, undefined)
+
+
+def _stale(access: Access) -> Array | None:
+    batch = running.batch
+    if (found := batch.recent_stores[access.extent.marks].overtaken_by(access)) is None:
+        return None
+    store, lanes = found
+    return lanes * batch.cause(
+        f"a race on {access.extent.name}: the load at {{}} reads what another lane of its program "
+        f"stores at {spelt(store.site)}, with no tl.debug_barrier() between them"
+    )
 
 
 def record(access: Access, observed: Array | None = None) -> None:
@@ -101,6 +115,8 @@ def store(pointer: Block, value: Block, mask: Block | None) -> None:
         write(access, index, None if value.undefined is None else access.active(value.undefined))
         if pointer.numel > 1:
             _require_lanes_agree(access, index)
+        if running.batch.launch.monitor.chip.has_threads:
+            running.batch.recent_stores[access.extent.marks].add(access)
         record(access)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import triton.language as tl
 
 from hwbench_portable.simulator.engine.arithmetic import Step
+from hwbench_portable.simulator.engine.batch import running
 from hwbench_portable.simulator.engine.blocks import Array, Block, Kind, either, kind_of
 from hwbench_portable.simulator.engine.floats import converted, numbers, widened
 
@@ -15,6 +16,7 @@ _E8M0 = np.append(2.0 ** np.arange(-127, 128), np.nan).astype(np.float32)
 
 
 def _dot(kind: Kind, a: Block, b: Block, total: Block, precision: Any, *_: Any) -> Block:
+    running.batch.recent_stores.clear()
     left, right = _matrix(a), _matrix(b)
     if a.kind.name == "fp32" and precision.name == "TF32":
         left, right = ((x.view(np.uint32) & _TF32_BITS).view(np.float32) for x in (left, right))
@@ -59,6 +61,7 @@ def _dot_scaled(
     b_format: Any,
     *rest: Any,
 ) -> Block:
+    running.batch.recent_stores.clear()
     *flags, total = rest
     a_packs_k, b_packs_k = flags[1:] or (True, True)
     left, rows = _scaled(a, a_scale, a_format, a_packs_k, transposed=False)

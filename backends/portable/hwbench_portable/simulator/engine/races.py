@@ -17,7 +17,7 @@ from hwbench_portable.simulator.engine.extents import TensorExtent
 from hwbench_portable.simulator.engine.ordering import Ordering
 from hwbench_portable.simulator.engine.sites import spelt
 
-_VERBS = {Role.READ: "loads", Role.POLL: "loads", Role.WRITE: "stores", Role.UPDATE: "updates"}
+VERBS = {Role.READ: "loads", Role.POLL: "loads", Role.WRITE: "stores", Role.UPDATE: "updates"}
 
 
 def written_regions(extents: Iterable[TensorExtent]) -> Iterator[list[TensorExtent]]:
@@ -154,7 +154,7 @@ class _History:
         launch = self._launch
         accesses = [launch.log[self.times[event]] for event in (earlier, later)]
         one, other = (
-            f"{launch.program(self.programs[event])} {_VERBS[access.role]} it"
+            f"{launch.program(self.programs[event])} {VERBS[access.role]} it"
             + " atomically" * (access.role is Role.UPDATE)
             + f" at {spelt(access.site)}"
             for event, access in zip((earlier, later), accesses, strict=True)

@@ -106,12 +106,17 @@ class _Rewriter(ast.NodeTransformer):
         node.keywords = list(map(self.visit, node.keywords))
         return node
 
-    def visit_Expr(self, node: ast.Expr) -> ast.Expr:
-        call = node.value
-        is_atomic = isinstance(call, ast.Call) and "atomic_" in ast.unparse(call.func)
+    def visit_Expr(self, node: ast.Expr) -> ast.stmt:
+        if not isinstance(call := node.value, ast.Call):
+            node.value = self.visit(call)
+            return node
+        called, first = ast.unparse(call.func), next(iter(call.args), None)
         node.value = self.visit(call)
-        if is_atomic and isinstance(call, ast.Call):
+        if "atomic_" in called:
             call.func = _runtime("unused", call, call.func)
+        # A hint marks the value that it is given, whether or not its result is used.
+        elif called.endswith(".max_constancy") and isinstance(first, ast.Name):
+            return ast.copy_location(ast.Assign([ast.Name(first.id, ast.Store())], call), node)
         return node
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from typing import Any
+from zlib import crc32
 
 import numpy as np
 
 from hwbench_portable.simulator.engine.arithmetic import Step
 from hwbench_portable.simulator.engine.batch import running
 from hwbench_portable.simulator.engine.blocks import Array, Block, Kind, either, merged
+from hwbench_portable.simulator.engine.sites import spelt
 
 # With fewer lanes in a batch, looking for a pattern in the offsets costs more than it saves.
 MANY_LANES = 8192
@@ -35,6 +37,30 @@ def reshape(kind: Kind, block: Block, *_: Any) -> Block:
     return block.rearranged(kind, lambda array: block.spread(array).reshape(-1, *kind.shape))
 
 
+def _reshape(kind: Kind, block: Block, shape: Any, can_reorder: bool) -> Block:
+    result = reshape(kind, block)
+    return _reordered(result, "reshape") if can_reorder and kind is not block.kind else result
+
+
+def _reordered(block: Block, what: str) -> Block:
+    """The compiler may leave each lane in whichever thread has it. So the runner makes the call
+    once more, and there every lane moves, by a shuffle that differs from line to line."""
+    batch = running.batch
+    if not batch.launch.monitor.chip.has_threads or block.numel == 1:
+        return block
+    line = spelt(batch.site())
+    if not batch.launch.is_second_way(f"the {what} at {line} reordered, as can_reorder allows"):
+        return block
+    ring = np.random.default_rng(crc32(f"{line}{block}".encode())).permutation(block.numel)
+    order = np.empty_like(ring)
+    order[ring] = np.roll(ring, 1)
+
+    def shuffled(array: Array) -> Array:
+        return block.spread(array).reshape(len(array), -1)[:, order].reshape(-1, *block.shape)
+
+    return block.rearranged(block.kind, shuffled)
+
+
 def _transpose(kind: Kind, block: Block, order: Sequence[int]) -> Block:
     axes = (0, *(int(axis) + 1 for axis in order))
     return block.rearranged(kind, lambda array: array.transpose(axes))
@@ -50,7 +76,7 @@ def _concatenate(kind: Kind, a: Block, b: Block) -> Block:
         parts = np.broadcast_to(x, (programs, *a.shape)), np.broadcast_to(y, (programs, *b.shape))
         return np.concatenate(parts, 1)
 
-    return merged(kind, a, b, mix)
+    return _reordered(merged(kind, a, b, mix), "cat")
 
 
 def _half(kind: Kind, block: Block, which: int) -> Block:
@@ -120,7 +146,7 @@ STEPS: dict[str, Step] = {
     "unsplat": reshape,
     "broadcast": _broadcast,
     "expand_dims": _expand_dims,
-    "reshape": reshape,
+    "reshape": _reshape,
     "trans": _transpose,
     "join": _join,
     "cat": _concatenate,

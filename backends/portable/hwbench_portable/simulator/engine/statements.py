@@ -91,27 +91,6 @@ def asserted(cond: Any, msg: Any = "") -> None:
         running.batch.fail(f"assumes what is false in {where}" + f": {plain(msg)}" * bool(msg))
 
 
-def multiple_of(input: Any, values: Any) -> Any:
-    """The hint is about the first lane of each run of neighbours, and in bytes for a pointer."""
-    if not isinstance(input, Block):
-        return input
-    given = plain(values)
-    factors = given if isinstance(given, tuple) else (given,)
-    data, unit = input.whole(), input.kind.pointee.storage.itemsize if input.kind.is_pointer else 1
-    broken = data % np.int64(min(factors)) != 0
-    for axis, factor in enumerate(factors[: len(input.shape)], 1):
-        follows = np.diff(data, axis=axis, prepend=data.take([0], axis)) == unit
-        if follows.any():
-            broken = (data % np.int64(factor) != 0) & ~follows
-    if input.undefined is not None:
-        broken = broken & (input.undefined == 0)
-    if np.count_nonzero(broken):
-        row, *lane = map(int, np.argwhere(broken)[0])
-        where = running.batch.program_at(row) + f", element {lane} of its block" * bool(lane)
-        running.batch.fail(f"has a tl.multiple_of that does not hold in {where}")
-    return input
-
-
 def device_print(prefix: Any, *args: Any, hex: Any = False) -> None:
     """The lines are kept until the batch ends, since it may have to start again."""
     batch = running.batch

@@ -17,7 +17,7 @@ import triton.language as tl
 from triton.language import semantic
 from triton.runtime.interpreter import InterpreterOptions
 
-from hwbench_portable.simulator.engine import arithmetic, atomics, memory, products, shapes
+from hwbench_portable.simulator.engine import arithmetic, atomics, hints, memory, products, shapes
 from hwbench_portable.simulator.engine.arithmetic import Step
 from hwbench_portable.simulator.engine.batch import TooWide, running
 from hwbench_portable.simulator.engine.blocks import Block, Kind, as_constexpr, kind_of, plain
@@ -46,7 +46,7 @@ _STEPS: dict[str, Step] = {
     **atomics.STEPS,
     "get_program_id": _program_id,
     "get_num_programs": lambda kind, axis: constant(running.batch.launch.grid[axis], kind.dtype),
-    "barrier": lambda *_: None,
+    "barrier": lambda *_: running.batch.recent_stores.clear(),
 }
 
 
@@ -185,7 +185,7 @@ class _Recipe:
         self._places = {slot: place for place, slot in enumerate(operands)}
         self._values: list[Any] = []
         self._first = len(operands)
-        self.steps: list[tuple[Step, list[int], int]] = []
+        self.steps: list[tuple[str, Step, list[int], int]] = []
         self.numel = 1
         # Triton builds these for floats out of unsigned integers, which a chip need not do.
         checks_dtypes = builtin.__name__ not in ("atomic_max", "atomic_min")
@@ -211,7 +211,7 @@ class _Recipe:
         else:
             places = [self._place(value) for value in (kind, *arguments)]
             self._places[slot] = self._place(None)
-            self.steps.append((_STEPS[slot.step], places, self._places[slot]))
+            self.steps.append((slot.step, _STEPS[slot.step], places, self._places[slot]))
 
     def _place(self, value: Any) -> int:
         if isinstance(value, _Slot) and value.known is None:
@@ -226,11 +226,16 @@ class _Recipe:
         return tuple(map(self._results, result)) if type(result) is tuple else self._place(result)
 
     def follow(self, values: list[Any]) -> Any:
-        if self.numel > running.batch.widest:
+        batch = running.batch
+        if self.numel > batch.widest:
             raise TooWide(self.numel)
         values += self._values
-        for step, places, result in self.steps:
-            values[result] = step(*[values[place] for place in places])
+        for name, step, places, result in self.steps:
+            operands = [values[place] for place in places]
+            if batch.believed is None:
+                values[result] = step(*operands)
+            else:
+                values[result] = hints.believing(name, name in _PURE, step, operands)
         if type(self.result) is int:
             return values[self.result]
         return tuple(values[place] for place in self.result)

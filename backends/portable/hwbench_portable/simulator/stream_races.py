@@ -1,0 +1,202 @@
+"""Finds two streams' accesses to one element with no wait between them, in launches or in torch."""
+
+import sys
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from pathlib import Path
+from types import FrameType
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, UntypedStorage
+from torch.utils._pytree import tree_leaves
+
+from hwbench_portable.simulator.streams import CALLER, Clock, Streams
+from hwbench_portable.simulator.undefined import written_by
+
+Addresses = NDArray[np.int64]
+_WAITS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_NO_WAIT = "nothing orders the two: use wait_stream, or an event"
+
+
+@dataclass
+class Touch:
+    """What one piece of work does to one tensor."""
+
+    verb: str
+    """loads, stores, or updates, which is for atomics."""
+    who: Callable[[int], str]
+    """Its kernel and line, given an address."""
+    size: int = 1
+    addresses: Callable[[], Addresses] | None = None
+    """Where each of its words of `size` bytes starts. None stands for all of the storage."""
+    element: Callable[[int], str] | None = None
+    stream: int = CALLER
+    number: int = 0
+    """Its place in that stream."""
+    was_freed: bool = False
+    """Whether it touched another tensor, whose memory this one may have been given."""
+
+    def is_before(self, clock: Clock) -> bool:
+        return self.number <= clock[self.stream]
+
+    def described(self, address: int) -> str:
+        stream = f"side stream {self.stream}" if self.stream else "the caller's stream"
+        return f"{self.who(address)} {self.verb} it on {stream}"
+
+
+@dataclass
+class _Memory:
+    storage: UntypedStorage
+    home: int
+    """The stream that allocated it. Only that stream's allocations get it once it is freed."""
+    touches: list[Touch]
+
+
+class StreamRaces:
+    """Of one call."""
+
+    def __init__(
+        self, streams: Streams, on_host: Container[Tensor], fail: Callable[[str], NoReturn]
+    ) -> None:
+        self._streams, self._on_host, self._fail = streams, on_host, fail
+        self._memories: dict[int, _Memory] = {}
+
+    def work(self, touches: Callable[[], Iterable[tuple[Tensor, Touch]]]) -> None:
+        """A piece of work in the current stream. Few launchers have another, or pay for this."""
+        clock, stream = self._streams.queue(), self._streams.current.handle
+        for tensor, touch in touches() if self._streams.in_use else ():
+            touch.stream, touch.number = stream, clock[stream]
+            known = self._memory(tensor).touches
+            for earlier in known:
+                is_safe = earlier.is_before(clock) or earlier.verb == touch.verb != "stores"
+                if not is_safe and (address := _shared(earlier, touch)) is not None:
+                    self._fail(_described(earlier, touch, address))
+            known.append(touch)
+
+    def follow(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], made: Any) -> None:
+        """After one of torch's operations, other than a view."""
+        name = func.overloadpacket.__name__
+        if self._streams.in_use:
+            given = self._on_device((args, kwargs))
+            storages = {tensor.untyped_storage() for tensor in given}
+            new = [t for t in self._on_device(made) if t.untyped_storage() not in storages]
+            for tensor in new:
+                self._allocated(tensor.untyped_storage())
+        if name.startswith(("empty", "new_empty", "resize", "set_", "_unsafe_view")):
+            return
+
+        def touches() -> Iterable[tuple[Tensor, Touch]]:
+            who = f"torch's {name} at {_users_line()}"
+            written = new + self._on_device(written_by(func, args, kwargs))
+            reads = () if name.endswith("_like") or name.startswith("new_") else given
+            yield from (whole(tensor, "stores", who) for tensor in written)
+            yield from (whole(tensor, "loads", who) for tensor in reads)
+
+        self.work(touches)
+        waits = not _WAITS.isdisjoint(func.tags) and args[0] not in self._on_host
+        if waits and (name != "index" or _has_a_mask(args[1])):
+            self._streams.current.synchronize()
+
+    def require_joined(self, outputs: Mapping[str, Tensor]) -> None:
+        """The caller goes on to read the outputs, and to overwrite or free the inputs."""
+        done = Clock(self._streams.caller.clock)
+        done.join(self._streams.host)
+        names = {tensor.untyped_storage().data_ptr(): name for name, tensor in outputs.items()}
+        for start in sorted(self._memories, key=lambda start: start not in names):
+            for touch in self._memories[start].touches:
+                if touch.addresses and not touch.is_before(done):
+                    address = int(touch.addresses()[0])
+                    what = names.get(start) or _element(address, touch)
+                    self._fail(
+                        f"returns with work on {what} unfinished: {touch.described(address)}, "
+                        "and the caller's stream does not wait for that: use wait_stream"
+                    )
+
+    def _on_device(self, values: Any) -> list[Tensor]:
+        tensors = (leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor))
+        stored = (t for t in tensors if t.is_cpu and t.layout == torch.strided and t.numel())
+        return [tensor for tensor in stored if tensor not in self._on_host]
+
+    def _memory(self, tensor: Tensor) -> _Memory:
+        storage = tensor.untyped_storage()
+        if (start := storage.data_ptr()) not in self._memories:
+            earlier = Touch("stores", lambda _: "earlier work", number=self._streams.unlisted)
+            self._memories[start] = _Memory(storage, CALLER, [earlier])
+        return self._memories[start]
+
+    def _allocated(self, storage: UntypedStorage) -> None:
+        """torch's allocator hands out freed memory at once, whatever other streams still do."""
+        home, recorded = self._streams.current.handle, self._streams.recorded
+        pending = [
+            replace(touch, addresses=None, was_freed=True, who=partial(_at_first, touch))
+            for memory in self._memories.values()
+            if memory.home == home and memory.storage.nbytes() >= storage.nbytes()
+            if torch._C._storage_Use_Count(memory.storage._cdata) == 1
+            for touch in memory.touches
+            if touch.addresses and touch.stream not in recorded.get(memory.storage, ())
+        ]
+        self._memories[storage.data_ptr()] = _Memory(storage, home, pending)
+
+
+def whole(tensor: Tensor, verb: str, who: str) -> tuple[Tensor, Touch]:
+    """An access to all of its elements. The touch must not keep the tensor alive."""
+    start, size = tensor.data_ptr(), tensor.element_size()
+    axes = list(zip(tensor.shape, tensor.stride(), strict=True))
+
+    def addresses() -> Addresses:
+        steps = (np.arange(side if stride else 1) * stride * size for side, stride in axes)
+        return np.ravel(reduce(np.add.outer, steps, np.array(start)))
+
+    return tensor, Touch(verb, lambda _: who, size, addresses)
+
+
+def _at_first(touch: Touch, address: int) -> str:
+    assert touch.addresses
+    return touch.who(int(touch.addresses()[0]))
+
+
+def _shared(earlier: Touch, later: Touch) -> int | None:
+    """The address of a byte that both reach."""
+    assert later.addresses
+    own = later.addresses()
+    if earlier.addresses is None:
+        return int(own[0])
+    others = np.sort(earlier.addresses())
+    nearest = others[np.searchsorted(others, own + later.size) - 1]
+    meets = (nearest < own + later.size) & (nearest + earlier.size > own)
+    return int(np.maximum(own, nearest)[meets][0]) if meets.any() else None
+
+
+def _element(address: int, *touches: Touch) -> str:
+    return next((touch.element(address) for touch in touches if touch.element), "a tensor")
+
+
+def _described(earlier: Touch, later: Touch, address: int) -> str:
+    if earlier.was_freed:
+        return (
+            f"has a race between streams on {_element(address, later)}: "
+            f"{later.described(address)}, but its memory may be that of a tensor that was freed "
+            f"while {earlier.described(address)}: use record_stream, or wait_stream"
+        )
+    return (
+        f"has a race between streams on {_element(address, later, earlier)}: "
+        f"{earlier.described(address)}, {later.described(address)}, and {_NO_WAIT}"
+    )
+
+
+def _has_a_mask(indices: Iterable[Tensor | None]) -> bool:
+    return any(index is not None and index.dtype == torch.bool for index in indices)
+
+
+def _users_line() -> str:
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        module = str(frame.f_globals.get("__name__"))
+        if not f"{module}.".startswith(("torch.", "hwbench.", "hwbench_portable.")):
+            return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
+        frame = frame.f_back
+    return "an unknown line"

@@ -1,0 +1,161 @@
+"""Launchers with a side stream: each lacks one wait and fails, and passes with it."""
+
+import pytest
+import torch
+
+from simulating import fault_of, line_of, simulated
+from support import bench, evaluate, write
+
+triton = pytest.importorskip("triton")
+tl = pytest.importorskip("triton.language")
+pytestmark = pytest.mark.sim
+
+
+@triton.jit
+def double(x, y, start=0, COUNT: tl.constexpr = 4):
+    at = start + tl.arange(0, COUNT)
+    tl.store(y + at, 2 * tl.load(x + at))
+
+
+def forked(gpu):
+    side = gpu.Stream()
+    side.wait_stream(gpu.current_stream())
+    return side
+
+
+def inputs_unready(gpu, x, y, waits):
+    side = forked(gpu) if waits else gpu.Stream()
+    with gpu.stream(side):
+        double[(1,)](2 * x, y)
+    gpu.current_stream().wait_stream(side)
+
+
+def never_joined(gpu, x, y, waits):
+    with gpu.stream(side := forked(gpu)):
+        double[(1,)](2 * x, y)
+    if waits:
+        side.synchronize()
+
+
+def read_too_soon(gpu, x, y, waits):
+    side, half = forked(gpu), torch.empty_like(x)
+    with gpu.stream(side):
+        double[(1,)](x, half)
+    if waits:
+        gpu.current_stream().wait_event(side.record_event())
+    double[(1,)](half, y)
+    gpu.synchronize()
+
+
+def event_recorded_too_soon(gpu, x, y, waits):
+    done = gpu.Event()
+    with forked(gpu):
+        done.record()
+        double[(1,)](x, y)
+        if waits:
+            done.record()
+    done.wait()
+    y.mul_(2)
+    gpu.synchronize()
+
+
+def overwritten_while_read(gpu, x, y, waits):
+    scratch = 2 * x
+    with gpu.stream(side := forked(gpu)):
+        double[(1,)](scratch, y)
+    if waits:
+        gpu.current_stream().wait_stream(side)
+    scratch[2:].zero_()
+    gpu.synchronize()
+
+
+def parts_overlap(gpu, x, y, waits):
+    x = 2 * x
+    streams = forked(gpu), forked(gpu)
+    for start, stream in zip((0, 2), streams, strict=True):
+        with gpu.stream(stream):
+            double[(1,)](x, y, start, 2 if waits or start else 4)
+    for stream in streams:
+        gpu.current_stream().wait_stream(stream)
+
+
+def host_waits_for_the_wrong_stream(gpu, x, y, waits):
+    side = forked(gpu)
+    with gpu.stream(side):
+        half = 2 * x
+        if waits:
+            half.cpu()
+    x[0].item()
+    double[(1,)](half, y)
+
+
+def upload_unfinished(gpu, x, y, waits):
+    pinned = (2 * x).cpu().pin_memory()
+    with gpu.stream(gpu.Stream()):
+        half = pinned.to(x.device, non_blocking=not waits)
+    double[(1,)](half, y)
+
+
+def freed_while_in_use(gpu, x, y, waits):
+    half = 2 * x
+    with gpu.stream(side := forked(gpu)):
+        double[(1,)](half, y)
+    if waits:
+        half.record_stream(side)
+    del half
+    torch.zeros_like(x)
+    gpu.current_stream().wait_stream(side)
+
+
+LOADS, STORES = (
+    f"double at {line_of(double, 'tl.store')} in program (0, 0, 0) {verb} it"
+    for verb in ("loads", "stores")
+)
+SAID = {
+    inputs_unready: "earlier work stores it on the caller's stream, torch's mul at test_simulated",
+    never_joined: f"returns with work on y unfinished: {STORES} on side stream",
+    read_too_soon: f"race between streams on x[0]: {STORES} on side stream",
+    event_recorded_too_soon: f"race between streams on y[0]: {STORES} on side stream",
+    overwritten_while_read: f"race between streams on x[2]: {LOADS} on side stream",
+    parts_overlap: f"race between streams on y[2]: {STORES} on side stream",
+    host_waits_for_the_wrong_stream: f"{LOADS} on the caller's stream, and nothing orders the two",
+    upload_unfinished: f"{LOADS} on the caller's stream, and nothing orders the two",
+    freed_while_in_use: f"a tensor that was freed while {LOADS} on side stream",
+}
+
+
+@pytest.mark.parametrize("kind", ["cuda", "npu"])
+@pytest.mark.parametrize("launcher", SAID, ids=lambda launcher: launcher.__name__)
+def test_a_missing_wait_is_named_and_its_twin_passes(launcher, kind):
+    x, y = torch.arange(4.0), torch.zeros(4)
+    assert SAID[launcher] in fault_of(
+        lambda: launcher(getattr(torch, kind), x, y, False), kind, y=y
+    )
+    with simulated(kind, y=y.zero_()):
+        launcher(getattr(torch, kind), x, y, True)
+    assert y.tolist() == [0, 4, 8, 12]
+
+
+@pytest.mark.parametrize(("waits", "status"), [("SIDE.wait_stream", "passed"), ("id", "failed")])
+def test_a_stream_that_a_file_keeps_waits_in_every_call(tmp_path, waits, status):
+    source = f"""
+        import torch, triton, triton.language as tl
+
+        SIDE = torch.cuda.Stream()
+        torch.cuda.synchronize()
+
+        @triton.jit
+        def kernel(x, y):
+            powers = tl.exp(tl.load(x + tl.arange(0, 8)))
+            tl.store(y + tl.arange(0, 8), powers / tl.sum(powers, 0))
+
+        def softmax(x, y):
+            compiled = kernel.warmup(x, y, grid=(1,))
+            {waits}(torch.cuda.current_stream())
+            compiled[(1, 1, 1)](x, y, stream=SIDE.cuda_stream)
+            torch.cuda.current_stream().wait_stream(SIDE)
+    """
+    kernel = f"{write(tmp_path / 'side.py', source)}:softmax"
+    result = evaluate("softmax[rows=1,cols=8,dtype=float32]", kernel, bench("cuda", "sim", None))
+    assert result.status == status, result.reason
+    assert status == "passed" or "has a race between streams on x[0, 0]" in result.reason
