@@ -50,11 +50,11 @@ def redirect_launches(monitor: Monitor, execute: Execute) -> None:
         sides = tuple(int(side) for side in (grid(dict(arguments)) if callable(grid) else grid))
         tensors = dict(tensors_in(arguments))
         try:
-            monitor.launch(name, sides, tensors, by_engine=True)
-            for tensor in tensors.values():
-                monitor.use_dtype(triton_dtype(tensor.dtype))
-            result = compiled()
             with torch._C.DisableTorchFunction():
+                monitor.launch(name, sides, tensors, by_engine=True)
+                for tensor in tensors.values():
+                    monitor.use_dtype(triton_dtype(tensor.dtype))
+                result = compiled()
                 execute(kernel, arguments, sides)
         except MissingDtype as missing:
             # Its author did not write it for this chip, and the chip's vendor cannot mend it.

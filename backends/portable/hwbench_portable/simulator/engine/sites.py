@@ -1,6 +1,7 @@
 """Where in a kernel's source something happened."""
 
 import sys
+from functools import cache
 from pathlib import Path
 from types import CodeType, FrameType
 
@@ -26,6 +27,7 @@ def current_site(kernel: CodeType) -> Site:
     return (kernel.co_filename, kernel.co_firstlineno) * 2
 
 
+@cache
 def spelt(site: Site) -> str:
     inner, outer = (f"{Path(file).name}:{line}" for file, line in (site[:2], site[2:]))
     return inner if inner == outer else f"{inner} (called from {outer})"
