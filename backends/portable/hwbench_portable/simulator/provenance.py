@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 from torch import Tensor, UntypedStorage
 from torch._C import DispatchKey, DispatchKeySet
@@ -14,8 +15,8 @@ from hwbench_portable.simulator.undefined import Undefined
 
 _CREATING = ("empty", "zero", "ones", "full", "fill", "new_", "resize", "set_", "scalar_tensor")
 _COPYING = ("clone", "copy_", "_to_copy", "_unsafe_view", "cat", "stack", "_local_scalar_dense")
-# By their address: a storage, held so that the address is not used again, and its tensor's size.
-_Tensors = dict[int, tuple[UntypedStorage, int]]
+# Storages by their address. They are freed as on a device, and are then forgotten.
+_Storages = WeakValueDictionary[int, UntypedStorage]
 
 
 class Provenance(TorchDispatchMode):
@@ -23,22 +24,21 @@ class Provenance(TorchDispatchMode):
         super().__init__()
         self._undefined, self._stream_races = undefined, stream_races
         self.torch_arithmetic: dict[str, None] = {}
-        self._simulated: _Tensors = {}
-        self._by_torch: _Tensors = {}
-        self._passed: _Tensors = {}
+        self._simulated, self._by_torch, self._passed = _Storages(), _Storages(), _Storages()
+        self._elements: dict[int, int] = {}
+        """Of the last tensor that was written in each of the simulated ones."""
 
     def passed(self, tensor: Tensor) -> None:
         _add(self._passed, tensor)
 
     def stored(self, tensor: Tensor) -> None:
-        _add(self._simulated, tensor)
+        self._elements[_add(self._simulated, tensor)] = tensor.numel()
 
     def is_simulated(self, tensor: Tensor) -> bool:
         """A tensor that a kernel was given and failed to write counts: that is its own fault."""
         address = tensor.untyped_storage().data_ptr()
-        return address in self._simulated or (
-            address in self._passed and address not in self._by_torch
-        )
+        was_given = address in self._passed and address not in self._by_torch
+        return not tensor.numel() or address in self._simulated or was_given
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -61,22 +61,25 @@ class Provenance(TorchDispatchMode):
         sources = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor)]
         derived = any(map(self.is_simulated_result, sources))
         for leaf in tree_leaves(result):
-            if isinstance(leaf, Tensor):
-                _add(self._simulated if derived else self._by_torch, leaf)
-                if not derived and self.is_simulated_result(leaf):
+            if isinstance(leaf, Tensor) and derived:
+                self.stored(leaf)
+            elif isinstance(leaf, Tensor):
+                _add(self._by_torch, leaf)
+                if self.is_simulated_result(leaf):
                     self._overwritten(leaf, name)
         return result
 
     def _overwritten(self, part: Tensor, operation: str) -> None:
         self.torch_arithmetic[operation] = None
         address = part.untyped_storage().data_ptr()
-        if part.numel() >= self._simulated[address][1]:
+        if part.numel() >= self._elements[address]:
             del self._simulated[address]
 
     def is_simulated_result(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage().data_ptr() in self._simulated
 
 
-def _add(tensors: _Tensors, tensor: Tensor) -> None:
+def _add(storages: _Storages, tensor: Tensor) -> int:
     storage = tensor.untyped_storage()
-    tensors[storage.data_ptr()] = storage, tensor.numel()
+    storages.setdefault(address := storage.data_ptr(), storage)
+    return address

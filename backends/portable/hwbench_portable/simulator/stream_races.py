@@ -7,6 +7,7 @@ from functools import partial, reduce
 from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
+from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 import torch
@@ -50,10 +51,16 @@ class Touch:
 
 @dataclass
 class _Memory:
-    storage: UntypedStorage
+    storage: ref[UntypedStorage]
+    size: int
     home: int
     """The stream that allocated it. Only that stream's allocations get it once it is freed."""
     touches: list[Touch]
+    recorded: set[int]
+
+    @property
+    def is_freed(self) -> bool:
+        return self.storage() is None
 
 
 class StreamRaces:
@@ -63,7 +70,8 @@ class StreamRaces:
         self, streams: Streams, on_host: Container[Tensor], fail: Callable[[str], NoReturn]
     ) -> None:
         self._streams, self._on_host, self._fail = streams, on_host, fail
-        self._memories: dict[int, _Memory] = {}
+        self._memories: list[_Memory] = []
+        self._of_storages: WeakKeyDictionary[UntypedStorage, _Memory] = WeakKeyDictionary()
 
     def work(self, touches: Callable[[], Iterable[tuple[Tensor, Touch]]]) -> None:
         """A piece of work in the current stream. Few launchers have another, or pay for this."""
@@ -105,12 +113,12 @@ class StreamRaces:
         """The caller goes on to read the outputs, and to overwrite or free the inputs."""
         done = Clock(self._streams.caller.clock)
         done.join(self._streams.host)
-        names = {tensor.untyped_storage().data_ptr(): name for name, tensor in outputs.items()}
-        for start in sorted(self._memories, key=lambda start: start not in names):
-            for touch in self._memories[start].touches:
+        named = [(name, self._memory(tensor)) for name, tensor in outputs.items()]
+        for name, memory in (*named, *(("", memory) for memory in self._memories)):
+            for touch in memory.touches:
                 if touch.addresses and not touch.is_before(done):
                     address = int(touch.addresses()[0])
-                    what = names.get(start) or _element(address, touch)
+                    what = name or _element(address, touch)
                     self._fail(
                         f"returns with work on {what} unfinished: {touch.described(address)}, "
                         "and the caller's stream does not wait for that: use wait_stream"
@@ -122,24 +130,28 @@ class StreamRaces:
         return [tensor for tensor in stored if tensor not in self._on_host]
 
     def _memory(self, tensor: Tensor) -> _Memory:
-        storage = tensor.untyped_storage()
-        if (start := storage.data_ptr()) not in self._memories:
+        if (storage := tensor.untyped_storage()) not in self._of_storages:
             earlier = Touch("stores", lambda _: "earlier work", number=self._streams.unlisted)
-            self._memories[start] = _Memory(storage, CALLER, [earlier])
-        return self._memories[start]
+            self._add(storage, CALLER, [earlier])
+        return self._of_storages[storage]
 
     def _allocated(self, storage: UntypedStorage) -> None:
         """torch's allocator hands out freed memory at once, whatever other streams still do."""
-        home, recorded = self._streams.current.handle, self._streams.recorded
+        home = self._streams.current.handle
         pending = [
             replace(touch, addresses=None, was_freed=True, who=partial(_at_first, touch))
-            for memory in self._memories.values()
-            if memory.home == home and memory.storage.nbytes() >= storage.nbytes()
-            if torch._C._storage_Use_Count(memory.storage._cdata) == 1
+            for memory in self._memories
+            if memory.home == home and memory.size >= storage.nbytes() and memory.is_freed
             for touch in memory.touches
-            if touch.addresses and touch.stream not in recorded.get(memory.storage, ())
+            if touch.addresses and touch.stream not in memory.recorded
         ]
-        self._memories[storage.data_ptr()] = _Memory(storage, home, pending)
+        self._add(storage, home, pending)
+
+    def _add(self, storage: UntypedStorage, home: int, touches: list[Touch]) -> None:
+        recorded = self._streams.recorded.setdefault(storage, set())
+        memory = _Memory(ref(storage), storage.nbytes(), home, touches, recorded)
+        self._of_storages[storage] = memory
+        self._memories.append(memory)
 
 
 def whole(tensor: Tensor, verb: str, who: str) -> tuple[Tensor, Touch]:
