@@ -114,6 +114,26 @@ def test_clang_names_the_element_of_a_local_array(launcher):
         planted(launcher, "local_pointer", wrong=True)
 
 
+@pytest.mark.parametrize("launcher", ["clang"], indirect=True)
+def test_a_launch_is_in_the_current_stream(launcher):
+    device, (x, y) = SimulatedRocm(Target("gfx1201")), torch.ones(2, 64)
+    arguments = x, y, torch.zeros(8).int(), np.int32(NAMES.index("next_tensor")), np.int32(0)
+
+    def launch(joins):
+        with device.observe():
+            caller, side = torch.cuda.current_stream(), torch.cuda.Stream()
+            side.wait_stream(caller)
+            with torch.cuda.stream(side):
+                device.load_source(SOURCE, "kernel")([1], [64], arguments)
+            if joins:
+                caller.wait_stream(side)
+            return y.sum()
+
+    with pytest.raises(KernelFault, match=r"race between streams.*kernel stores it on side stream"):
+        launch(joins=False)
+    assert launch(joins=True) == 64
+
+
 def test_many_blocks_hand_over_and_wait(launcher):
     assert planted(launcher, "split_k_fence", False, blocks=130)[0] == 130 * 131 / 2
     assert planted(launcher, "grid_barrier", False, blocks=70)[::64].tolist() == [*range(1, 70), 0]
