@@ -15,11 +15,11 @@ from hwbench_portable.operands import aligned
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = torch.finfo(FP8).max
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _CACHE = ("pages", "page_size", "kv_heads", "head_dim")
 
 
-class _Operands:
+class Operands:
     """Tensors whose axes have names. One name is one size, in all of them."""
 
     def __init__(self) -> None:
@@ -71,8 +71,8 @@ class _Operands:
 
 
 def require_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> None:
-    operands = _Operands()
-    operands.add("x", x, ("rows", "cols"), _FLOATS)
+    operands = Operands()
+    operands.add("x", x, ("rows", "cols"), FLOATS)
     operands.add("residual", residual, ("rows", "cols"), (x.dtype,))
     operands.add("weight", weight, ("cols",), (x.dtype,))
     operands.require_writable("x", "residual")
@@ -89,8 +89,8 @@ def require_append_kv(
     k_scale: float,
     v_scale: float,
 ) -> None:
-    operands, rows = _Operands(), ("tokens", *_CACHE[2:])
-    operands.add("k", k, rows, _FLOATS)
+    operands, rows = Operands(), ("tokens", *_CACHE[2:])
+    operands.add("k", k, rows, FLOATS)
     operands.add("v", v, rows, (k.dtype,))
     operands.add_caches(k_cache, v_cache, k.dtype, k_scale=k_scale, v_scale=v_scale)
     operands.add("slots", slots, ("tokens",), (torch.int32,))
@@ -109,8 +109,8 @@ def require_paged_attention(
     v_scale: float,
     window: int,
 ) -> None:
-    operands = _Operands()
-    operands.add("q", q, ("tokens", "heads", "head_dim"), _FLOATS)
+    operands = Operands()
+    operands.add("q", q, ("tokens", "heads", "head_dim"), FLOATS)
     operands.add_caches(k_cache, v_cache, q.dtype, k_scale=k_scale, v_scale=v_scale)
     operands.add("page_table", page_table, ("sequences", "columns"), (torch.int32,))
     operands.add("kv_lengths", kv_lengths, ("sequences",), (torch.int32,))

@@ -42,11 +42,11 @@ def append_kv(
     for rows, cache, scale in ((k, k_cache, k_scale), (v, v_cache, v_scale)):
         if cache.dtype == FP8:
             rows = (rows.float() / scale).clamp(-FP8_MAX, FP8_MAX).to(FP8)
-        rows, cache = _indexable(rows), _indexable(cache)
+        rows, cache = indexable(rows), indexable(cache)
         cache[at // page_size, at % page_size] = rows[source].where(any_kept, cache[0, 0])
 
 
-def _indexable(x: Tensor) -> Tensor:
+def indexable(x: Tensor) -> Tensor:
     """torch 2.7 cannot index FP8 on a CPU."""
     return x.view(torch.uint8) if x.dtype == FP8 else x
 
@@ -80,7 +80,7 @@ def paged_attention(
         owner, row, position = (x[first : first + together] for x in (owners, rows, positions))
         table, behind = page_table[owner], position[..., None] - key
         visible = (behind >= 0) & (behind < window) if window else behind >= 0
-        gathered = (_indexable(x)[table.clamp(0, pages - 1)] for x in (k_cache, v_cache))
+        gathered = (indexable(x)[table.clamp(0, pages - 1)] for x in (k_cache, v_cache))
         k, v = (x.view(k_cache.dtype).flatten(1, 2).float() for x in gathered)
         v = v.where(visible.any(1)[..., None, None], 0)
         queries = q[row.clamp(max=tokens - 1)].float().unflatten(2, (kv_heads, -1))
