@@ -28,6 +28,10 @@ def some_quick_and_the_rest_slow(every):
     return quick + edge_parts(chosen=lambda place: place % every, marks=pytest.mark.slow)
 
 
+def uses_fp8(case_id):
+    return case_id.startswith(("quantize_fp8[", "scaled_matmul[")) or "format=fp8" in case_id
+
+
 def assert_status(case, result, *expected):
     """Of one of our own kernels, which has few excuses."""
     op, allowed, simulated = registry().op(case.op), list(expected), result.mode == "sim"
@@ -36,10 +40,10 @@ def assert_status(case, result, *expected):
         allowed.append("skipped")
     if (op.name, result.kernel) == ("attention", "triton") and case["head_dim"] > 128:
         allowed = ["unsupported"]
-    if case.parameters.get("cache_format") == "fp8" and result.backend == "npu":
-        allowed = ["unsupported"]
     if op.is_empty(case) and result.kernel != "cudnn":
         # Nothing is launched, so nothing is simulated, unless there is a norm to write.
         launches = "norm" in op.outputs(case)
         allowed = ["unsupported" if simulated and not launches else "passed"]
+    if uses_fp8(case.id) and result.backend == "npu":
+        allowed = ["unsupported"]
     assert result.status in allowed, (case.id, result.kernel, result.reason)

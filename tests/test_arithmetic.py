@@ -138,6 +138,10 @@ def test_what_a_case_does_not_meet_leaves_its_bound_as_it_is(case, arithmetic):
         ("adamw[rows=2,cols=3,tensors=1]", ROUGH_ROOT),
         ("clip_grad_norm[rows=2,cols=3,tensors=1,special=small,dtype=float16]", FLUSHING),
         ("quant_matvec[rows=2,k=4096]", CUT_MATMULS),
+        ("quantize_fp8[rows=1,k=128]", Arithmetic(division_ulps=64)),
+        ("scaled_matmul[m=2,n=2]", CUT_MATMULS),
+        ("route[tokens=2]", Arithmetic(exp_ulps=64)),
+        ("moe[tokens=2]", CUT_MATMULS),
         ("expert_grouped[hidden=256,ff=256,groups=1]", Arithmetic(exp_ulps=1 << 15)),
     ],
 )

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import hwbench
+from edge_parts import uses_fp8
 from hwbench.core.settings import Settings
 from hwbench.plugins.registry import registry
 from hwbench.worker.bench import Bench
@@ -215,10 +216,10 @@ def rejections(compiler, cases_and_launches):
 def test_the_portable_kernels_pass_the_compiler(npu, op, suite):
     chip = npu.device.chip
     found, declined = distinct_launches(chip, op, suite)
-    assert found
+    assert found or declined
     assert rejections(chip.compiler, found) == []
     # Only FP8, and what no chip takes.
-    others = {case for case in declined if "cache_format=fp8" not in case}
+    others = {case for case in declined if not uses_fp8(case)}
     assert others <= distinct_launches(chip_of("cuda"), op, suite)[1].keys()
 
 
@@ -261,5 +262,6 @@ def test_the_portable_kernels_run_in_triton_ascends_own_interpreter(npu, tmp_pat
     )
     report = hwbench.Report.model_validate_json((tmp_path / "out.json").read_text())
     assert report.environment.versions["triton"] == "3.2.0"
-    assert {result.status for result in report.results} == {"passed"}, done.stdout
+    for result in report.results:
+        assert result.status == ("unsupported" if uses_fp8(result.case) else "passed"), done.stdout
     assert {result.op for result in report.results} == set(registry().ops)

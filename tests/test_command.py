@@ -11,6 +11,7 @@ from functools import partial
 import psutil
 import pytest
 
+from edge_parts import uses_fp8
 from made_up import softmax_cases as cases
 from support import command, install, path_with, results_in, write
 
@@ -47,7 +48,13 @@ def test_the_simulated_run_of_the_readme(tmp_path):
     }
     for result in saved["results"]:
         expected = {"kernel": "triton", "backend": "npu", "mode": "sim", "status": "passed"}
-        assert result.items() >= {**expected, "reason": "", "timing": None}.items()
+        expected |= {"reason": "", "timing": None}
+        if uses_fp8(result["case"]):
+            expected |= {
+                "status": "unsupported",
+                "reason": "Ascend910B3 does not have float8_e4m3fn",
+            }
+        assert result.items() >= expected.items()
 
 
 def test_a_crash_or_a_hang_costs_one_result(tmp_path):

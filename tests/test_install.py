@@ -2,6 +2,7 @@
 
 import pytest
 
+from edge_parts import uses_fp8
 from environments import ROOT, Environment, copy_of, declared
 from hwbench.plugins.registry import registry
 from support import results_in
@@ -14,7 +15,8 @@ MAIN_JOB = "hwbench run --backend npu --mode sim --json out.json"
 def test_the_wheel_runs_the_main_job(user, tmp_path):
     user(MAIN_JOB)
     results = results_in(tmp_path / "out.json")
-    assert {(result["kernel"], result["status"]) for result in results} == {("triton", "passed")}
+    outcomes = {(r["kernel"], r["status"], uses_fp8(r["case"])) for r in results}
+    assert outcomes == {("triton", "passed", False), ("triton", "unsupported", True)}
     assert {result["op"] for result in results} == set(registry().ops)
     assert "site-packages" in user("python -c 'import hwbench; print(hwbench.__file__)'")
     assert "No module named" in user("python -c 'import hypothesis'", status=1)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import hwbench
+from edge_parts import uses_fp8
 from hwbench.plugins.registry import registry
 from launches import chip_of, distinct_launches, launches
 from support import bench, case_of
@@ -18,9 +19,9 @@ pytestmark = [pytest.mark.sim, pytest.mark.slow, pytest.mark.usefixtures("compil
 def test_the_triton_kernels_compile_and_fit(op, target):
     chip = chip_of("cuda", target)
     found, declined = distinct_launches(chip, op, "models")
-    assert found
+    assert found or declined
     # Triton has float8_e4m3fn from sm_89 on.
-    assert all(target == "sm_80" and "cache_format=fp8" in case for case in declined)
+    assert all(target == "sm_80" and uses_fp8(case) for case in declined)
     for case, launch in found:
         assert 0 < chip.compiler.check(launch)["registers"] <= 255, case
 

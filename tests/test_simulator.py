@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import hwbench
-from edge_parts import assert_status, some_quick_and_the_rest_slow
+from edge_parts import assert_status, some_quick_and_the_rest_slow, uses_fp8
 from hwbench.core.suites import suite_cases
 from hwbench.plugins.registry import registry
 from support import bench, evaluate, softmax
@@ -43,6 +43,9 @@ def users_softmax(bug=0):
 def test_the_portable_kernels_pass_the_edge_cases(cases):
     for case in cases:
         assert_status(case, evaluate(case.id, "triton", sim()), "passed")
+        # Ascend has no FP8. test_serving.py has the caches.
+        if uses_fp8(case.id) and "cache_format" not in case.parameters:
+            assert_status(case, evaluate(case.id, "triton", sim("cuda", "sm_90")), "passed")
 
 
 @pytest.mark.slow
@@ -53,7 +56,8 @@ def test_the_portable_kernels_pass_with_other_chips_limits(op):
     assert cases
     for case, chip in product(cases, chips):
         result = evaluate(case.id, "triton", sim(*chip))
-        assert result.status == "passed", (case.id, chip, result.reason)
+        expected = "unsupported" if uses_fp8(case.id) and "sm_80" in chip else "passed"
+        assert result.status == expected, (case.id, chip, result.reason)
 
 
 def test_traffic_is_counted_exactly():

@@ -10,6 +10,8 @@ from hwbench_portable import (
     Compiler,
     Limits,
     PagedTiles,
+    ProductTile,
+    ProductTiles,
     Toolchain,
 )
 
@@ -34,6 +36,37 @@ CARDS = {
 }
 LANES, MOST_THREADS, _REGISTERS = 32, 1024, 65536
 
+# Not yet tuned on a card. Few rows are bound by memory, so their tiles are narrow, for many
+# programs, and have many stages, for many loads in flight.
+_HOPPER_PRODUCTS = ProductTiles(
+    fp8=(
+        ProductTile(16, 64, 128, warps=4, stages=6, up_to=16),
+        ProductTile(64, 64, 128, warps=4, stages=5, up_to=256),
+        # Two programs share an SM, so that one can multiply while the other scales its sums.
+        ProductTile(64, 128, 128, warps=4, stages=4),
+    ),
+    w4a16=(
+        ProductTile(16, 64, 256, warps=4, stages=4, up_to=16),
+        ProductTile(32, 64, 256, warps=4, stages=3, up_to=64),
+        ProductTile(128, 128, 64, warps=8, stages=4, per_core=1),
+    ),
+    experts=(
+        ProductTile(16, 64, 128, warps=4, stages=5, up_to=8),
+        ProductTile(64, 128, 64, warps=4, stages=4, up_to=48),
+        ProductTile(128, 256, 64, warps=8, stages=4),
+    ),
+    fp8_experts=(
+        ProductTile(16, 64, 128, warps=4, stages=6, up_to=8),
+        ProductTile(32, 64, 128, warps=4, stages=5, up_to=24),
+        ProductTile(64, 128, 128, warps=4, stages=3),
+    ),
+    swapped_below=64,
+)
+_AMPERE_PRODUCTS = ProductTiles.alike(
+    ProductTile(16, 64, 128, warps=4, stages=3, up_to=16),
+    ProductTile(64, 128, 64, warps=8, stages=3),
+)
+
 
 def limits(
     capability: tuple[int, int], shared_bytes: int, cores: int = MODEST_LIMITS["cores"]
@@ -45,6 +78,7 @@ def limits(
     common |= {
         "matmul_tile": (128, 128, 32),
         "matmul_stages": 3,
+        "products": _AMPERE_PRODUCTS,
         "attention_forward": AttentionTile(64, 64, warps=4, stages=1),
         "attention_dq": AttentionTile(64, 32, warps=4, stages=1),
         "attention_dkv": AttentionTile(32, 64, warps=4, stages=1),
@@ -62,6 +96,7 @@ def limits(
     if capability == (9, 0):
         return common | {
             "matmul_tile": (128, 256, 64),
+            "products": _HOPPER_PRODUCTS,
             # Two programs of four warps share an SM, so that one can use the tensor cores while
             # the other takes its exponentials.
             "attention_forward": AttentionTile(128, 64, warps=4, stages=2),

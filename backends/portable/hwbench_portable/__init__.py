@@ -15,6 +15,8 @@ from hwbench_portable.chips import (
     Chip,
     Limits,
     PagedTiles,
+    ProductTile,
+    ProductTiles,
     require_triton,
     triton_dtype,
 )
@@ -27,6 +29,8 @@ __all__ = [
     "Compiler",
     "Limits",
     "PagedTiles",
+    "ProductTile",
+    "ProductTiles",
     "Toolchain",
     "simulate",
 ]
@@ -49,6 +53,11 @@ _OPS = (
     "quantize_q8_1",
     "quant_matvec",
     "expert_grouped",
+    "quantize_fp8",
+    "scaled_matmul",
+    "w4a16_matmul",
+    "route",
+    "moe",
     "swin_stage",
     "add_rms_norm",
     "append_kv",
@@ -102,11 +111,11 @@ def bound_to(
 
 
 def _eager(op: str, device: hwbench.Device) -> Callable[..., Any]:
-    return _declining(device, import_module(f"{__name__}.torch_kernels").eager(op, device))
+    return _declining(device, op, import_module(f"{__name__}.torch_kernels").eager(op, device))
 
 
 def _compiled(op: str, device: hwbench.Device) -> Callable[..., Any]:
-    return _declining(device, import_module(f"{__name__}.torch_kernels").compiled(op))
+    return _declining(device, op, import_module(f"{__name__}.torch_kernels").compiled(op))
 
 
 def _triton(op: str, device: hwbench.Device) -> Callable[..., Any]:
@@ -119,11 +128,21 @@ def _triton(op: str, device: hwbench.Device) -> Callable[..., Any]:
     require_triton(compiled=device.torch_device != "cpu")
     device.limits = {**MODEST_LIMITS, **device.limits}
     launcher = getattr(import_module(f"{__name__}.triton_kernels.{op}"), op)
-    return _declining(device, bound_to(device, op, launcher))
+    return _declining(device, op, bound_to(device, op, launcher))
 
 
-def _declining(device: hwbench.Device, function: Callable[..., Any]) -> Callable[..., Any]:
-    """The function, but for arguments of a dtype that the chip lacks."""
+def _dtype_made(op: str, keywords: dict[str, Any]) -> object:
+    """One that the op's kernels need, and that none of its arguments may have."""
+    import torch
+
+    if op == "quantize_fp8":
+        return torch.float8_e4m3fn
+    decodes_mxfp4 = op == "w4a16_matmul" and keywords.get("format") == "mxfp4"
+    return torch.bfloat16 if decodes_mxfp4 or op in ("scaled_matmul", "moe") else None
+
+
+def _declining(device: hwbench.Device, op: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, but for arguments or results of a dtype that the chip lacks."""
     import torch
 
     missing = set(map(triton_dtype, device.limits.get("missing_dtypes", ())))
@@ -134,7 +153,7 @@ def _declining(device: hwbench.Device, function: Callable[..., Any]) -> Callable
 
     @wraps(function, updated=())
     def kernel(*positional: Any, **keywords: Any) -> Any:
-        for argument in (*positional, *keywords.values()):
+        for argument in (*positional, *keywords.values(), _dtype_made(op, keywords)):
             for item in argument if isinstance(argument, list) else (argument,):
                 dtype = item.dtype if isinstance(item, torch.Tensor) else item
                 if isinstance(dtype, torch.dtype) and dtype in lacking:

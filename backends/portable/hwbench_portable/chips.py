@@ -23,6 +23,38 @@ class MissingDtype(KernelFault):
     """A kernel uses a dtype that the chip does not have."""
 
 
+class ProductTile(NamedTuple):
+    rows: int
+    """Of activations."""
+    columns: int
+    """Of the result, which are rows of weights."""
+    depth: int
+    warps: int
+    stages: int
+    up_to: int = 0
+    """The most rows that it is chosen for. The last tile of a list takes all that are left."""
+    per_core: int = 2
+    """A dense product's k is split while it has at most this many programs a core."""
+
+
+class ProductTiles(NamedTuple):
+    """All that tunes scaled_matmul, w4a16_matmul and moe. In FP8, `depth` must divide 128."""
+
+    fp8: tuple[ProductTile, ...]
+    w4a16: tuple[ProductTile, ...]
+    experts: tuple[ProductTile, ...]
+    fp8_experts: tuple[ProductTile, ...]
+    """These two are chosen by the mean number of rows that an expert gets."""
+    swapped_below: int = 0
+    """With fewer rows in a tile, the weights are the left operand, which wgmma needs 64 rows of."""
+    least_depth: int = 512
+    """The least of k that is worth a program."""
+
+    @classmethod
+    def alike(cls, *tiles: ProductTile) -> "ProductTiles":
+        return cls(tiles, tiles, tiles, tiles)
+
+
 class AttentionTile(NamedTuple):
     queries: int
     keys: int
@@ -66,6 +98,7 @@ class Limits(TypedDict):
     matmul_tile: tuple[int, int, int]
     """m, n and k, for 16-bit operands."""
     matmul_stages: int
+    products: ProductTiles
     attention_forward: AttentionTile
     attention_dq: AttentionTile
     attention_dkv: AttentionTile
@@ -96,6 +129,7 @@ MODEST_LIMITS = Limits(
     lanes=32,
     matmul_tile=(64, 64, 32),
     matmul_stages=2,
+    products=ProductTiles.alike(ProductTile(32, 64, 64, warps=4, stages=1)),
     attention_forward=AttentionTile(32, 32, warps=8, stages=1),
     attention_dq=AttentionTile(32, 32, warps=8, stages=1),
     attention_dkv=AttentionTile(32, 32, warps=8, stages=1),

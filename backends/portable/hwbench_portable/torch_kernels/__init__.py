@@ -20,7 +20,11 @@ _ELSEWHERE = {
     **dict.fromkeys(["argmax", "sample"], "decoding"),
     **dict.fromkeys(["add_rms_norm", "append_kv", "paged_attention"], "serving"),
     **dict.fromkeys(["dequantize", "quantize_q8_1", "quant_matvec", "expert_grouped"], "quantised"),
+    **dict.fromkeys(["quantize_fp8", "scaled_matmul", "w4a16_matmul"], "low_precision"),
+    **dict.fromkeys(["route", "moe"], "experts"),
 }
+# torch.compile cannot trace a change of torch's flags, so these get theirs from outside.
+_WITH_PRODUCTS = ("scaled_matmul", "w4a16_matmul", "moe")
 _LONGEST_STRIDE = 1 << 24
 _FULL_PRECISION: dict[str, object] = {
     "allow_fp16_reduced_precision_reduction": False,
@@ -128,6 +132,8 @@ def eager(op: str, device: Device) -> Callable[..., Any]:
     if op == "matmul":
         # Autograd's own backward pass would run under torch's global flags.
         return partial(differentiable_product, device, matmul)
+    if op in _WITH_PRODUCTS:
+        return _full_precision()(_function(op))
     return partial(_trainable_embedding, device) if op == "embedding" else _function(op)
 
 
@@ -162,4 +168,5 @@ def compiled(op: str) -> Callable[..., Any]:
     if op == "matmul":
         product = torch.compile(lambda a, b: a @ b, fullgraph=True, dynamic=False)
         return _full_precision()(lambda a, b: product(a, b))
-    return torch.compile(_function(op), fullgraph=True, dynamic=False)
+    function = torch.compile(_function(op), fullgraph=True, dynamic=False)
+    return _full_precision()(function) if op in _WITH_PRODUCTS else function

@@ -1,0 +1,141 @@
+"""w4a16_matmul, as c.T = weights @ a.T.
+
+wgmma takes only its left operand from registers, so that is where the decoded weights go. A few
+rows of a then also fill a tile 16 wide, and not one of 64. The order of k is free, so the weights
+are never interleaved: low nibbles meet a's even columns in one product, and high ones the odd.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from hwbench import Device
+from hwbench_portable.operands import aligned, decline_gradients
+from hwbench_portable.product_operands import W4_GROUPS, require_w4a16_matmul
+from hwbench_portable.quant_formats import require_present
+from hwbench_portable.triton_kernels.launching import grid_of
+from hwbench_portable.triton_kernels.products import SplitProduct, place_of
+from hwbench_portable.triton_kernels.rows import row_of, store_tile
+
+
+@triton.jit
+def _int4(nibbles: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """A nibble in the last bits of 1024 or 128 adds itself to that, with no conversion."""
+    if tl.float16 == DTYPE:
+        levels = (nibbles & 15 | 0x6400).to(DTYPE, bitcast=True) - 1032.0
+    else:
+        levels = (nibbles & 15 | 0x4300).to(DTYPE, bitcast=True) - 136.0
+    return levels.to(DTYPE)
+
+
+@triton.jit
+def _e2m1(nibbles: tl.tensor) -> tl.tensor:
+    """With no branch and no subnormal, which a chip might flush.
+
+    Three bits that count on from bfloat16's 2 give e = 2, 3, 4, 6, 8, 12, 16 and 24. The size is
+    the lesser of e / 4 and e / 2 − 1: their mean, less half of their distance. Each step is exact.
+    """
+    e = (nibbles << 6 & 0x1C0 | 0x4000).to(tl.bfloat16, bitcast=True)
+    size = (e * 0.375 - 0.5 - tl.abs(e * 0.125 - 0.5)).to(tl.bfloat16)
+    return (size.to(tl.int16, bitcast=True) | nibbles << 12 & -0x8000).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
+def _e8m0(scales: tl.tensor) -> tl.tensor:
+    """It is a float's exponent, but for its least value, which is a subnormal, and its NaN."""
+    byte = scales.to(tl.int16) & 255
+    bits = tl.where((byte == 0) | (byte == 255), byte << 7 | 0x40, byte << 7)
+    return bits.to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
+def _added(
+    total: tl.tensor, nibbles: tl.tensor, scales: tl.tensor, x: tl.tensor, IS_INT4: tl.constexpr
+) -> tl.tensor:
+    """total + weights @ x. The weights are the low four bits of `nibbles`, times `scales`."""
+    if IS_INT4:
+        weights = (_int4(nibbles, x.dtype) * scales).to(x.dtype)
+    else:
+        weights = (_e2m1(nibbles) * scales).to(tl.bfloat16)
+    if weights.dtype == x.dtype:
+        total = tl.dot(weights, x, total)
+    else:
+        # float16 lacks mxfp4's range. Two bfloat16 values hold a float16 exactly.
+        wide = x.to(tl.float32)
+        high = wide.to(tl.bfloat16)
+        low = tl.where(wide == high.to(tl.float32), 0.0, wide - high.to(tl.float32))
+        total = tl.dot(weights, low.to(tl.bfloat16), tl.dot(weights, high, total))
+    return total
+
+
+@triton.jit
+def _slice_of(
+    matrix: tl.tensor,
+    rows: tl.tensor,
+    height: tl.tensor,
+    start: tl.tensor,
+    width: tl.tensor,
+    LENGTH: tl.constexpr,
+) -> tl.tensor:
+    along = start + tl.arange(0, LENGTH)[None, :]
+    inside = (rows < height) & (along < width)
+    return tl.load(row_of(matrix, rows, width) + along, mask=inside, other=0)
+
+
+@triton.jit(do_not_specialize=["m", "pieces", "steps"])
+def _kernel(
+    a: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    c: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    groups: tl.tensor,
+    pieces: tl.tensor,
+    steps: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PAIRS: tl.constexpr,
+    GROUP: tl.constexpr,
+    IS_INT4: tl.constexpr,
+) -> None:
+    """k is counted in pairs, which are bytes of codes. GROUP of them share a scale."""
+    GROUPS: tl.constexpr = (PAIRS + GROUP - 1) // GROUP
+    k = groups * GROUP
+    for piece in range(tl.program_id(0), pieces, tl.num_programs(0)):
+        part, top, left = place_of(piece, m, n, ROWS, COLUMNS)
+        rows = top + tl.arange(0, ROWS)[:, None]
+        columns = left + tl.arange(0, COLUMNS)[:, None]
+        total = tl.zeros((COLUMNS, ROWS), tl.float32)
+        for step in range(tl.minimum(steps, tl.cdiv(k, PAIRS) - part * steps)):
+            start = (part * steps + step) * PAIRS
+            both = _slice_of(codes, columns, n, start, k, PAIRS)
+            factors = _slice_of(scales, columns, n, start // GROUP, groups, GROUPS)
+            x = _slice_of(a, rows, m, 2 * start, 2 * k, 2 * PAIRS)
+            even, odd = tl.split(tl.reshape(x, (ROWS, PAIRS, 2)))
+            if not IS_INT4:
+                factors = _e8m0(factors)
+            spread = tl.broadcast_to(factors[:, :, None], (COLUMNS, GROUPS, PAIRS // GROUPS))
+            spread, wide = tl.reshape(spread, (COLUMNS, PAIRS)), both.to(tl.int16)
+            total = _added(total, wide, spread, tl.trans(even), IS_INT4)
+            total = _added(total, wide >> 4, spread, tl.trans(odd), IS_INT4)
+        across = top + tl.arange(0, ROWS)[None, :]
+        store_tile(c, part * m + across, n, columns, (across < m) & (columns < n), total)
+
+
+def w4a16_matmul(device: Device, a: Tensor, codes: Tensor, scales: Tensor, format: str) -> Tensor:
+    require_w4a16_matmul(a, codes, scales, format)
+    decline_gradients(a, scales)
+    require_present(device, a, codes)
+    (m, k), n, is_int4 = a.shape, len(codes), format == "int4"
+    split = SplitProduct.of(device, device.limits["products"].w4a16, a.new_empty((m, n)), k)
+    tile, scales = split.tile, aligned(scales if is_int4 else scales.view(torch.int8))
+    _kernel[grid_of(device, split.pieces)](
+        *(aligned(a), aligned(codes).view(torch.int8), scales, split.written),
+        *(m, n, scales.shape[1], split.pieces, split.span // tile.depth),
+        *(tile.rows, tile.columns, tile.depth // 2, W4_GROUPS[format] // 2, is_int4),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    return split.result()
