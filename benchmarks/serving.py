@@ -80,7 +80,8 @@ def paged_attention_peers(given: Arguments) -> Sides:
     plan = (starts, pages, (lengths - 1) % page_size + 1, q.shape[1], kv_heads, width, page_size)
     options = {"sm_scale": given["scale"], "q_data_type": q.dtype, "kv_data_type": caches[0].dtype}
     options["window_left"] = given["window"] - 1
-    scales = {name: given[name] for name in ("k_scale", "v_scale")}
+    # It may spend a launch on a scale that it is given, even of 1.
+    scales = {name: given[name] for name in ("k_scale", "v_scale") if given[name] != 1}
 
     def side(wrapper: Any) -> Callable[[], Any]:
         # With no `out`, the prefill wrapper would launch a kernel to clear one.

@@ -122,13 +122,48 @@ def test_sequences_one_by_one_and_chunks_give_the_answer_of_the_whole(monkeypatc
     problem = Problem(registry().op(case.op), case, 0, bench().device)
     monkeypatch.setattr("hwbench_references.paged_attention._MOST_PADDED", 1 << 30)
     whole = hwbench.reference(case.op, **arguments_of(case.id))
-    monkeypatch.setattr("hwbench_references.paged_attention._MOST_PADDED", 0)
+    # The sequence with nine queries goes alone, and two of the others together.
+    monkeypatch.setattr("hwbench_references.paged_attention._MOST_PADDED", 4000)
     specs = {**problem.inputs, **problem.judged}
     problem.answers.chunks = Chunks(specs, problem.op.independent_axes, 0, wanted_elements=1)
     assert len(list(problem.answers.chunks)) == 2
     pieces = list(problem.expected(0))
     for name, wanted in zip(problem.judged, whole, strict=True):
         torch.testing.assert_close(torch.cat([e.value for n, _, e in pieces if n == name]), wanted)
+
+
+@pytest.mark.parametrize("kept", ["kv_lengths", "q_starts"])
+def test_a_plan_that_is_kept_from_the_first_call_fails(kept):
+    op, plan = registry().op("paged_attention"), {}
+
+    def kernel(**given):
+        return op.variants[0](**given | {kept: plan.setdefault(kept, given[kept].clone())})
+
+    case = next(c for c in suite_cases(op, "edge") if c["varying"] and c["mixed"])
+    assert evaluate(case.id, kernel).reason.startswith("right at first, wrong on a call with fresh")
+
+
+@pytest.mark.parametrize("op", ["append_kv", "paged_attention"])
+def test_the_edge_suite_uses_a_page_beyond_32_bits(op):
+    op = registry().op(op)
+    case = next(
+        c for c in suite_cases(op, "edge") if (c["layout"], c["only"]) == ("far", "k_cache")
+    )
+    problem = Problem(op, case, 0, bench().device)
+    given = problem.values(0)
+    pages = given["slots"] // case["page_size"] if "slots" in given else given["page_table"]
+    assert int(pages.max()) * problem.placement("k_cache").strides[0] >= 2**31
+
+
+def test_the_reference_takes_freed_pages_and_rows_that_no_sequence_owns():
+    given = arguments_of(f"{ATTENTION},ragged=false,window=7]")
+    usual = hwbench.reference("paged_attention", **given)
+    given["page_table"][:, :8] = 1 << 20
+    given["v_cache"][given["page_table"][:, 8], 0] = math.nan
+    given |= {"q": given["q"][[0, 0, 1, 2, 0, 0]], "q_starts": given["q_starts"] + 1}
+    o, lse = hwbench.reference("paged_attention", **given)
+    torch.testing.assert_close((o[1:4], lse[1:4]), usual)
+    assert not o[[0, 4, 5]].any() and lse[[0, 4, 5]].isneginf().all()
 
 
 @pytest.mark.sim

@@ -1,12 +1,13 @@
 """The inputs of paged_attention: a batch of sequences, and the cache that holds their tokens.
 
-The inputs are drawn one by one, and yet must agree. So the lengths, and which slots are in use,
-follow from the case alone. The values, and the order of the full pages, change with each draw.
+The inputs are drawn one by one, and yet must agree. So which slots hold tokens follows from the
+case alone. The values, and the order of the full pages, change with each draw. With `varying`, so
+do the lengths, within what the cache holds, and which sequence owns how many rows.
 """
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -20,6 +21,8 @@ from hwbench_references._kv_cache import cache_dtype, is_fp8, saturated, scales
 _SPREAD = 128
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 _SPARE_PAGES = 2
+# With `varying`, the most tokens that a sequence may have beyond the case's length.
+_GROWTH = 40
 
 _Draw = Callable[[Input], Tensor]
 
@@ -45,6 +48,9 @@ class PagedBatch:
         common = [min(length // size, self.shared) for length in self.lengths]
         held = sum(-(-length // size) for length in self.lengths)
         return held - sum(common) + max(common, default=0) + _SPARE_PAGES
+
+    def grown(self, tokens: int) -> "PagedBatch":
+        return replace(self, lengths=[length and length + tokens for length in self.lengths])
 
     def placement(self) -> tuple[Tensor, Tensor]:
         """A page table, and how many tokens each page holds. Unused entries name an empty page."""
@@ -114,14 +120,20 @@ def _batch(
     return PagedBatch(lengths, queries, page_size, shared * (longest // page_size // 2), window)
 
 
+def _random(draw: _Draw, count: int) -> Tensor:
+    return draw(Input((count,), "float32")).cpu()
+
+
 def arguments(case: Case) -> dict[str, Any]:
     batch, kv_heads, width = batch_of(case), case["kv_heads"], case["head_dim"]
-    shape = (batch.pages, batch.page_size, kv_heads, width)
+    # The floor is that of `batch`, which no draw is shorter than.
+    stored = batch.grown(_GROWTH) if case["varying"] else batch
+    shape = (stored.pages, batch.page_size, kv_heads, width)
 
     def cache(values: Any, scale: float, domain: Any) -> Input:
         def made(draw: _Draw) -> Tensor:
             drawn = draw(Input(shape, case["dtype"], values))
-            held = batch.placement()[1] if batch.lengths else torch.zeros(batch.pages)
+            held = stored.placement()[1] if batch.lengths else torch.zeros(stored.pages)
             unused = torch.arange(batch.page_size) >= held[:, None]
             drawn.masked_fill_(unused.to(drawn.device)[..., None, None], torch.nan)
             return saturated(drawn, scale) if is_fp8(case) else drawn
@@ -130,11 +142,29 @@ def arguments(case: Case) -> dict[str, Any]:
         return Input(shape, cache_dtype(case), elements_read=read, made_by=made, domain=domain)
 
     def page_table(draw: _Draw) -> Tensor:
-        table, held = batch.placement()
-        ranks, moved = draw(Input((batch.pages,), "float32")).cpu(), torch.arange(batch.pages)
+        table, held = stored.placement()
+        ranks, moved = _random(draw, stored.pages), torch.arange(stored.pages)
         full = moved[held == batch.page_size]
         moved[full] = full[ranks[full].argsort(stable=True)]
         return moved[table]
+
+    def kv_lengths(draw: _Draw) -> Tensor:
+        lengths = torch.tensor(batch.lengths)
+        if case["varying"]:
+            more = (_random(draw, len(lengths)) * 1e4).long() % (_GROWTH + 1)
+            lengths += more * (lengths > 0)
+        return lengths
+
+    def q_starts(draw: _Draw) -> Tensor:
+        counts = torch.tensor([0, *batch.queries])
+        if case["varying"]:
+            # Only sequences of one length swap, so the work stays the same.
+            lengths = torch.tensor([-1, *batch.lengths])
+            order = _random(draw, len(lengths)).argsort(stable=True)
+            counts[lengths.argsort(stable=True)] = counts[
+                order[lengths[order].argsort(stable=True)]
+            ]
+        return counts.cumsum(0)
 
     def scaled(factor: float, shift: float = 0.0) -> Callable[[Tensor, Tensor], Tensor]:
         return lambda normal, _: normal * factor + shift
@@ -155,12 +185,10 @@ def arguments(case: Case) -> dict[str, Any]:
         "k_cache": cache(k, k_scale, "moderate"),
         "v_cache": cache(v, v_scale, "real"),
         "page_table": Input(
-            (count, batch.width), "int32", elements_read=entries, made_by=page_table
+            (count, stored.width), "int32", elements_read=entries, made_by=page_table
         ),
-        "kv_lengths": Input((count,), "int32", made_by=lambda _: torch.tensor(batch.lengths)),
-        "q_starts": Input(
-            (count + 1,), "int32", made_by=lambda _: torch.tensor([0, *batch.queries]).cumsum(0)
-        ),
+        "kv_lengths": Input((count,), "int32", made_by=kv_lengths),
+        "q_starts": Input((count + 1,), "int32", made_by=q_starts),
         "scale": case["gain"] / math.sqrt(width),
         **scales(case),
         "window": case["window"],

@@ -11,7 +11,14 @@ import torch
 from torch import Tensor
 
 from hwbench import Case, Input, Op, Output
-from hwbench_references._kv_cache import CACHE_FORMATS, FP8_MAX, cache_dtype, saturated, scales
+from hwbench_references._kv_cache import (
+    CACHE_FORMATS,
+    FP8_MAX,
+    cache_dtype,
+    is_fp8,
+    saturated,
+    scales,
+)
 from hwbench_references._models import DECODING_TOKENS, QWEN3_8B
 
 _CACHES = ("k_cache", "v_cache")
@@ -167,7 +174,7 @@ OP = Op(
     outputs=outputs,
     reference=reference,
     independent_axes=[{"k": 1, "v": 1, **dict.fromkeys(_CACHES, 2)}],
-    flops=lambda case: 2 * _elements_moved(case),
+    flops=lambda case: 2 * _elements_moved(case) * is_fp8(case),
     suites={
         "smoke": [{}, {"tokens": 37, "kv_heads": 4, "dtype": "bfloat16"}],
         "models": [
@@ -180,6 +187,8 @@ OP = Op(
         ],
         "edge": [
             {**_SMALL, "skips": False},
+            # The last page's offset passes 2^31.
+            {**_SMALL, "tokens": 2, "skips": False, "layout": "far", "only": "k_cache"},
             *({**_SMALL, "cache_format": "fp8", **other} for other in _IN_FP8),
         ],
     },

@@ -6,7 +6,7 @@ tokens. Each sees the keys up to itself, or the last `window` of those if that i
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -21,7 +21,9 @@ from hwbench_references._models import QWEN3_8B
 from hwbench_references._paged_batch import arguments, batch_of
 
 # Sequences are padded to one size and taken together, unless that makes a larger tensor than this.
-_MOST_PADDED = 1 << 19
+# A host wants what fits its cache, and an accelerator what outlasts a launch.
+_MOST_PADDED, _MOST_PADDED_ON_AN_ACCELERATOR = 1 << 19, 1 << 24
+_FP8_VALUES = torch.arange(256, device="cpu").byte().view(torch.float8_e4m3fn).float().tolist()
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,9 @@ class _Padded:
     """[sequences, kv_heads, keys, head_dim]: the slots as they are, past a sequence's end too."""
     position: Tensor
     """[sequences, 1, tokens · group, 1]"""
+    first: Tensor
     length: Tensor
-    """[sequences, 1, 1, 1]"""
+    """[sequences, 1, 1, 1]: where the keys that some query sees begin and end."""
     owned: Tensor
     """[sequences, tokens]: which tokens are no padding."""
 
@@ -49,12 +52,29 @@ class _Padded:
         return (behind >= 0) & (behind < window) if window else behind >= 0
 
     def cleared(self, x: Tensor) -> Tensor:
-        """Keys or values, with zeros past each sequence's end."""
-        return x.masked_fill(self.key[:, None] >= self.length, 0)
+        """Keys or values, with zeros where no query sees them."""
+        key = self.key[:, None]
+        return x.masked_fill((key < self.first) | (key >= self.length), 0)
 
     def by_token(self, x: Tensor) -> Tensor:
         by_head = x.unflatten(2, (self.owned.shape[1], -1)).transpose(1, 2)
         return by_head[self.owned].flatten(1, 2)
+
+
+def _decoded(cache: Tensor, q: Tensor) -> Tensor:
+    """FP8 is looked up. After a cast, the bound would allow for FP8 tensor cores, which lose far
+    more as they add, and which cannot take q."""
+    if cache.dtype != torch.float8_e4m3fn:
+        return cache.to(q.dtype)
+    return q.new_tensor(_FP8_VALUES)[cache.view(torch.uint8).int()]
+
+
+def _in_groups(sequences: Tensor, fit: Callable[[Tensor], bool]) -> Iterator[Tensor]:
+    if len(sequences) > 1 and not fit(sequences):
+        for half in sequences.chunk(2):
+            yield from _in_groups(half, fit)
+    elif len(sequences):
+        yield sequences
 
 
 def _over_sequences(
@@ -65,14 +85,21 @@ def _over_sequences(
     page_table: Tensor,
     kv_lengths: Tensor,
     q_starts: Tensor,
+    window: int,
     **_: Any,
 ) -> tuple[Tensor, Tensor]:
     if q.is_meta or not len(q):
         return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
     heads, (page_size, kv_heads, width) = q.shape[1], k_cache.shape[1:]
-    counts, results, caches = q_starts.diff(), [], [k_cache.to(q.dtype), v_cache.to(q.dtype)]
-    padded = len(counts) * int(kv_lengths.max()) * max(int(counts.max()) * heads, kv_heads * width)
-    for chosen in counts.nonzero()[:, 0].split(len(counts) if padded <= _MOST_PADDED else 1):
+    counts, caches = q_starts.diff(), [_decoded(k_cache, q), _decoded(v_cache, q)]
+    most = _MOST_PADDED if q.is_cpu else _MOST_PADDED_ON_AN_ACCELERATOR
+
+    def fit(chosen: Tensor) -> bool:
+        for_a_key = max(int(counts[chosen].max()) * heads, kv_heads * width)
+        return len(chosen) * int(kv_lengths[chosen].max()) * for_a_key <= most
+
+    results = []
+    for chosen in _in_groups(counts.nonzero()[:, 0], fit):
         count, length = counts[chosen, None], kv_lengths[chosen, None]
         token = torch.arange(int(count.max()), device=q.device)
         # Padding repeats a sequence's last token.
@@ -80,13 +107,24 @@ def _over_sequences(
         queries = q[q_starts[chosen, None] + own].unflatten(2, (kv_heads, -1))
         position = (length - count + own).repeat_interleave(heads // kv_heads, 1)
         column = torch.arange(max(1, -(-int(length.max()) // page_size)), device=q.device)
-        pages = page_table[chosen, : len(column)].where(column * page_size < length, 0)
+        first = length - count + 1 - window if window else torch.zeros_like(length)
+        is_seen = ((column + 1) * page_size > first) & (column * page_size < length)
+        pages = page_table[chosen, : len(column)].where(is_seen, 0)
         k, v = (cache[pages].flatten(1, 2).transpose(1, 2) for cache in caches)
         part = _Padded(
             queries.transpose(1, 2).flatten(2, 3),
-            *(k, v, position[:, None, :, None], length[..., None, None], token < count),
+            *(k, v, position[:, None, :, None]),
+            *(first[..., None, None], length[..., None, None], token < count),
         )
         results.append([part.by_token(x) for x in attend(part)])
+
+    def unowned(rows: int) -> list[list[Tensor]]:
+        if not rows:
+            return []
+        o = q.new_zeros((rows, heads, width))
+        return [[o, q.new_full((rows, heads, 1), -torch.inf, dtype=torch.float32)]]
+
+    results = unowned(int(q_starts[0])) + results + unowned(len(q) - int(q_starts[-1]))
     o, lse = map(torch.cat, zip(*results, strict=True))
     return o.to(q.dtype), lse[..., 0]
 
@@ -105,7 +143,7 @@ def reference(
         total = powers.sum(-1, keepdim=True, dtype=wide)
         return powers @ v / total.masked_fill(sees_nothing, 1), highest + total.log()
 
-    return _over_sequences(attend, **tensors)
+    return _over_sequences(attend, window=window, **tensors)
 
 
 def outputs(case: Case) -> dict[str, Output]:
@@ -248,6 +286,28 @@ def splits_leave_out_the_remainder(**given: Any) -> tuple[Tensor, Tensor]:
     return _plain(given, kv_lengths=lengths.where(lengths < 512, lengths // 2 * 2))
 
 
+def split_behind_the_window_gives_nan(**given: Any) -> tuple[Tensor, Tensor]:
+    """A run of 512 keys that are all masked has a maximum of −∞, which is taken off itself."""
+
+    def mix(scores: Tensor, v: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        o, lse = _softmax_times(scores, v, dtype)
+        is_lost = scores[..., :512].isneginf().all(-1, keepdim=True) & lse.isfinite()
+        return o.masked_fill(is_lost, torch.nan), lse
+
+    return _plain(given, mix=mix)
+
+
+def merge_applies_v_scale_again(**given: Any) -> tuple[Tensor, Tensor]:
+    is_split = bool((given["kv_lengths"] > 512).any())
+    return _plain(given, v_scale=given["v_scale"] ** (1 + is_split))
+
+
+def scales_rounded_to_bfloat16(**given: Any) -> tuple[Tensor, Tensor]:
+    return _plain(
+        given, **{n: torch.tensor(given[n]).bfloat16().item() for n in ("k_scale", "v_scale")}
+    )
+
+
 def tf32_for_float32(**given: Any) -> tuple[Tensor, Tensor]:
     return _plain(given, q=cut_mantissa(given["q"].float(), 10).to(given["q"].dtype))
 
@@ -294,6 +354,7 @@ OP = Op(
         "mixed": False,
         "idle": False,
         "shared": False,
+        "varying": False,
         "values": ("normal", "large", "low", "nan"),
     },
     arguments=arguments,
@@ -330,7 +391,14 @@ OP = Op(
             _sized(3, 70, 1, 4, 2, 64, gain=0.3, dtype="float32"),
             _sized(3, 99, 1, 4, 2, 64, shared=True, ragged=False),
             _sized(2, 300, 1, 14, 2, 64, dtype="bfloat16", ragged=False),
-            _sized(1, 1031, 1, 16, 1, 64),
+            # Only float32 shows how FP8's few subnormals are read.
+            _sized(4, 13, 1, 5, 5, 128, cache_format="fp8", dtype="float32", ragged=False),
+            # The last page's offset passes 2^31.
+            _sized(1, 20, 1, 4, 2, 64, layout="far", only="k_cache"),
+            # Long enough to be split, beside sequences whose later splits are empty.
+            _sized(8, 1031, 1, 32, 2, 64, page_size=64),
+            _sized(2, 1031, 1, 8, 1, 128, cache_format="fp8", window=700),
+            _sized(1, 1031, 1, 2, 1, 64, window=5),
             _sized(1, 1031, 1, 2, 1, 64, values="large", dtype="float32"),
             _sized(1, 1031, 1, 2, 1, 64, values="low", dtype="float32"),
             _sized(1, 1031, 1, 2, 1, 64, special="huge", only="v_cache"),
@@ -343,6 +411,9 @@ OP = Op(
             _sized(2, 131, 37, 7, 1, 64, values="low", window=2, idle=True),
             _sized(5, 131, 37, 8, 2, 64, mixed=True, idle=True, shared=True),
             _sized(3, 99, 33, 4, 1, 64, mixed=True, cache_format="fp8", dtype="bfloat16"),
+            # Chunks behind prefixes that differ, and a batch for which no plan can be kept.
+            _sized(3, 30, 20, 5, 1, 64, ragged=False, varying=True, page_size=1),
+            _sized(12, 5, 3, 2, 1, 64, ragged=False, varying=True, mixed=True, idle=True),
             _sized(2, 70, 9, 16, 1, 256, mixed=True, dtype="bfloat16"),
         ],
     },
@@ -380,6 +451,9 @@ OP = Op(
         empty_sequence_divides_by_zero,
         splits_weighed_without_a_shift,
         splits_leave_out_the_remainder,
+        split_behind_the_window_gives_nan,
+        merge_applies_v_scale_again,
+        scales_rounded_to_bfloat16,
         tf32_for_float32,
     ],
     variants=[split_kv, operands_scaled_and_rounded],
