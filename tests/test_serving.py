@@ -241,6 +241,14 @@ def test_one_tensor_cannot_be_both_that_are_written(backend):
         backend.ops.add_rms_norm(**given | {"residual": given["x"]})
 
 
+def test_fp8_rounds_once_beside_a_tie(backend):
+    given = arguments_of(f"{APPEND},dtype=float32,cache_format=fp8]")
+    near = torch.tensor([17 + 2**-14, 17, 19 - 2**-14, -17 - 2**-14]).repeat(4, 2, 4)
+    given |= {"k": near, "k_scale": 1.0, "slots": indices([0, 1, 2, 3])}
+    stored = called(backend, "append_kv", given)[1]["k_cache"].float()
+    assert stored[0, 0, 0, :4].tolist() == [18, 16, 18, -18]
+
+
 @pytest.mark.parametrize("last", [15, 16])
 def test_a_slot_outside_the_cache_is_skipped(backend, last):
     given = arguments_of(f"{APPEND}]") | {"slots": indices([-2, 2**31 - 1, -(2**31), last])}
