@@ -27,7 +27,10 @@ def test_every_default_kernel_passes_the_edge_suite(backend, cases):
         expected = ["unsupported" if no_backward else "passed"]
         # It takes only some shapes. test_cuda_transformer.py has one that it must pass.
         expected += ["unsupported"] * (name == "cudnn")
-        assert_status(case, evaluate(case.id, name, bench(backend)), *expected)
+        result = evaluate(case.id, name, bench(backend))
+        if name == "triton" and case.parameters.get("cache_format") == "fp8":
+            expected += ["unsupported"] * (not bench(backend).device.limits["converts_e4m3"])
+        assert_status(case, result, *expected)
 
 
 @pytest.mark.parametrize("backend", ["cuda", "rocm", "npu"])

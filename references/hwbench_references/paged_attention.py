@@ -303,9 +303,8 @@ def merge_applies_v_scale_again(**given: Any) -> tuple[Tensor, Tensor]:
 
 
 def scales_rounded_to_bfloat16(**given: Any) -> tuple[Tensor, Tensor]:
-    return _plain(
-        given, **{n: torch.tensor(given[n]).bfloat16().item() for n in ("k_scale", "v_scale")}
-    )
+    k_scale, v_scale = torch.tensor([given["k_scale"], given["v_scale"]]).bfloat16().tolist()
+    return _plain(given, k_scale=k_scale, v_scale=v_scale)
 
 
 def tf32_for_float32(**given: Any) -> tuple[Tensor, Tensor]:
