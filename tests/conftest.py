@@ -24,7 +24,14 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # Their tests are the longest. They start first, so that all processes end on short ones.
 LONGEST_FIRST = (
     *("test_selftest", "test_ray", "test_install", "test_docs", "test_cuda_transformer"),
-    *("test_cuda_quantised", "test_cuda", "test_simulator", "test_compile", "test_amd_builds"),
+    *(
+        "test_cuda_quantised",
+        "test_cuda",
+        "test_simulator",
+        "test_builds",
+        "test_compile",
+        "test_amd_kernels",
+    ),
 )
 # These share something that is slow to start, so with `--dist loadgroup` one process runs them.
 SHARED_FIXTURES = ("cluster", "browser", "sm_90_build")

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+from itertools import chain
 from unittest.mock import patch
 
 import torch
@@ -47,10 +48,10 @@ def launches(chip, case):
     return described
 
 
-def distinct_launches(chip, op, suite):
-    """Each launch of a suite once, with the first case that makes it; and the declined cases."""
+def distinct_launches(chip, op, *suites):
+    """Each launch of the suites once, with the first case that makes it; and the declined cases."""
     found, declined = {}, {}
-    for case in suite_cases(registry().op(op), suite):
+    for case in chain(*(suite_cases(registry().op(op), suite) for suite in suites)):
         try:
             for launch in launches(chip, case):
                 found.setdefault(json.dumps(launch), (case.id, launch))

@@ -14,10 +14,11 @@ from hwbench.plugins.registry import registry
 from hwbench.worker.bench import Bench
 from hwbench_npu import toolchain
 from support import case_of, command, evaluate, path_with, results_in, write
+from toolchains import need_ascend_compiler
 
 triton = pytest.importorskip("triton")
 tl = pytest.importorskip("triton.language")
-from launches import chip_of, distinct_launches, launches  # noqa: E402
+from launches import launches  # noqa: E402
 
 exp = tl.exp
 pytestmark = pytest.mark.sim
@@ -28,12 +29,7 @@ REJECTED = "is rejected for Ascend910B3 by triton-ascend 3.2.0 with ascendnpu-ir
 @pytest.fixture
 def npu(monkeypatch):
     monkeypatch.setenv("HWBENCH_COMPILER_CHECKS", "1")
-    try:
-        toolchain.find()
-    except hwbench.Unavailable as missing:
-        if os.environ.get("HWBENCH_REQUIRE_TOOLCHAINS"):
-            raise
-        pytest.skip(str(missing))
+    need_ascend_compiler()
     return Bench(Settings("npu", "sim"))
 
 
@@ -208,19 +204,6 @@ def rejections(compiler, cases_and_launches):
         except hwbench.KernelFault as rejection:
             found.append(f"{case}: {rejection}")
     return found
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("suite", ["models", "smoke", "edge"])
-@pytest.mark.parametrize("op", registry().ops)
-def test_the_portable_kernels_pass_the_compiler(npu, op, suite):
-    chip = npu.device.chip
-    found, declined = distinct_launches(chip, op, suite)
-    assert found or declined
-    assert rejections(chip.compiler, found) == []
-    # Only FP8, and what no chip takes.
-    others = {case for case in declined if not uses_fp8(case)}
-    assert others <= distinct_launches(chip_of("cuda"), op, suite)[1].keys()
 
 
 @pytest.mark.parametrize(

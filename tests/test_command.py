@@ -37,8 +37,10 @@ MISBEHAVING = """
 def test_the_simulated_run_of_the_readme(tmp_path):
     done = command("run", "--backend", "npu", "--mode", "sim", "--json", tmp_path / "out.json")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert max(map(len, done.stdout.splitlines())) <= 100
     saved = json.loads((tmp_path / "out.json").read_text())
+    # An id is there to be pasted, so it is never wrapped.
+    ids = {result["case"] for result in saved["results"]}
+    assert max(len(line) for line in done.stdout.splitlines() if line not in ids) <= 100
     assert (saved["schema"], saved["environment"]["device"]) == (1, "Ascend910B3")
     assert {result["op"] for result in saved["results"]} >= {
         "sum_lstm",

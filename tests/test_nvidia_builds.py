@@ -1,29 +1,15 @@
-"""Every Triton kernel as a cubin, at the launches that real models make."""
+"""What NVIDIA's compiler says of a launch: its figures, or that it does not fit."""
 
 import pytest
 import torch
 
 import hwbench
-from edge_parts import uses_fp8
-from hwbench.plugins.registry import registry
-from launches import chip_of, distinct_launches, launches
+from launches import chip_of, launches
 from support import bench, case_of
 
 triton = pytest.importorskip("triton")
 tl = pytest.importorskip("triton.language")
 pytestmark = [pytest.mark.sim, pytest.mark.slow, pytest.mark.usefixtures("compiler_checks")]
-
-
-@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
-@pytest.mark.parametrize("op", registry().ops)
-def test_the_triton_kernels_compile_and_fit(op, target):
-    chip = chip_of("cuda", target)
-    found, declined = distinct_launches(chip, op, "models")
-    assert found or declined
-    # Triton has float8_e4m3fn from sm_89 on.
-    assert all(target == "sm_80" and uses_fp8(case) for case in declined)
-    for case, launch in found:
-        assert 0 < chip.compiler.check(launch)["registers"] <= 255, case
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])

@@ -1,17 +1,24 @@
-"""The AMD toolchains that some tests need."""
+"""The vendors' toolchains that some tests need."""
 
 import os
+from pathlib import Path
 
 import pytest
 import torch
 
+import hwbench_portable
+import hwbench_rocm
+from hwbench import Unavailable
 from hwbench.core.suites import suite_cases
 from hwbench.plugins.registry import registry
 from hwbench.verify.problem import Problem
+from hwbench_npu import toolchain as ascend_toolchain
 from hwbench_rocm.programs import HipDevice
 from hwbench_rocm.simulator import host
 from hwbench_rocm.simulator.code_objects import cross_compiler
 from hwbench_rocm.targets import SIMULATED, Target
+
+HIP_OPS = ["sum_lstm", "rms_norm", "quant_matvec", "swin_stage"]
 
 
 def need(present, what):
@@ -27,6 +34,13 @@ def need_host_compiler():
 
 def need_cross_compiler():
     need(all(cross_compiler(Target(name)) for name in SIMULATED), "clang and lld, 20 or later")
+
+
+def need_ascend_compiler():
+    try:
+        ascend_toolchain.find()
+    except Unavailable as missing:
+        need(False, f"the Ascend compiler: {missing}")
 
 
 class _Recorder(HipDevice):
@@ -59,3 +73,15 @@ def hip_programs(target, suite):
                 arguments[name] = memory.as_strided(place.shape, place.strides, place.offset)
             kernel.load(device)(**arguments)
     return device.programs
+
+
+def hip_sources():
+    """The kernels, every header that they may include, and the code that builds and reads them."""
+    rocm, portable = (Path(package.__file__).parent for package in (hwbench_rocm, hwbench_portable))
+    files = [
+        *rocm.glob("kernels/*.h*"),
+        *rocm.glob("simulator/include/**/*.h"),
+        *portable.glob("*.h"),
+    ]
+    files += [rocm / "simulator/code_objects.py", rocm / "simulator/assembly.py"]
+    return sorted(file.read_bytes() for file in files)

@@ -1,4 +1,4 @@
-"""Every HIP and Triton kernel as a code object for each AMD chip."""
+"""The HIP kernels in simulation, and a user's Triton kernel before AMD's compiler."""
 
 import pytest
 import torch
@@ -7,48 +7,13 @@ import hwbench
 from edge_parts import assert_status, edge_parts
 from hwbench.core.suites import suite_cases
 from hwbench.plugins.registry import registry
-from hwbench_rocm.simulator.code_objects import compile_for_chip
-from hwbench_rocm.targets import SIMULATED, Target
-from launches import chip_of, distinct_launches
+from hwbench_rocm.targets import SIMULATED
 from support import bench, evaluate
-from toolchains import hip_programs, need_cross_compiler, need_host_compiler
+from toolchains import HIP_OPS, need_host_compiler
 
 triton = pytest.importorskip("triton")
 tl = pytest.importorskip("triton.language")
 pytestmark = [pytest.mark.sim, pytest.mark.usefixtures("compiler_checks")]
-
-HIP_OPS = ["sum_lstm", "rms_norm", "quant_matvec", "swin_stage"]
-
-
-def assert_fits(build, target, where):
-    assert build["spills"] == 0, (where, build)
-    assert 0 < build["registers"] <= 512 and build["shared_bytes"] <= Target(target).lds_bytes
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("target", SIMULATED)
-@pytest.mark.parametrize("op", registry().ops)
-def test_the_triton_kernels_fit_and_do_not_spill(op, target):
-    chip = chip_of("rocm", target)
-    for suite in ("smoke", "models"):
-        found, declined = distinct_launches(chip, op, suite)
-        assert found and not declined
-        for case, launch in found:
-            assert_fits(build := chip.compiler.check(launch), target, case)
-            # WMMA has no float32 operands.
-            if op in ("matmul", "attention", "swin_stage") and "float32" not in case:
-                assert build["matrix_instructions"], case
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("target", SIMULATED)
-def test_the_hip_kernels_fit_and_do_not_spill(target):
-    need_cross_compiler()
-    programs = {p for suite in ("smoke", "edge", "models") for p in hip_programs(target, suite)}
-    assert {program.entry for program in programs} == set(HIP_OPS)
-    for program in programs:
-        assert_fits(build := compile_for_chip(program, Target(target)), target, program)
-        assert bool(build["matrix_instructions"]) == (program.entry == "swin_stage")
 
 
 def assert_hip_is_right(cases, target):
