@@ -75,6 +75,33 @@ def test_a_product_scaled_by_two_percent_fails(formula, dtype):
     assert bound.complaint({"y0": (right.float() * 1.02).bfloat16()})
 
 
+LEVELS = torch.arange(16.0) - 8
+
+
+@pytest.mark.parametrize(
+    ("other", "may_be_fp8"),
+    [
+        (lambda x, codes: x, False),
+        (lambda x, codes: x[codes[:, 0].long()], False),
+        (lambda x, codes: x.to(FP8[0]), True),
+        (lambda x, codes: x.round(), True),
+        (lambda x, codes: codes - 8, True),
+        (lambda x, codes: x[:, :1] * (codes - 8), True),
+        (lambda x, codes: LEVELS[codes.long()], True),
+    ],
+)
+def test_only_two_operands_of_eight_bits_may_be_summed_as_fp8_tensor_cores_do(other, may_be_fp8):
+    x, w = drawn([(32, 256), (48, 256)], torch.float16)
+    codes = (x.view(torch.int16) & 15).to(torch.int8)
+
+    def formula(x, w, codes):
+        return other(x, codes).float() @ w.float().T
+
+    bound = Bound(formula, [x, w.to(FP8[0]), codes])
+    assert bound.against(formula) == ""
+    assert (bound.against(lambda *given: formula(*given) * 0.997) == "") == may_be_fp8
+
+
 def test_operands_may_be_dequantised_to_bfloat16_but_not_back_to_fp8():
     def through(dtype):
         def kernel(a, b, scale_a, scale_b):

@@ -62,8 +62,7 @@ class _Padded:
 
 
 def _decoded(cache: Tensor, q: Tensor) -> Tensor:
-    """FP8 is looked up. After a cast, the bound would allow for FP8 tensor cores, which lose far
-    more as they add, and which cannot take q."""
+    """FP8 is looked up. After a cast, the bound would let a float32 kernel round to 16 bits."""
     if cache.dtype != torch.float8_e4m3fn:
         return cache.to(q.dtype)
     return q.new_tensor(_FP8_VALUES)[cache.view(torch.uint8).int()]

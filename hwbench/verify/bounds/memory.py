@@ -17,6 +17,8 @@ class Memory:
     """The dtypes narrower than float32 that it has been through."""
     computed: bool = False
     """False for an input and for copies of its elements."""
+    coarse: bool = False
+    """Whether it may be FP8 but for a scale, as what is made from 8 bits or integers may."""
     written: bool = False
     """Until the first write, its errors may be the very tensors that another memory holds."""
     _errors: list[Tensor | None] = field(default_factory=lambda: [None] * 3)
@@ -25,7 +27,7 @@ class Memory:
 
     def blank(self) -> "Memory":
         """For another result of the same operation."""
-        return Memory(self.stored_as, self.origins, self.computed)
+        return Memory(self.stored_as, self.origins, self.computed, self.coarse)
 
     def attach(self, estimate: Estimate) -> None:
         """To a value that nothing else views yet."""

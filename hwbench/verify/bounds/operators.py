@@ -90,6 +90,8 @@ class Call:
     rankings: Sequence[Ranking] = ()
     """Those so far that left a position in doubt."""
     arithmetic: Arithmetic = USUAL
+    in_fp8: bool = False
+    """Whether it is a product that FP8 tensor cores could run, which takes two such operands."""
 
     @property
     def named(self) -> dict[str, Any]:

@@ -7,6 +7,7 @@ Three types are kept apart. A tensor may be stored in anything down to FP8, a re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,11 +15,12 @@ from torch.nn.functional import pad
 
 from hwbench.verify.bounds.memory import Memory
 from hwbench.verify.bounds.rounding import Estimate, converted, finite, plus, shared_by_equals
-from hwbench.verify.bounds.widened import is_quantised
+from hwbench.verify.bounds.widened import is_inexact, is_quantised
 
 _HALVES = frozenset([torch.float16, torch.bfloat16])
 # Ten bits are kept, and the rest may be cut off rather than rounded.
 _TF32_ERROR = 2.0**-10
+_LONGEST_TABLE = 256
 
 
 def computed_in(dtype: torch.dtype) -> torch.dtype:
@@ -39,7 +41,9 @@ def _spacing(dtype: torch.dtype) -> float:
 def of_input(dtype: torch.dtype) -> Memory:
     """The rules know nothing finer than float32."""
     origins = frozenset([dtype] if dtype.is_floating_point and dtype.itemsize < 4 else [])
-    return Memory(narrowest([computed_in(dtype), torch.float32]), origins)
+    return Memory(
+        narrowest([computed_in(dtype), torch.float32]), origins, coarse=dtype.itemsize == 1
+    )
 
 
 def of_result(arguments: Sequence[Memory], dtype: torch.dtype | None, is_move: bool) -> Memory:
@@ -48,7 +52,16 @@ def of_result(arguments: Sequence[Memory], dtype: torch.dtype | None, is_move: b
         narrowest({memory.stored_as for memory in arguments}) if dtype is None else dtype,
         frozenset().union(*(memory.origins for memory in arguments)),
         not is_move or any(memory.computed for memory in arguments),
+        any(memory.coarse for memory in arguments),
     )
+
+
+def decodes_integers(func: Any, tensors: Sequence[Tensor]) -> bool:
+    """By arithmetic or from a table. To gather rows of a larger tensor is not to."""
+    floats = [tensor for tensor in tensors if is_inexact(tensor.dtype)]
+    if all(is_inexact(tensor.dtype) or tensor.dtype == torch.bool for tensor in tensors):
+        return False
+    return torch.Tag.pointwise in func.tags or any(t.numel() <= _LONGEST_TABLE for t in floats)
 
 
 def of_cast(before: Memory, source: torch.dtype, target: torch.dtype) -> Memory:
@@ -56,6 +69,7 @@ def of_cast(before: Memory, source: torch.dtype, target: torch.dtype) -> Memory:
     # What is made in float64 from numbers alone stays exact.
     if target == source or target == before.stored_as:
         after.stored_as = before.stored_as
+    after.coarse |= before.coarse or not is_inexact(source)
     return replace(after, origins=before.origins | after.origins, computed=before.computed)
 
 

@@ -99,7 +99,7 @@ def _contracted(
     if call.origins:
         # Tensor cores cut each group of products short rather than round it, always towards zero.
         relative += length / 8 * UNIT
-    if any(origin.itemsize == 1 for origin in call.origins):
+    if call.in_fp8:
         relative += min(length, _FP8_PRODUCTS) * _FP8_ERROR_PER_PRODUCT
     drift = scale.mul_(relative)
 

@@ -28,7 +28,7 @@ class Tracked(Widened):
 
     def keep_in_float32(self, cancels: bool) -> None:
         """What `Op.in_float32` calls, on a copy."""
-        memory = Memory(torch.float32, computed=self.memory.computed)
+        memory = Memory(torch.float32, computed=self.memory.computed, coarse=self.memory.coarse)
         memory.attach(Estimate(self.wide) if cancels else estimate_of(self))
         self.memory = memory
 
@@ -46,7 +46,7 @@ def estimate_of(tensor: Tensor) -> Estimate:
 
 def held_by(tensor: Tensor) -> Memory:
     """Integers that are in no doubt are as exact as a float64 constant."""
-    return memory_of(unwrapped(tensor)) or Memory(torch.float64, computed=True)
+    return memory_of(unwrapped(tensor)) or Memory(torch.float64, computed=True, coarse=True)
 
 
 def write(target: Tensor, result: Tensor, arithmetic: Arithmetic) -> None:
@@ -64,3 +64,4 @@ def write(target: Tensor, result: Tensor, arithmetic: Arithmetic) -> None:
         memory.stored_as = written.stored_as
     memory.origins |= written.origins
     memory.computed |= written.computed
+    memory.coarse |= written.coarse

@@ -143,15 +143,19 @@ class Tracker(Float64Mode):
             self.deciding.add(packet.__name__)
         if not floats:
             return self._of_doubtful_integers(func, args, kwargs)
-        return self._bounded(func, args, kwargs, floats)
+        return self._bounded(func, args, kwargs, floats, precision.decodes_integers(func, tensors))
 
-    def _bounded(self, func: Any, args: _Args, kwargs: _Kwargs, floats: list[Tracked]) -> Any:
+    def _bounded(
+        self, func: Any, args: _Args, kwargs: _Kwargs, floats: list[Tracked], decodes: bool
+    ) -> Any:
         packet, held = func.overloadpacket, [tensor.memory for tensor in floats]
         dtype = result_dtype(func, args, kwargs, floats) or torch.float32
         if dtype.itemsize == 1 and packet not in _MOVES and packet is not aten.index_put:
             dtype = torch.float32
         is_set = dtype == torch.float32 or named_dtype(args, kwargs) == dtype != torch.float64
         memory = precision.of_result(held, dtype if is_set else None, packet in _MOVES)
+        memory.coarse |= decodes or packet in pointwise.ROUNDINGS
+        memory.coarse &= packet not in products.PRODUCTS
 
         self.quantises |= packet in pointwise.ROUNDINGS
         estimates: Any = NotImplemented
@@ -203,6 +207,8 @@ class Tracker(Float64Mode):
                 return self._flushed(read, torch.float16) if narrowed else read
             return held.read(tensor.wide)
 
+        in_fp8 = packet in products.PRODUCTS and any(o.itemsize == 1 for o in memory.origins)
+        in_fp8 = in_fp8 and sum(tensor.memory.coarse for tensor in leaves(Tracked, args)) > 1
         args, kwargs = widened_options(func, args, kwargs)
         args, kwargs = each(Tensor, argument, args), each(Tensor, argument, kwargs)
         if self._scalars and packet in _ARITHMETIC and func._overloadname == "Tensor":
@@ -217,6 +223,7 @@ class Tracker(Float64Mode):
             doubt_of,
             self.rankings,
             self.arithmetic,
+            in_fp8,
         )
 
     def _flushed(self, estimate: Estimate, dtype: torch.dtype) -> Estimate:
@@ -254,7 +261,7 @@ class Tracker(Float64Mode):
             rounded = stored(estimate, dtype)
             noise, drift = (e if e is None else e * fractional for e in rounded.parts()[:2])
             estimate = Estimate(estimate.value, noise, drift) if fractional.any() else estimate
-        memory = Memory(precision.computed_in(dtype), computed=True)
+        memory = Memory(precision.computed_in(dtype), computed=True, coarse=True)
         return self._made(self._scalars.in_tensor(estimate), dtype, memory)
 
     def _created(self, func: Any, args: _Args, kwargs: _Kwargs) -> Any:
@@ -274,7 +281,7 @@ class Tracker(Float64Mode):
                 estimate.drift.add_(FLOAT32_STEP * value.abs().max())
             if func.overloadpacket in _FILLED:
                 estimate = self._scalars.in_tensor(estimate)
-            return self._made(estimate, dtype, Memory(stored_as, computed=True))
+            return self._made(estimate, dtype, Memory(stored_as, computed=True, coarse=True))
 
         return each(Tensor, made, result)
 
