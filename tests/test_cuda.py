@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import hwbench
+from edge_parts import uses_fp8
 from environments import ROOT
 from support import bench, command, evaluate, install, path_with, results_in, softmax, write
 
@@ -173,6 +174,10 @@ def test_the_backend_of_the_docs_inherits_every_kernel(tmp_path):
     options = ["--backend", "mine", "--suite", "smoke", "--json", tmp_path / "out.json"]
     done = command("run", *options, PYTHONPATH=path_with(tmp_path))
     results = results_in(tmp_path / "out.json")
+    # A backend that states no limits is not taken to have FP8 in Triton.
+    declined = [r for r in results if r["kernel"] == "triton" and uses_fp8(r["case"])]
+    results = [r for r in results if r not in declined]
+    assert {r["status"] for r in declined} == {"unsupported"}, done.stdout
     assert {r["status"] for r in results} == {"passed"}, done.stdout
     assert {(r["kernel"], r["timing"]["timer"]) for r in results} == {
         ("torch", "profiler"),

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import hwbench
-from edge_parts import assert_status, some_quick_and_the_rest_slow
+from edge_parts import assert_status, some_quick_and_the_rest_slow, uses_fp8
 from hwbench.plugins.registry import registry
 from hwbench.verify.problem import Problem
 from support import bench, case_of, evaluate
@@ -28,9 +28,11 @@ def test_every_default_kernel_passes_the_edge_suite(backend, cases):
         # It takes only some shapes. test_cuda_transformer.py has one that it must pass.
         expected += ["unsupported"] * (name == "cudnn")
         result = evaluate(case.id, name, bench(backend))
-        if name == "triton" and case.parameters.get("cache_format") == "fp8":
-            expected += ["unsupported"] * (not bench(backend).device.limits["converts_e4m3"])
-        assert_status(case, result, *expected)
+        in_fp8 = name == "triton" and uses_fp8(case.id)
+        if in_fp8 and not bench(backend).device.limits["converts_e4m3"]:
+            assert result.status in ("unsupported", "skipped"), (case.id, result.reason)
+        else:
+            assert_status(case, result, *expected)
 
 
 @pytest.mark.parametrize("backend", ["cuda", "rocm", "npu"])
