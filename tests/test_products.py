@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import hwbench
+from hwbench.core.settings import Tolerance
 from hwbench.plugins.registry import registry
 from hwbench_references import _fp8, moe, quantize_fp8, scaled_matmul
 from support import arguments_of, bench, case_of, evaluate
@@ -104,6 +105,23 @@ def test_a_product_that_is_scaled_or_has_one_wrong_element_fails(case, share):
     assert "[1, 7]" in evaluate(case, one_element_off(right, share)).reason
 
 
+@pytest.mark.parametrize("case", ["moe[tokens=16,experts=8,top_k=8,hidden=128,ff=128]", FP8_MOE])
+def test_a_users_tolerance_replaces_the_check_on_moes_scale(case):
+    wrong = scaled(moe.in_float32)
+    assert evaluate(case, wrong).status == "failed"
+    on = bench(tolerance=Tolerance(rtol=0.05, atol=0.05))
+    assert evaluate(case, wrong, on).status == "passed"
+
+
+@pytest.mark.parametrize(("scale", "status"), [(1e-4 / 448, "passed"), (math.nan, "failed")])
+def test_a_group_of_zeros_may_have_a_tiny_scale(scale, status):
+    def kernel(x):
+        codes, scales = quantize_fp8.by_division(x)
+        return codes, scales.masked_fill(scales == 0, scale)
+
+    assert evaluate("quantize_fp8[values=zeros]", kernel).status == status
+
+
 def test_a_sum_that_stays_in_the_tensor_core_fails_on_usual_values():
     case = "scaled_matmul[m=8,n=64,k=4096,scale_format=row]"
     assert evaluate(case, scaled_matmul.as_on_hopper).status == "passed"
@@ -139,11 +157,13 @@ def test_a_code_of_the_middle_that_is_far_from_a_tie_may_not_flip():
 
 @pytest.mark.parametrize("routing", registry().op("moe").choices("routing"))
 @pytest.mark.parametrize("tokens", [1, 5, 70])
-def test_the_floor_counts_the_experts_that_are_used(routing, tokens):
+def test_bytes_and_flops_count_only_what_is_used(routing, tokens):
     case = f"moe[tokens={tokens},experts=24,top_k=4,hidden=2,ff=1,routing={routing}]"
     ids = arguments_of(case)["ids"]
-    spec = registry().op("moe").arguments(case_of(case))["w_down"]
-    assert spec.elements_read == 2 * len(ids[ids >= 0].unique())
+    specs = moe.OP.arguments(case_of(case))
+    assert specs["w_down"].elements_read == 2 * len(ids[ids >= 0].unique())
+    assert specs["x"].elements_read == 2 * (ids >= 0).any(1).sum()
+    assert moe.OP.flops(case_of(case)) == 12 * (ids >= 0).sum()
     assert all(len(row[row >= 0].unique()) == (row >= 0).sum() for row in ids)
 
 

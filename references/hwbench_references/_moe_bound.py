@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from hwbench import Arithmetic, KernelFault
+from hwbench import Arithmetic
 from hwbench_references import _fp8
 from hwbench_references._arithmetic import FLUSHED
 from hwbench_references._experts import Expert
@@ -53,7 +53,7 @@ def nearest(
     experts: Sequence[Expert], like: Tensor, got: Tensor | None, arithmetic: Arithmetic
 ) -> Bounded:
     """The answer that `got` fits, or else the one that the fewest of its elements miss."""
-    tried, gain = [], None
+    tried = []
     for way in _WAYS if experts and experts[0].is_fp8 else _WAYS[:1]:
         estimate = _estimate(experts, like, way, arithmetic)
         y, bound = estimate.y, estimate.bound()
@@ -64,10 +64,11 @@ def nearest(
             found, allowed = _gain(experts, estimate, got)
             if not abs(found) > allowed:
                 return y, bound
-            gain = gain or f"y is the answer times {1 + found:.4f}, expected 1 ± {allowed:.2g}"
+            # The elements lose their allowance for luck, beyond what each has used. Unlike a fault
+            # that is raised here, a bound gives way to a user's own tolerance.
+            luck = (got - y * (1 + found)).abs()
+            bound = bound.minimum(luck + allowed * y.abs() + FLUSHED)
         tried.append((misses, y, bound))
-    if gain:
-        raise KernelFault(gain)
     return min(tried, key=lambda attempt: attempt[0])[1:]
 
 
@@ -134,10 +135,10 @@ def _requantised(middle: Tensor, error: Tensor, arithmetic: Arithmetic) -> Bound
         for end, sign in ((least, -1), (most, 1))
     )
     low = (size - error) / most_scale.where(size > error, least_scale)
-    ends = (
+    lowest, highest = (
         end.nan_to_num().clamp(-LARGEST_CODE, LARGEST_CODE) for end in (low, most / least_scale)
     )
-    sizes, flips = _rounded(codes.abs(), next(ends), next(ends), E4M3)
+    sizes, flips = _rounded(codes.abs(), lowest, highest, E4M3)
     errors = flips * most_scale + sizes * (most_scale - least_scale)
     return (sizes * codes.sign() * scales).flatten(1), errors.flatten(1)
 

@@ -1,6 +1,7 @@
 """moe(x, w_gate_up, w_down, weights, ids, x_scales, gate_up_scales, down_scales) -> y"""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ from torch.nn.functional import gelu, silu
 
 from hwbench import Arithmetic, Case, Input, Op, Output
 from hwbench_references import _fp8, _moe_bound
+from hwbench_references._arithmetic import narrow_sum
 from hwbench_references._experts import Expert, Matrix, experts_of
 from hwbench_references._formats import Draw
 from hwbench_references._fp8 import BLOCK, E4M3, E4M3_NAME, LARGEST_CODE
@@ -59,13 +61,19 @@ def _is_dropped(entry: Any, top_k: int) -> Any:
     return (entry % 3 == 1) | (entry // top_k % 4 == 2)
 
 
-def _experts_read(case: Case) -> int:
+def _entries_kept(case: Case) -> Sequence[int]:
+    entries = range(case["tokens"] * case["top_k"])
+    if case["routing"] != "dropped":
+        return entries
+    return [entry for entry in entries if not _is_dropped(entry, case["top_k"])]
+
+
+def _tokens_and_experts_read(case: Case) -> tuple[int, int]:
     named, top_k = _experts_named(case), case["top_k"]
     if case["routing"] != "dropped":
-        return named
-    # Entries go round the experts, and the pattern of those that are dropped repeats.
-    entries = range(min(case["tokens"], 12 * named) * top_k)
-    return len({entry % named for entry in entries if not _is_dropped(entry, top_k)})
+        return case["tokens"], named
+    kept = _entries_kept(case)
+    return len({entry // top_k for entry in kept}), len({entry % named for entry in kept})
 
 
 def _ids(case: Case, draw: Draw) -> Tensor:
@@ -86,23 +94,21 @@ def _drawn(deviation: float, whole: bool, normal: Tensor, index: Tensor) -> Tens
 
 
 def _operand_inputs(
-    case: Case, shape: tuple[int, ...], size: float, whole: bool
+    case: Case, shape: tuple[int, ...], read: int, size: float, whole: bool
 ) -> tuple[Input, Input | None]:
-    """Values of about this size, which in FP8 are codes and their scales."""
+    """Values of about this size, which in FP8 are codes and their scales. `read` counts the tokens
+    or the experts that a kernel needs."""
     *stacked, rows, k = shape
-    read = _experts_read(case) if stacked else None
-    elements = read and read * rows * k
+    elements = read * math.prod(shape[1:])
     if case["format"] != "fp8":
         plain = Input(shape, "bfloat16", partial(_drawn, size, False), elements_read=elements)
         return replace(plain, domain="holed" if stacked else "moderate"), None
     # Draws end at four deviations.
     deviation = 4 if whole else LARGEST_CODE / 4
-    down, across = _fp8.blocks_of(rows, k) if stacked else (rows, k // BLOCK)
+    blocks = (*stacked, *_fp8.blocks_of(rows, k)) if stacked else (rows, k // BLOCK)
     return (
         Input(shape, E4M3_NAME, partial(_drawn, deviation, whole), elements_read=elements),
-        _fp8.scales_input(
-            (*stacked, down, across), size / deviation, read and read * down * across
-        ),
+        _fp8.scales_input(blocks, size / deviation, read * math.prod(blocks[1:])),
     )
 
 
@@ -121,9 +127,10 @@ def arguments(case: Case) -> dict[str, Any]:
     tokens, experts, hidden, ff = (case[name] for name in ("tokens", "experts", "hidden", "ff"))
     # Tensor cores add small whole codes exactly, which leaves few of the middle's in doubt.
     whole = case["values"] != "fractions"
-    x = _operand_inputs(case, (tokens, hidden), _X_SIZES[case["values"]], whole)
-    gate_up = _operand_inputs(case, (experts, 2 * ff, hidden), hidden**-0.5, whole)
-    down = _operand_inputs(case, (experts, hidden, ff), ff**-0.5, whole=False)
+    tokens_read, experts_read = _tokens_and_experts_read(case)
+    x = _operand_inputs(case, (tokens, hidden), tokens_read, _X_SIZES[case["values"]], whole)
+    gate_up = _operand_inputs(case, (experts, 2 * ff, hidden), experts_read, hidden**-0.5, whole)
+    down = _operand_inputs(case, (experts, hidden, ff), experts_read, ff**-0.5, whole=False)
     routed = (tokens, case["top_k"])
     return {
         "x": _marked(case, x[0]),
@@ -149,12 +156,6 @@ def invalid(case: Case) -> str | None:
     if case["format"] == "fp8":
         return _fp8.misfit("hidden", case["hidden"]) or _fp8.misfit("ff", case["ff"])
     return "values=fractions is for format=fp8" if case["values"] == "fractions" else None
-
-
-def flops(case: Case) -> int:
-    entries = case["tokens"] * case["top_k"]
-    # The pattern of dropped ids leaves about half.
-    return 6 * entries * case["hidden"] * case["ff"] // (2 if case["routing"] == "dropped" else 1)
 
 
 def _float32_product(a: Matrix, b: Matrix) -> Tensor:
@@ -219,6 +220,24 @@ def scale_of_the_next_block(down_scales: Tensor | None, **others: Any) -> Tensor
     return in_float32(down_scales=moved, **others)
 
 
+def x_scales_read_as_column_major(x_scales: Tensor | None, **others: Any) -> Tensor:
+    """Which is how DeepGEMM and CUTLASS keep them."""
+    read = None if x_scales is None else x_scales.reshape(x_scales.shape[::-1]).T
+    return in_float32(x_scales=read, **others)
+
+
+def ids_kept_in_a_byte(ids: Tensor, **others: Any) -> Tensor:
+    return in_float32(ids=ids.where(ids < 0, ids % 256), **others)
+
+
+def bfloat16_accumulator(**arguments: Any) -> Tensor:
+    def product(a: Matrix, b: Matrix) -> Tensor:
+        terms = a.values(torch.float32)[:, None] * b.values(torch.float32)
+        return narrow_sum(terms, torch.bfloat16)[..., 0]
+
+    return _layer(arguments, product if arguments["x_scales"] is None else _float32_product)
+
+
 def middle_not_quantised(**arguments: Any) -> Tensor:
     return _layer(arguments, operand=lambda middle, _: Matrix(middle, None))
 
@@ -261,6 +280,7 @@ def bfloat16_between_all_steps(**arguments: Any) -> Tensor:
 
 
 _FP8 = {"format": "fp8", "hidden": 128, "ff": 128, "experts": 3, "tokens": 5}
+_EACH_OF_THREE = {"tokens": 1, "experts": 3, "hidden": 32, "ff": 16, "top_k": 3}
 # One of the sixteen devices that share DeepSeek-V3's experts. Ids of −1 name the others'.
 _DEEPSEEK_V3_PART = {**DEEPSEEK_V3, "experts": 16, "routing": "dropped"}
 
@@ -279,7 +299,7 @@ OP = Op(
     outputs=lambda case: {"y": Output((case["tokens"], case["hidden"]), "bfloat16")},
     reference=reference,
     answer=answer,
-    flops=flops,
+    flops=lambda case: 6 * len(_entries_kept(case)) * case["hidden"] * case["ff"],
     suites={
         "smoke": [
             {},
@@ -299,8 +319,12 @@ OP = Op(
             {"tokens": 3, "experts": 257, "hidden": 8, "ff": 8, "top_k": 8},
             {"tokens": 33, "experts": 33, "hidden": 8, "ff": 8, "top_k": 3, "routing": "even"},
             {"tokens": 1031, "experts": 3, "hidden": 16, "ff": 16, "routing": "dropped"},
+            # The last expert's offset passes 2^31, as it does in DeepSeek-V3.
+            *({**_EACH_OF_THREE, "layout": "far", "only": w} for w in ("w_gate_up", "w_down")),
             *({**_FP8, "values": values} for values in _X_SIZES),
-            *({**_FP8, "layout": layout} for layout in ("transposed", "sliced", "misaligned")),
+            *({**_FP8, "layout": layout} for layout in ("sliced", "misaligned")),
+            # The order of x's scales shows only with several tokens, and several blocks in each.
+            {**_FP8, "tokens": 3, "experts": 2, "hidden": 256, "top_k": 1, "layout": "transposed"},
             {**_FP8, "tokens": 0},
             {**_FP8, "tokens": 1, "hidden": 384, "ff": 256, "experts": 2, "layout": "strided"},
             {**_FP8, "routing": "dropped"},
@@ -313,6 +337,12 @@ OP = Op(
         "hidden": [24, 65, 129],
         "ff": [12, 33, 65],
     },
+    long_shapes={
+        "experts": {"experts": 1031, "hidden": 4, "ff": 4, "top_k": 8},
+        # Long enough that a total which is kept in bfloat16 errs by more than the middle may.
+        "hidden": {"tokens": 8, "hidden": 16400, "ff": 2},
+        "ff": {"tokens": 4, "experts": 1, "hidden": 8, "ff": 16400, "top_k": 1},
+    },
     mutants=[
         gate_and_up_swapped,
         gelu_for_silu,
@@ -321,6 +351,9 @@ OP = Op(
         token_with_no_expert_not_written,
         weight_applied_to_x,
         scale_of_the_next_block,
+        x_scales_read_as_column_major,
+        ids_kept_in_a_byte,
+        bfloat16_accumulator,
         middle_not_quantised,
         one_scale_for_a_row_of_the_middle,
         bfloat16_scaled_by_1_01,

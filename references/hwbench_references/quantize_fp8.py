@@ -15,6 +15,9 @@ from hwbench_references._served import LATENT, UP
 
 Quantised = tuple[Tensor, Tensor]
 
+# Kernels avoid 0 / 0 by a least scale, which is 2e-13 in vLLM and SGLang. Zeros stay zeros.
+_MOST_SCALE_OF_ZEROS = 1e-5
+
 
 def reference(x: Tensor) -> Quantised:
     codes, scales = in_codes(x.double())
@@ -33,6 +36,7 @@ def answer(
         low, high = (_fp8.rounded(exact + sign * slack, E4M3) for sign in (-1, 1))
         right = own.where((own == low) | (own == high) | ((own == 0) & (x.abs() < least)), right)
     scale_error = scales.where(scales * LARGEST_CODE < least, scales * dividing)
+    scale_error = scale_error.masked_fill(scales == 0, _MOST_SCALE_OF_ZEROS)
     return {"codes": (right, 0.0), "scales": (scales, scale_error)}
 
 
@@ -121,9 +125,9 @@ def by_division(x: Tensor) -> Quantised:
 
 
 def by_reciprocals(x: Tensor) -> Quantised:
-    largest = _largest(x)
-    inverse = (LARGEST_CODE / largest).where(largest != 0, 0)
-    return _packed(grouped(x.float()) * inverse, largest * (1 / LARGEST_CODE))
+    """With vLLM's least maximum."""
+    scales = _largest(x).clamp(min=1e-10) * (1 / LARGEST_CODE)
+    return _packed(grouped(x.float()) * scales.reciprocal(), scales)
 
 
 OP = Op(

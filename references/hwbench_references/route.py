@@ -18,7 +18,8 @@ _MOST_EXPERTS = 1024
 
 
 def _ranked(values: Tensor) -> Tensor:
-    return values.argsort(dim=1, descending=True, stable=True)
+    # Adding 0 makes −0 equal to 0, which a device's radix sort might tell apart.
+    return (values + 0).argsort(dim=1, descending=True, stable=True)
 
 
 def _chosen(shares: Tensor, ids: Tensor, renormalise: bool) -> Routed:

@@ -86,6 +86,11 @@ def scales_in_bfloat16(a_scales: Tensor, **others: Tensor) -> Tensor:
     return in_float32(a_scales=a_scales.bfloat16(), **others)
 
 
+def scaled_operands_in_bfloat16(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor) -> Tensor:
+    left, right = decoded(a, a_scales).bfloat16(), decoded(b, b_scales).bfloat16()
+    return (left.float() @ right.float().T).bfloat16()
+
+
 def sum_never_leaves_the_tensor_core(
     a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor
 ) -> Tensor:
@@ -181,6 +186,7 @@ OP = Op(
         scale_of_the_next_block_of_n,
         scales_assumed_row_major,
         scales_in_bfloat16,
+        scaled_operands_in_bfloat16,
         sum_never_leaves_the_tensor_core,
         subnormal_codes_flushed,
         last_partial_block_of_k_dropped,

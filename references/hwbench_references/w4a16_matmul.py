@@ -14,6 +14,8 @@ _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _LEVELS = {"int4": tuple(range(-8, 8)), "mxfp4": (*_E2M1, *(-level for level in _E2M1))}
 # Each byte's value, as a table since a device's pow is not exact.
 _E8M0 = (*(2.0 ** (byte - 127) for byte in range(255)), torch.nan)
+# The least of a case's seven e8m0 bytes. With bfloat16 they also pass 127, and float16's range.
+_USUAL_E8M0, _BFLOAT16_E8M0 = 115, {"large": 125, "tiny": 90}
 
 
 def _levels(codes: Tensor, format: str, like: Tensor) -> Tensor:
@@ -42,11 +44,13 @@ def reference(a: Tensor, codes: Tensor, scales: Tensor, format: str) -> Tensor:
 def arguments(case: Case) -> dict[str, Any]:
     n, k, format = case["n"], case["k"], case["format"]
     shape = (n, k // _GROUPS[format])
-    # All are small enough that the product of a huge float16 row seldom overflows.
+    # The usual ones are small enough that the product of a huge float16 row seldom overflows.
     if format == "int4":
         scales = Input(shape, case["dtype"], _int4_scales, domain="holed")
     else:
-        scales = Input(shape, "uint8", lambda normal, _: 115 + drawn_below(normal, 7))
+        own = _BFLOAT16_E8M0 if case["dtype"] == "bfloat16" else {}
+        least = own.get(case["values"], _USUAL_E8M0)
+        scales = Input(shape, "uint8", lambda normal, _: least + drawn_below(normal, 7))
     return {
         "a": Input((case["m"], k), case["dtype"], case["values"]),
         "codes": Input((n, k // 2), "uint8", lambda normal, _: drawn_below(normal, 256)),
@@ -96,6 +100,16 @@ def e2m1s_half_read_as_zero(codes: Tensor, format: str, **others: Any) -> Tensor
 
 def e8m0_biased_by_128(scales: Tensor, format: str, **others: Any) -> Tensor:
     return weights_rounded(scales=scales - int(format == "mxfp4"), format=format, **others)
+
+
+def e8m0_read_as_signed(scales: Tensor, format: str, **others: Any) -> Tensor:
+    read = scales.where(scales < 128, 0) if format == "mxfp4" else scales
+    return weights_rounded(scales=read, format=format, **others)
+
+
+def e8m0_through_float16(scales: Tensor, format: str, **others: Any) -> Tensor:
+    read = scales.where(scales >= 127 - 24, 0) if format == "mxfp4" else scales
+    return weights_rounded(scales=read, format=format, **others)
 
 
 def scale_of_the_next_group(scales: Tensor, **others: Any) -> Tensor:
@@ -175,6 +189,7 @@ OP = Op(
                 for more in (
                     *({"layout": layout} for layout in ("transposed", "sliced", "misaligned")),
                     *({"dtype": "float16", "values": values} for values in ("large", "tiny")),
+                    *({"values": values} for values in _BFLOAT16_E8M0),
                 )
             ),
         ],
@@ -186,6 +201,8 @@ OP = Op(
         int4_read_as_twos_complement,
         e2m1s_half_read_as_zero,
         e8m0_biased_by_128,
+        e8m0_read_as_signed,
+        e8m0_through_float16,
         scale_of_the_next_group,
         last_partial_128_of_k_dropped,
         half_precision_accumulator,
