@@ -133,6 +133,20 @@ def scratch_kernel(x, scratch, y, SHIFT: tl.constexpr, WAITS: tl.constexpr):
     tl.store(y + at, tl.load(scratch + (at ^ SHIFT)))
 
 
+@triton.jit
+def halves_kernel(x, scratch, y):
+    at, half = tl.arange(0, 4), tl.arange(0, 2)
+    tl.store(scratch + half, tl.load(x + half))
+    tl.store(scratch + 2 + half, tl.load(x + 2 + half))
+    tl.store(y + at, tl.load(scratch + (at ^ 1)), mask=at < 2)
+
+
+def test_a_load_is_held_against_more_than_the_last_store():
+    x, y = torch.ones(4), torch.zeros(4)
+    found = fault_of(lambda: halves_kernel[(1,)](x, torch.zeros(4), y), y=y)
+    assert f"stores at {line_of(halves_kernel, 'scratch + half')}, with no" in found
+
+
 def test_a_lane_needs_a_barrier_to_load_what_another_has_stored():
     x, y = torch.arange(1.0, 9), torch.zeros(8)
 
@@ -168,6 +182,10 @@ def in_a_moved_module(y):
     return getattr(module, y.device.type)().weight
 
 
+# As a module finds it that is imported before hwbench runs its code.
+HAS_CUDA = False
+
+
 def moved_in_vain(y):
     x = torch.ones(4)
     x.to(y.device)
@@ -184,6 +202,10 @@ def test_a_tensor_with_no_device_is_out_of_a_kernels_reach(backend):
         lambda y: torch.from_numpy(np.ones(4, np.float32)),
         lambda y: torch.nn.LayerNorm(4).float().weight,
         lambda y: (y + 1).cpu(),
+        lambda y: (y + 1).to("cpu"),
+        lambda y: torch.ones(4, device="cpu", dtype=y.dtype),
+        lambda y: torch.ones(4, device=torch.device("cpu")),
+        lambda y: torch.ones(4, device=torch.ones(1).device),
         lambda y: torch.ones(4).pin_memory() * 1,
         moved_in_vain,
     ):
@@ -204,6 +226,11 @@ def test_a_tensor_with_no_device_is_out_of_a_kernels_reach(backend):
         lambda y: torch.nn.LayerNorm(4, device=y.device).weight,
         lambda y: torch.nn.LayerNorm(4).to(y.device).weight,
         lambda y: (y + 1).cpu().to(backend),
+        lambda y: torch.ones(4).type(y.type()),
+        lambda y: torch.ones(4, device="cpu", pin_memory=True),
+        lambda y: torch.ones(4, device="cpu").to(device.torch_device),
+        lambda y: torch.ones(4, device="cuda" if HAS_CUDA else "cpu"),
+        lambda y: torch.ones(4, device="cpu" if not HAS_CUDA else "cuda"),
         made_in_a_with,
         moved_if_need_be,
         in_a_moved_module,
@@ -212,3 +239,10 @@ def test_a_tensor_with_no_device_is_out_of_a_kernels_reach(backend):
         with device.observe():
             copy_kernel[(1,)](make(y), y)
         assert y.tolist() == [1] * 4
+
+
+def test_an_output_must_stay_on_the_device():
+    y = torch.zeros(4)
+    with pytest.raises(hwbench.KernelFault, match="returns y on the CPU"), simulated() as seen:
+        copy_kernel[(1,)](torch.ones(4), y)
+        seen.outputs = {"y": y.cpu()}

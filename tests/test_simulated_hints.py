@@ -107,6 +107,25 @@ def test_unless_a_vector_then_starts_at_a_misaligned_address():
 
 
 @triton.jit
+def rewriting_kernel(x, y, cols, stride, MASKED: tl.constexpr):
+    """As persistent matmuls store their last tile, whose wrapped lanes repeat the first ones."""
+    at = tl.max_contiguous(tl.multiple_of(tl.arange(0, 16) % cols, 16), 16)
+    tile = tl.arange(0, 2)[:, None] * stride + at[None, :]
+    mask = at[None, :] < cols if MASKED else None
+    tl.store(y + tile, tl.load(x + tile, mask), mask)
+
+
+@pytest.mark.parametrize(
+    ("cols", "stride", "masked"), [(5, 5, False), (6, 6, False), (5, 16, True)]
+)
+def test_no_vector_is_made_of_lanes_that_are_misaligned_or_masked_unalike(cols, stride, masked):
+    x, y = torch.rand(2, stride)[:, :cols], torch.zeros(2, stride)[:, :cols]
+    with simulated(y=y):
+        rewriting_kernel[(1,)](x, y, cols, stride, masked)
+    assert torch.equal(x, y)
+
+
+@triton.jit
 def softmax_kernel(x, y, HOW: tl.constexpr, ONLY_SUMMED: tl.constexpr):
     at, half = tl.arange(0, 8), tl.arange(0, 4)
     square = tl.load(x + tl.arange(0, 2)[:, None] * 4 + half[None, :])

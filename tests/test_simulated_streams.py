@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import hwbench
 from simulating import fault_of, line_of, simulated
 from support import bench, evaluate, write
 
@@ -134,6 +135,40 @@ def test_a_missing_wait_is_named_and_its_twin_passes(launcher, kind):
     with simulated(kind, y=y.zero_()):
         launcher(getattr(torch, kind), x, y, True)
     assert y.tolist() == [0, 4, 8, 12]
+
+
+@pytest.mark.parametrize(
+    "copy",
+    [
+        lambda y, later: y.to("cpu", non_blocking=later),
+        lambda y, later: torch.empty(4, device="cpu", pin_memory=True).copy_(y, non_blocking=later),
+        lambda y, later: torch.ones(4, device="cpu").to(device=y.device, non_blocking=later),
+    ],
+)
+def test_the_host_waits_for_a_copy_unless_it_is_non_blocking(copy):
+    x, y = torch.ones(4), torch.zeros(4)
+
+    def judged(non_blocking):
+        with bench("cuda", "sim", None).device.observe() as seen:
+            seen.outputs = {"y": y}
+            with torch.cuda.StreamContext(forked(torch.cuda)):
+                double[(1,)](x, y)
+                copy(y, non_blocking)
+
+    judged(non_blocking=False)
+    with pytest.raises(hwbench.KernelFault, match="returns with work on y unfinished"):
+        judged(non_blocking=True)
+
+
+def test_work_on_the_cpu_is_in_no_stream():
+    x, y = torch.ones(4), torch.zeros(4)
+    with bench("cuda", "sim", None).device.observe():
+        with forked(torch.cuda) as side:
+            double[(1,)](x, y)
+            done = side.record_event()
+            torch.arange(3).sum()
+        done.wait()
+    assert y.tolist() == [2] * 4
 
 
 @pytest.mark.parametrize(("waits", "status"), [("SIDE.wait_stream", "passed"), ("id", "failed")])

@@ -20,7 +20,7 @@ from triton.runtime import driver
 from hwbench_portable.chips import Chip
 from hwbench_portable.simulator import runtime
 from hwbench_portable.simulator.patching import restored
-from hwbench_portable.simulator.placement import NamedDevice, OnTheHost
+from hwbench_portable.simulator.placement import CPU, NamedDevice, OnTheHost
 from hwbench_portable.simulator.strays import HostTensors
 from hwbench_portable.simulator.streams import Streams
 
@@ -62,7 +62,7 @@ class Emulation:
         self._classes = {module: self._answering(module, a) for module, a in answers.items()}
         # On the device, and for a stray.
         attributes = {
-            "device": (NamedDevice(kind, 0), torch.device("cpu")),
+            "device": (NamedDevice(kind, 0), CPU),
             f"is_{kind}": (True, False),
             "is_cpu": (False, True),
             "get_device": (lambda: 0, lambda: -1),

@@ -43,7 +43,7 @@ class Monitor:
         self.chip, self._strays = chip, strays or HostTensors(Streams())
         self.streams = self._strays.streams
         self.streams.start_call()
-        self.stream_races = StreamRaces(self.streams, self._strays, self._refuse)
+        self.stream_races = StreamRaces(self._strays, self._refuse)
         self.observation = Observation()
         self.undefined = Undefined(self.observation.unwritten)
         self.provenance = Provenance(self.undefined, self.stream_races)
@@ -96,6 +96,8 @@ class Monitor:
     def require_finished_outputs(self) -> None:
         self.stream_races.require_joined(self.observation.outputs)
         for name, output in self.observation.outputs.items():
+            if output in self._strays:
+                self._refuse(f"returns {name} on the CPU: leave it on the device")
             unspecified = self.observation.unspecified.get(name, ())
             if found := self.undefined.first_in(name, output, unspecified):
                 self._refuse(found)

@@ -1,7 +1,10 @@
 """Lets a launcher name the simulated device, while its tensors stay in host memory."""
 
+import dis
 import sys
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
+from functools import lru_cache
+from types import CodeType, FrameType
 from typing import Any, ClassVar, Self
 
 import torch
@@ -9,8 +12,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device
 
-from hwbench_portable.simulator.strays import HostTensors
+from hwbench_portable.simulator.strays import Destination, HostTensors
 
+CPU = torch.device("cpu")
+"""This very object is the CPU for certain, and never the simulated device."""
+# Of Python's bytecode: those that only put a name, an attribute or a constant among the arguments.
+_PLAIN_STEPS = ("LOAD_", "KW_NAMES", "PRECALL", "EXTENDED_ARG")
 # These take a device by position.
 _MOVES = (Tensor.to, torch._C._nn._parse_to)
 _FETCHES = (Tensor.cpu, Tensor.tolist)
@@ -73,24 +80,28 @@ class OnTheHost(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
+        kwargs, caller = kwargs or {}, sys._getframe(1)
         if func is torch.device:
-            return self._named(*args, **kwargs) or func(*args, **kwargs)
+            device = self._named(*args, **kwargs) or func(*args, **kwargs)
+            return CPU if _is_the_cpu(device, caller) else device
+        module = str(caller.f_globals.get("__name__"))
+        is_users = module.partition(".")[0] not in self._insiders
+        if (device := _device_in(func, args, kwargs)) is not None:
+            is_host = is_users and (device in self._strays or _is_the_cpu(device, caller))
+            to = Destination.HOST if is_host else Destination.DEVICE
+        elif (is_users or module.startswith("torch.nn.modules.")) and _makes_on_the_cpu(func):
+            to = Destination.DEFAULT
+        else:
+            to = Destination.BY_OPERANDS
         if self._named(kwargs.get("device")):
             kwargs = {**kwargs, "device": "cpu"}
         if func in _MOVES:
             args = ["cpu" if self._named(argument) else argument for argument in args]
-        caller = str(sys._getframe(1).f_globals.get("__name__"))
-        is_users = caller.partition(".")[0] not in self._insiders
         if is_users and func in _FETCHES and args[0].is_cpu:
             args = [self._strays.fetched(args[0]), *args[1:]]
-        # torch pins memory only where it has a device.
         if func is Tensor.pin_memory:
             return self._strays.pinned(args[0])
-        made = func(*args, **{name: v for name, v in kwargs.items() if name != "pin_memory"})
-        has_default = NamedDevice.entered or _device.CURRENT_DEVICE is not None
-        is_users |= caller.startswith("torch.nn.modules.")
-        return self._strays.follow(func, args, kwargs, made, is_users and not has_default)
+        return self._strays.call(func, args, kwargs, to)
 
     def _named(self, device: Any = None, index: int | None = None, **named: Any) -> Any:
         device = named.get("type", device)
@@ -101,3 +112,39 @@ class OnTheHost(TorchFunctionMode):
             if kind == self._kind:
                 return NamedDevice(kind, int(number) if number else index)
         return None
+
+
+def _device_in(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """The device that a call names, or the tensor whose device it takes."""
+    if func in (Tensor.to, Tensor.type_as) and args[1:] and not isinstance(args[1], torch.dtype):
+        return args[1]
+    # `x.type()` does not say that x is on the device.
+    if func is Tensor.type and isinstance(args[-1], str):
+        return args[-1]
+    return kwargs.get("other" if func is Tensor.type_as else "device")
+
+
+def _makes_on_the_cpu(func: Any) -> bool:
+    has_default = NamedDevice.entered or _device.CURRENT_DEVICE is not None
+    return not has_default and func in _device._device_constructors()
+
+
+def _is_the_cpu(device: Any, caller: FrameType) -> bool:
+    """A "cpu" in a variable may stand for the simulated device: it is that device's `torch_device`,
+    and what `"cuda" if torch.cuda.is_available() else "cpu"` gives before hwbench runs the code."""
+    if device is CPU:
+        return True
+    is_cpu = isinstance(device, str | torch.device) and str(device) == "cpu"
+    return is_cpu and _spells_cpu(caller.f_code, caller.f_lasti)
+
+
+@lru_cache(maxsize=1024)
+def _spells_cpu(code: CodeType, call: int) -> bool:
+    """Whether the call at this offset has the literal "cpu" among its last, plain arguments."""
+    *before, last = (step for step in dis.get_instructions(code) if step.offset <= call)
+    for step, following in zip(reversed(before), [last, *reversed(before)], strict=False):
+        if following.is_jump_target or not step.opname.startswith(_PLAIN_STEPS):
+            break
+        if step.opname == "LOAD_CONST" and step.argval == "cpu":
+            return not step.is_jump_target
+    return False

@@ -78,7 +78,7 @@ def device_functions(chip: Chip, streams: Streams) -> dict[str, Any]:
         **{name: _declining(chip, f"torch.{kind}.{name}") for name in absent},
         "Stream": streams.stream_class,
         "Event": streams.event_class,
-        "stream": streams.on,
+        **dict.fromkeys(("stream", "StreamContext"), streams.on),
         "set_stream": streams.switch,
         "current_stream": lambda device=None: streams.current,
         "synchronize": streams.synchronize,

@@ -3,22 +3,37 @@
 All tensors are in host memory here, so one counts as on the CPU only where that is certain.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from enum import Enum, auto
+from functools import partial
 from typing import Any, TypeGuard
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch.utils._device import _device_constructors
 from torch.utils._pytree import tree_leaves
 
 from hwbench_portable.simulator.streams import Streams
+
+_COPIES = (Tensor.to, Tensor.type_as, torch.tensor, torch.as_tensor, torch.asarray)
+
+
+class Destination(Enum):
+    """Where a call asks for its result."""
+
+    DEVICE = auto()
+    HOST = auto()
+    DEFAULT = auto()
+    """It names no device, and the default is the CPU."""
+    BY_OPERANDS = auto()
 
 
 class HostTensors:
     def __init__(self, streams: Streams) -> None:
         self.streams = streams
         self._is_pinned: WeakKeyDictionary[torch.UntypedStorage, bool] = WeakKeyDictionary()
+        self.is_making = False
+        """Whether what torch is making just now will be one of them."""
 
     def __contains__(self, value: object) -> bool:
         known = self._is_pinned
@@ -34,43 +49,59 @@ class HostTensors:
 
     def moved(self, tensor: Tensor, non_blocking: bool = False) -> Tensor:
         """To the device. As there, the tensor itself stays where it was."""
-        return self._copied(tensor, non_blocking) if tensor in self else tensor
+        return self._after_a_copy(_copy(tensor), non_blocking) if tensor in self else tensor
 
-    def fetched(self, tensor: Tensor) -> Tensor:
-        """From the device."""
-        return tensor if tensor in self else self.add(self._copied(tensor, non_blocking=False))
+    def fetched(self, tensor: Tensor, non_blocking: bool = False) -> Tensor:
+        """From the device. torch pins a copy that it does not wait for."""
+        if tensor in self:
+            return tensor
+        copy = self._made_here(partial(_copy, tensor), is_pinned=non_blocking)
+        return self._after_a_copy(copy, non_blocking)
 
     def pinned(self, tensor: Tensor) -> Tensor:
-        return self.add(self._copied(tensor, non_blocking=True), is_pinned=True)
+        return self._made_here(partial(_copy, tensor), is_pinned=True)
 
-    def follow(
-        self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], made: Any, by_user: bool
+    def call(
+        self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], to: Destination
     ) -> Any:
-        """After one of torch's functions. Gives what the caller is to get."""
-        may_be_first = by_user and func in _device_constructors()
-        if not (may_be_first or self._is_pinned) or not _is_stored(made):
-            return made
-        is_move = func in (Tensor.to, Tensor.type_as) and not all(
-            isinstance(argument, torch.dtype | bool | None) for argument in args[1:]
-        )
-        sources = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        if is_move or kwargs.get("device") is not None:
-            non_blocking = bool(kwargs.get("non_blocking")) or (is_move and args[-1] is True)
-            is_upload = func in (torch.tensor, torch.as_tensor) and not sources
-            made = self.moved(made, non_blocking=True)
-            if (is_upload or (is_move and args[0] in self)) and not non_blocking:
-                self.streams.current.synchronize()
-            return made
-        if made not in self and (all(s in self for s in sources) if sources else may_be_first):
-            self.add(made, bool(kwargs.get("pin_memory")))
-        return made
+        """Makes a call of one of torch's functions, and follows where its result would be."""
+        # torch pins memory only where it has a device.
+        run = partial(func, *args, **{k: v for k, v in kwargs.items() if k != "pin_memory"})
+        if to is Destination.BY_OPERANDS and not self._is_pinned:
+            return run()
+        on_host = [leaf in self for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        non_blocking = bool(kwargs.get("non_blocking")) or any(a is True for a in args[2:4])
+        from_device = on_host[:1] == [False]
+        if to is Destination.DEVICE:
+            made = self.moved(run(), non_blocking=True)
+            is_upload = func in _COPIES and not from_device
+            return self._after_a_copy(made, non_blocking) if is_upload else made
+        if to is Destination.HOST and func in _COPIES and from_device:
+            return self.fetched(run(), non_blocking)
+        if to is Destination.HOST or (all(on_host) if on_host else to is Destination.DEFAULT):
+            return self._made_here(run, bool(kwargs.get("pin_memory")))
+        if func is Tensor.copy_ and any(on_host):
+            return self._after_a_copy(run(), non_blocking)
+        return run()
 
-    def _copied(self, tensor: Tensor, non_blocking: bool) -> Tensor:
-        with torch._C.DisableTorchFunction():
-            copy = tensor.clone()
+    def _after_a_copy(self, copy: Tensor, non_blocking: bool) -> Tensor:
+        """Of one between the host and the device, for which the host waits by default."""
         if not non_blocking:
             self.streams.current.synchronize()
         return copy
+
+    def _made_here(self, make: Callable[[], Any], is_pinned: bool) -> Any:
+        before, self.is_making = self.is_making, True
+        try:
+            made = make()
+        finally:
+            self.is_making = before
+        return self.add(made, is_pinned) if _is_stored(made) and made not in self else made
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    with torch._C.DisableTorchFunction():
+        return tensor.clone()
 
 
 def _is_stored(value: object) -> TypeGuard[Tensor]:

@@ -1,7 +1,7 @@
 """Finds two streams' accesses to one element with no wait between them, in launches or in torch."""
 
 import sys
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from pathlib import Path
@@ -15,12 +15,12 @@ from numpy.typing import NDArray
 from torch import Tensor, UntypedStorage
 from torch.utils._pytree import tree_leaves
 
-from hwbench_portable.simulator.streams import CALLER, Clock, Streams
+from hwbench_portable.simulator.strays import HostTensors
+from hwbench_portable.simulator.streams import CALLER, Clock
 from hwbench_portable.simulator.undefined import written_by
 
 Addresses = NDArray[np.int64]
 _WAITS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-_NO_WAIT = "nothing orders the two: use wait_stream, or an event"
 
 
 @dataclass
@@ -66,10 +66,8 @@ class _Memory:
 class StreamRaces:
     """Of one call."""
 
-    def __init__(
-        self, streams: Streams, on_host: Container[Tensor], fail: Callable[[str], NoReturn]
-    ) -> None:
-        self._streams, self._on_host, self._fail = streams, on_host, fail
+    def __init__(self, on_host: HostTensors, fail: Callable[[str], NoReturn]) -> None:
+        self._streams, self._on_host, self._fail = on_host.streams, on_host, fail
         self._memories: list[_Memory] = []
         self._of_storages: WeakKeyDictionary[UntypedStorage, _Memory] = WeakKeyDictionary()
 
@@ -91,7 +89,8 @@ class StreamRaces:
         if self._streams.in_use:
             given = self._on_device((args, kwargs))
             storages = {tensor.untyped_storage() for tensor in given}
-            new = [t for t in self._on_device(made) if t.untyped_storage() not in storages]
+            results = [] if self._on_host.is_making else self._on_device(made)
+            new = [tensor for tensor in results if tensor.untyped_storage() not in storages]
             for tensor in new:
                 self._allocated(tensor.untyped_storage())
         if name.startswith(("empty", "new_empty", "resize", "set_", "_unsafe_view")):
@@ -196,7 +195,8 @@ def _described(earlier: Touch, later: Touch, address: int) -> str:
         )
     return (
         f"has a race between streams on {_element(address, later, earlier)}: "
-        f"{earlier.described(address)}, {later.described(address)}, and {_NO_WAIT}"
+        f"{earlier.described(address)}, {later.described(address)}, "
+        "and nothing orders the two: use wait_stream, or an event"
     )
 
 

@@ -1,8 +1,7 @@
 """Stand-ins for streams and events. Work is done at once, and vector clocks say which of it a
 device would be sure to do in that order."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from itertools import count
 from typing import Any, ClassVar, NoReturn, Self
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -62,18 +61,13 @@ class Streams:
         return clock
 
     def switch(self, stream: "SimulatedStream | None") -> None:
+        self.current = self.on(stream)
+
+    def on(self, stream: "SimulatedStream | None") -> "SimulatedStream":
+        """For a `with` statement."""
         if not isinstance(stream, SimulatedStream | None):
             raise TypeError(f"{stream!r} is not a stream")
-        self.current = stream or self.current
-
-    @contextmanager
-    def on(self, stream: "SimulatedStream | None") -> Iterator[None]:
-        before = self.current
-        self.switch(stream)
-        try:
-            yield
-        finally:
-            self.current = before
+        return stream or self.current
 
     def record(self, tensor: Tensor, stream: "SimulatedStream") -> None:
         self.recorded.setdefault(tensor.untyped_storage(), set()).add(stream.handle)

@@ -5,6 +5,7 @@ lane in the same place of its block is trusted to be in the same thread.
 """
 
 from collections import deque
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -27,8 +28,8 @@ class RecentStores:
         self._stores.append(store)
         self._unmeasured.append(store)
 
-    def overtaken_by(self, load: Access) -> tuple[Access, Array] | None:
-        """A store that the load may come before, and the load's lanes that would miss it."""
+    def overtaken_by(self, load: Access) -> Iterator[tuple[Access, Array]]:
+        """Each store that the load may come before, and the load's lanes that would miss it."""
         while self._unmeasured:
             low, high = _reach(self._unmeasured.pop())
             if self._reach:
@@ -38,11 +39,10 @@ class RecentStores:
         if not self._reach or not np.count_nonzero(
             (low < self._reach[1]) & (high > self._reach[0])
         ):
-            return None
+            return
         for store in reversed(self._stores):
             if store.size == load.size and (lanes := _from_other_lanes(store, load)) is not None:
-                return store, lanes
-        return None
+                yield store, lanes
 
 
 def _reach(access: Access) -> tuple[Array, Array]:

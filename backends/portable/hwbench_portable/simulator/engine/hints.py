@@ -101,20 +101,21 @@ def _astray(pointers: tuple[Block, Block], masks: tuple[Block, Block] | None, hi
     )
     astray = np.zeros(addresses.shape, bool)
     for lengths in _vectors(pointer.shape, size):
-        if np.count_nonzero(believed != _in_runs(believed, lengths, size)):
-            continue
-        astray |= active & (addresses != _in_runs(addresses, lengths, size))
-        if np.count_nonzero(believed_active != _in_runs(believed_active, lengths, 0)):
-            continue
-        astray |= active != _in_runs(active, lengths, 0)
+        # The compiler merges only lanes that it takes to be adjacent, aligned and masked alike.
         width = max(lengths) * size
-        if not np.count_nonzero(_in_runs(believed, lengths, 0) % width):
-            odd = active & (_in_runs(addresses, lengths, 0) % width != 0)
-            if np.count_nonzero(odd):
-                running.batch.fail(
-                    f"may access {width} bytes at a misaligned address in "
-                    f"{running.batch.first_of(odd)}, since {hint} does not hold"
-                )
+        if (
+            np.count_nonzero(believed != _in_runs(believed, lengths, size))
+            or np.count_nonzero(_in_runs(believed, lengths, 0) % width)
+            or np.count_nonzero(believed_active != _in_runs(believed_active, lengths, 0))
+        ):
+            continue
+        if np.count_nonzero(odd := active & (_in_runs(addresses, lengths, 0) % width != 0)):
+            running.batch.fail(
+                f"may access {width} bytes at a misaligned address in "
+                f"{running.batch.first_of(odd)}, since {hint} does not hold"
+            )
+        astray |= active & (addresses != _in_runs(addresses, lengths, size))
+        astray |= active != _in_runs(active, lengths, 0)
     return astray
 
 

@@ -54,14 +54,14 @@ def load(
 
 
 def _stale(access: Access) -> Array | None:
-    batch = running.batch
-    if (found := batch.recent_stores[access.extent.marks].overtaken_by(access)) is None:
-        return None
-    store, lanes = found
-    return lanes * batch.cause(
-        f"a race on {access.extent.name}: the load at {{}} reads what another lane of its program "
-        f"stores at {spelt(store.site)}, with no tl.debug_barrier() between them"
-    )
+    batch, marks = running.batch, None
+    for store, lanes in batch.recent_stores[access.extent.marks].overtaken_by(access):
+        cause = batch.cause(
+            f"a race on {access.extent.name}: the load at {{}} reads what another lane of its "
+            f"program stores at {spelt(store.site)}, with no tl.debug_barrier() between them"
+        )
+        marks = either(marks, lanes * cause)
+    return marks
 
 
 def record(access: Access, observed: Array | None = None) -> None:
