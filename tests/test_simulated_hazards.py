@@ -229,6 +229,7 @@ def test_a_tensor_with_no_device_is_out_of_a_kernels_reach(backend):
         lambda y: torch.ones(4).type(y.type()),
         lambda y: torch.ones(4, device="cpu", pin_memory=True),
         lambda y: torch.ones(4, device="cpu").to(device.torch_device),
+        lambda y: {"cpu": torch.ones(4, device=device.torch_device)}["cpu"],
         lambda y: torch.ones(4, device="cuda" if HAS_CUDA else "cpu"),
         lambda y: torch.ones(4, device="cpu" if not HAS_CUDA else "cuda"),
         made_in_a_with,

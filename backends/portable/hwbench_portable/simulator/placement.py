@@ -1,10 +1,8 @@
 """Lets a launcher name the simulated device, while its tensors stay in host memory."""
 
-import dis
 import sys
 from collections.abc import Container, Mapping, Sequence
-from functools import lru_cache
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, ClassVar, Self
 
 import torch
@@ -12,12 +10,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device
 
+from hwbench_portable.simulator.literals import is_an_argument
 from hwbench_portable.simulator.strays import Destination, HostTensors
 
 CPU = torch.device("cpu")
 """This very object is the CPU for certain, and never the simulated device."""
-# Of Python's bytecode: those that only put a name, an attribute or a constant among the arguments.
-_PLAIN_STEPS = ("LOAD_", "KW_NAMES", "PRECALL", "EXTENDED_ARG")
 # These take a device by position.
 _MOVES = (Tensor.to, torch._C._nn._parse_to)
 _FETCHES = (Tensor.cpu, Tensor.tolist)
@@ -135,16 +132,4 @@ def _is_the_cpu(device: Any, caller: FrameType) -> bool:
     if device is CPU:
         return True
     is_cpu = isinstance(device, str | torch.device) and str(device) == "cpu"
-    return is_cpu and _spells_cpu(caller.f_code, caller.f_lasti)
-
-
-@lru_cache(maxsize=1024)
-def _spells_cpu(code: CodeType, call: int) -> bool:
-    """Whether the call at this offset has the literal "cpu" among its last, plain arguments."""
-    *before, last = (step for step in dis.get_instructions(code) if step.offset <= call)
-    for step, following in zip(reversed(before), [last, *reversed(before)], strict=False):
-        if following.is_jump_target or not step.opname.startswith(_PLAIN_STEPS):
-            break
-        if step.opname == "LOAD_CONST" and step.argval == "cpu":
-            return not step.is_jump_target
-    return False
+    return is_cpu and is_an_argument("cpu", caller.f_code, caller.f_lasti)
