@@ -16,12 +16,11 @@ from hwbench_portable.serving_operands import (
     require_append_kv,
     vectorisable,
 )
+from hwbench_portable.triton_kernels.fp8 import as_e4m3
 from hwbench_portable.triton_kernels.launching import block_for, grid_of, warps_for
 
 _TILE = 2048
 _FP8_MAX = tl.constexpr(FP8_MAX)
-# The bits of float32's mantissa that float16 does not have.
-_PAST_FLOAT16 = tl.constexpr(0x1FFF)
 
 
 @triton.jit
@@ -30,11 +29,7 @@ def _stored(values: tl.tensor, scale: tl.tensor, IS_FP8: tl.constexpr) -> tl.ten
         wide = values.to(tl.float32) / scale
         # Comparisons leave a NaN alone, where a minimum would replace it.
         wide = tl.where(wide > _FP8_MAX, _FP8_MAX, tl.where(wide < -_FP8_MAX, -_FP8_MAX, wide))
-        # On sm_89, Triton 3.3 cuts this to float16 first, which would make ties of values just past
-        # one. So what float16 lacks is gathered in its last bit: rounding to odd.
-        bits = wide.to(tl.int32, bitcast=True)
-        bits = (bits | ((bits & _PAST_FLOAT16) + _PAST_FLOAT16)) & -(_PAST_FLOAT16 + 1)
-        stored = bits.to(tl.float32, bitcast=True).to(tl.float8e4nv)
+        stored = as_e4m3(wide)
     else:
         stored = values
     return stored

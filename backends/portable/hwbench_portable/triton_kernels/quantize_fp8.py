@@ -9,20 +9,12 @@ from hwbench import Device
 from hwbench_portable.operands import aligned, decline_gradients, require
 from hwbench_portable.product_operands import FP8_BLOCK, require_quantize_fp8
 from hwbench_portable.serving_operands import FP8, FP8_MAX, decline_fp8
+from hwbench_portable.triton_kernels.fp8 import as_e4m3
 from hwbench_portable.triton_kernels.launching import grid_of, warps_for
 
 _GROUPS = 16
 _PER_THREAD = 16
 _FP8_MAX = tl.constexpr(FP8_MAX)
-
-
-@triton.jit
-def _as_e4m3(x: tl.tensor) -> tl.tensor:
-    """Rounds in float32 first, since on sm_89 Triton 3.3 truncates to float16 on the way."""
-    binade = (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-    # The last bit of this number is a step of e4m3, whose least normal value is 2^-6.
-    large = tl.maximum(binade, 0.015625) * 1572864.0
-    return (x + large - large).to(tl.float8e4nv)
 
 
 @triton.jit(do_not_specialize=["groups"])
@@ -40,7 +32,7 @@ def _kernel(
         values = tl.load(x + at, mask=inside[:, None], other=0.0).to(tl.float32)
         scale = tl.max(tl.abs(values), 1) / _FP8_MAX
         steps = values / tl.where(scale > 0, scale, 1.0)[:, None]
-        tl.store(codes + at, _as_e4m3(steps), mask=inside[:, None])
+        tl.store(codes + at, as_e4m3(steps), mask=inside[:, None])
         tl.store(scales + group, scale, mask=inside)
 
 
