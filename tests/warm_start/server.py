@@ -44,7 +44,9 @@ def starts_alike(folder, variables):
     """Whether a new Python would import the same libraries, in the same way."""
     changed = {name for name, _ in variables.items() ^ VARIABLES.items()} - READ_LATER
     added = [folder, *set(python_path(variables)) - set(python_path(VARIABLES))]
-    modules = {path.stem for place in added for path in Path(folder, place).glob("*")}
+    found = (path for place in added for path in Path(folder, place).glob("*"))
+    # A folder with no __init__.py, or a file of data, hides no installed module.
+    modules = {p.stem for p in found if p.suffix == ".py" or (p / "__init__.py").exists()}
     extensions = [d.entry_points.select(group="torch.backends") for d in distributions(path=added)]
     return not (
         any(name.startswith(READ_AT_START) for name in changed)
