@@ -6,19 +6,18 @@ file. A value is a JSON scalar, or a list whose first item names its kind for `s
 
 import ast
 import enum
-import inspect
 import linecache
 import sys
-import textwrap
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import triton.language as tl
 
 from hwbench import Unavailable
+from hwbench_portable.kernel_source import source_of
 
 _DECORATORS = {
     "JITFunction": "jit",
@@ -120,7 +119,7 @@ class _Values:
 
     def _function(self, wrapper: Any) -> dict[str, Any]:
         function = getattr(wrapper, "fn", wrapper)
-        source, chains = _source(function)
+        source, chains = _source(wrapper, function)
         scope, enclosed = function.__globals__, {}
         for name, cell in zip(
             function.__code__.co_freevars, function.__closure__ or (), strict=True
@@ -174,25 +173,24 @@ def _sequence(like: Any, items: list[Any]) -> list[Any]:
     return ["tuple" if isinstance(like, tuple) else "list", *items]
 
 
+def _source(wrapper: Any, function: FunctionType) -> tuple[str, dict[str, Any]]:
+    with suppress(OSError, SyntaxError, ValueError):
+        if (text := source_of(wrapper)).startswith("def "):
+            return text, _names_read(text, function.__code__)
+    raise Unavailable(f"the source of {function.__name__} cannot be read")
+
+
 @cache
-def _source(function: FunctionType) -> tuple[str, dict[str, Any]]:
-    """Its text without decorators, and a tree of the outside names and attributes that it reads."""
-    try:
-        text = textwrap.dedent(inspect.getsource(function))
-        (definition,) = ast.parse(text).body
-    except (OSError, SyntaxError, ValueError):
-        definition = None
-    if not isinstance(definition, ast.FunctionDef):
-        raise Unavailable(f"the source of {function.__name__} cannot be read")
-    definition.decorator_list = []
-    code, chains = function.__code__, dict[str, Any]()
-    for node in ast.walk(definition):
+def _names_read(source: str, code: CodeType) -> dict[str, Any]:
+    """A tree of the outside names, and of their attributes."""
+    chains: dict[str, Any] = {}
+    for node in ast.walk(ast.parse(source)):
         names = list(_dotted(node))
         if names and names[0] not in code.co_varnames + code.co_cellvars:
             branch = chains
             for name in names:
                 branch = branch.setdefault(name, {})
-    return "\n".join(text.split("\n")[definition.lineno - 1 :]), chains
+    return chains
 
 
 def _dotted(node: ast.AST) -> Iterator[str]:

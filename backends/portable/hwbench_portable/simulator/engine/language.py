@@ -40,7 +40,7 @@ def function(called: Any) -> Function:
     elif called is tl.flip:
         found = reductions.flipped
     elif isinstance(called, _JITTED):
-        found = rewritten(called.fn, RUNTIME)
+        found = rewritten(called, RUNTIME)
     elif getattr(called, "__triton_aggregate__", False):
         found = partial(_aggregate, called)
     elif module.startswith("triton.") and name in _BY_NAME:

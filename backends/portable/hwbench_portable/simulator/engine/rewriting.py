@@ -6,17 +6,19 @@ Each line keeps its number. `a + b` becomes `_simulator.Add(a, b)`, `f(x)` becom
 
 import ast
 import copy
-import inspect
+import linecache
 from collections.abc import Callable
 from functools import cache
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
+from hwbench_portable.kernel_source import source_of
 from hwbench_portable.simulator.engine.sites import RUNTIME
 
 
-def rewritten(function: FunctionType, runtime: object) -> Callable[..., Any]:
-    code = _code(function.__code__, function.__code__.co_filename)
+def rewritten(jitted: Any, runtime: object) -> Callable[..., Any]:
+    function = jitted.fn
+    code = _code(source_of(jitted), function.__code__, function.__code__.co_filename)
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
     cells[RUNTIME] = CellType(runtime)
     closure = tuple(cells[name] for name in code.co_freevars)
@@ -26,14 +28,15 @@ def rewritten(function: FunctionType, runtime: object) -> Callable[..., Any]:
 
 
 @cache
-def _code(original: CodeType, file: str) -> CodeType:
+def _code(source: str, original: CodeType, file: str) -> CodeType:
     """Code objects from different files may be equal, which is why `file` is part of the key."""
-    lines, first = inspect.getsourcelines(original)
-    is_indented = lines[0][0].isspace()
-    tree = ast.parse("if True:\n" * is_indented + "".join(lines))
-    ast.increment_lineno(tree, first - 1 - is_indented)
+    # The code's first line is that of its decorator.
+    first = original.co_firstlineno
+    lines = enumerate(linecache.getlines(file)[first - 1 :], first)
+    first = next((number for number, line in lines if line.lstrip().startswith("def ")), first)
+    tree = ast.increment_lineno(ast.parse(source), first - 1)
     definition = next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
-    definition.decorator_list, definition.returns = [], None
+    definition.returns = None
     parameters = definition.args
     parameters.defaults, parameters.kw_defaults = [], [None] * len(parameters.kwonlyargs)
     for node in ast.walk(parameters):
