@@ -162,6 +162,63 @@ def test_a_lane_needs_a_barrier_to_load_what_another_has_stored():
 
 
 @triton.jit
+def in_place_kernel(x, HOW: tl.constexpr, WAITS: tl.constexpr, WIDTH: tl.constexpr):
+    at = tl.arange(0, WIDTH)
+    row = x + tl.program_id(0) * WIDTH
+    value = tl.load(row + at)
+    if HOW == "rotated":
+        value -= tl.load(row + (at + WIDTH // 2) % WIDTH)
+    elif HOW == "by its first":
+        value -= tl.load(row)
+    elif HOW == "clamped":
+        value -= tl.where(at < 9, tl.load(row + tl.minimum(at, 8)), 0)
+    elif HOW == "flipped":
+        value -= tl.flip(tl.load(row + WIDTH - 1 - at), 0)
+    if WAITS:
+        tl.debug_barrier()
+    tl.store(row + at, value)
+
+
+@pytest.mark.parametrize(("how", "line"), [("rotated", "% WIDTH"), ("by its first", "load(row)")])
+def test_a_lane_needs_a_barrier_to_overwrite_what_another_loads(how, line):
+    x = torch.arange(1.0, 513).view(2, 256)
+    y = x.clone()
+    found = fault_of(lambda: in_place_kernel[(2,)](y, how, False, 256), y=y)
+    assert f"a race on x: the load at {line_of(in_place_kernel, line)} reads" in found
+    assert f"stores at {line_of(in_place_kernel, 'tl.store')}, with no" in found
+    for backend, waits, width, warps in (
+        ("cuda", True, 256, 4),
+        ("npu", False, 256, 4),
+        ("cuda", False, 256, 1),
+        ("cuda", False, 32, 4),
+        ("rocm", False, 32, 4),
+    ):
+        rows = x.view(-1, width)
+        with simulated(backend, y=y.copy_(x)):
+            in_place_kernel[(len(rows),)](y, how, waits, width, num_warps=warps)
+        taken = rows.roll(width // 2, 1) if how == "rotated" else rows[:, :1]
+        assert torch.equal(y.view(-1, width), rows - taken)
+
+
+@triton.jit
+def transposing_kernel(x):
+    at = tl.arange(0, 16)
+    tl.store(x + at[:, None] + at[None, :] * 16, tl.load(x + at[:, None] * 16 + at[None, :]))
+
+
+def test_an_overwritten_load_is_no_race_if_it_is_dropped_or_must_come_first():
+    x = torch.arange(1.0, 257)
+    for how, left in (("clamped", x * (x > 9)), ("flipped", x * 0)):
+        y = x.clone()
+        with simulated(y=y):
+            in_place_kernel[(1,)](y, how, False, 256)
+        assert torch.equal(y, left)
+    with simulated(y=y.copy_(x)):
+        transposing_kernel[(1,)](y)
+    assert torch.equal(y.view(16, 16), x.view(16, 16).T)
+
+
+@triton.jit
 def copy_kernel(x, y):
     tl.store(y + tl.arange(0, 4), tl.load(x + tl.arange(0, 4)))
 
@@ -239,6 +296,14 @@ def test_a_tensor_with_no_device_is_out_of_a_kernels_reach(backend):
         y.zero_()
         with device.observe():
             copy_kernel[(1,)](make(y), y)
+        assert y.tolist() == [1] * 4
+
+
+def test_a_cuda_tensor_type_moves_a_tensor_to_the_device():
+    for legacy in (torch.cuda.FloatTensor, "torch.cuda.FloatTensor"):
+        y = torch.zeros(4)
+        with bench("cuda", "sim", None).device.observe():
+            copy_kernel[(1,)](torch.ones(4, dtype=torch.int32).type(legacy), y)
         assert y.tolist() == [1] * 4
 
 

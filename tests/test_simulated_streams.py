@@ -160,6 +160,91 @@ def test_the_host_waits_for_a_copy_unless_it_is_non_blocking(copy):
         judged(non_blocking=True)
 
 
+def read_before_it_arrives(gpu, x, y, waits):
+    host = (2 * x).to("cpu", non_blocking=True)
+    if waits:
+        gpu.current_stream().synchronize()
+    double[(1,)](torch.tensor(host.tolist(), device=x.device), y)
+
+
+def summed_before_it_arrives(gpu, x, y, waits):
+    host = torch.zeros_like(x, device="cpu", pin_memory=True).add_(1)
+    host.copy_(2 * x, non_blocking=True)
+    arrived = gpu.current_stream().record_event()
+    double[(1,)](2 * x, y)
+    if waits:
+        arrived.synchronize()
+    host.sum()
+
+
+def refilled_while_it_is_sent(gpu, x, y, waits):
+    host = (2 * x).cpu().pin_memory()
+    double[(1,)](host.to(x.device, non_blocking=not waits), y)
+    host[0].item()
+    host[1:].zero_()
+
+
+def read_while_a_kernel_stores(gpu, x, y, waits):
+    host = torch.empty(4, device="cpu", pin_memory=True)
+    double[(1,)](x, host)
+    double[(1,)](2 * x, y)
+    if waits:
+        gpu.synchronize()
+    host.numpy()
+
+
+SAID_OF_THE_HOST = {
+    read_before_it_arrives: "loads it on the host, which has not waited",
+    summed_before_it_arrives: "stores it on the caller's stream, and torch's sum at test_simulated",
+    refilled_while_it_is_sent: "loads it on the caller's stream, and torch's zero_ at test_simul",
+    read_while_a_kernel_stores: f"a race on y[0] in pinned memory: {STORES} on the caller's stream",
+}
+
+
+@pytest.mark.parametrize("kind", ["cuda", "npu"])
+@pytest.mark.parametrize("launcher", SAID_OF_THE_HOST, ids=lambda launcher: launcher.__name__)
+def test_the_host_must_wait_before_it_uses_pinned_memory(launcher, kind):
+    x, y, device = torch.arange(4.0), torch.zeros(4), bench(kind, "sim", None).device
+    with pytest.raises(hwbench.KernelFault) as caught, device.observe():
+        launcher(getattr(torch, kind), x, y, False)
+    assert SAID_OF_THE_HOST[launcher] in str(caught.value)
+    y.zero_()
+    with device.observe():
+        launcher(getattr(torch, kind), x, y, True)
+    assert y.tolist() == [0, 4, 8, 12]
+
+
+@pytest.mark.parametrize(
+    ("pins", "waits", "status"),
+    [
+        (True, "id", "failed"),
+        (True, "torch.cuda.Event.synchronize", "passed"),
+        (False, "id", "passed"),
+    ],
+)
+def test_a_pinned_buffer_that_a_file_keeps_may_still_be_in_use(tmp_path, pins, waits, status):
+    source = f"""
+        import torch, triton, triton.language as tl
+
+        STAGE, SENT = torch.empty(1, pin_memory={pins}), torch.cuda.Event()
+
+        @triton.jit
+        def kernel(x, y, scale):
+            powers = tl.exp(tl.load(x + tl.arange(0, 8)) * tl.load(scale))
+            tl.store(y + tl.arange(0, 8), powers / tl.sum(powers, 0))
+
+        def softmax(x, y):
+            {waits}(SENT)
+            scale = STAGE.fill_(1).to(x.device, non_blocking=True)
+            SENT.record()
+            kernel[(1,)](x, y, scale)
+    """
+    kernel = f"{write(tmp_path / 'staged.py', source)}:softmax"
+    result = evaluate("softmax[rows=1,cols=8,dtype=float32]", kernel, bench("cuda", "sim", None))
+    assert result.status == status, result.reason
+    assert status == "passed" or "in pinned memory" in result.reason
+
+
 def test_work_on_the_cpu_is_in_no_stream():
     x, y = torch.ones(4), torch.zeros(4)
     with bench("cuda", "sim", None).device.observe():

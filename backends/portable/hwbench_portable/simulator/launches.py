@@ -51,7 +51,7 @@ def redirect_launches(monitor: Monitor, execute: Execute) -> None:
         tensors = dict(tensors_in(arguments))
         try:
             with torch._C.DisableTorchFunction():
-                monitor.launch(name, sides, tensors, by_engine=True)
+                monitor.launch(name, sides, tensors, by_engine=True, warps=options.get("num_warps"))
                 for tensor in tensors.values():
                     monitor.use_dtype(triton_dtype(tensor.dtype))
                 result = compiled()

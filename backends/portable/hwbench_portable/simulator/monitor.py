@@ -20,6 +20,7 @@ from hwbench_portable.simulator.undefined import Undefined
 _LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "enable_fp_fusion", "debug")
 # What the engine's accesses count as, against `Observation.most_steps`.
 _LEAST_STEP, _LANES_IN_A_STEP = 0.5, 16384
+_DEFAULT_WARPS = 4
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Monitor:
         self.chip, self._strays = chip, strays or HostTensors(Streams())
         self.streams = self._strays.streams
         self.streams.start_call()
+        self.streams.in_use |= self._strays.has_pinned
         self.stream_races = StreamRaces(self._strays, self._refuse)
         self.observation = Observation()
         self.undefined = Undefined(self.observation.unwritten)
@@ -51,7 +53,7 @@ class Monitor:
         """The line and the program that last stored to an address, in the last Triton launch."""
         self.fault: KernelFault | Unavailable | None = None
         """Kept, because the kernel's Python half may catch the exception and carry on."""
-        self._kernel = ""
+        self._kernel, self._warps = "", _DEFAULT_WARPS
         self._steps = 0.0
         self._all_checked = True
 
@@ -65,9 +67,10 @@ class Monitor:
         grid: Sequence[int],
         tensors: Mapping[str, Tensor],
         by_engine: bool = False,
+        warps: int | None = None,
     ) -> None:
         """Only the engine runs programs side by side, and follows undefined values."""
-        self._kernel, chip = kernel, self.chip
+        self._kernel, self._warps, chip = kernel, warps or _DEFAULT_WARPS, self.chip
         self.observation.launches += 1
         if chip.max_programs and math.prod(grid) > chip.max_programs:
             self.fail(
@@ -87,6 +90,10 @@ class Monitor:
             self.provenance.passed(tensor)
             if not by_engine:
                 self.undefined.forget(tensor)
+
+    def spans_warps(self, lanes: int) -> bool:
+        """Whether this launch shares a block of that many lanes among several warps."""
+        return self._warps > 1 and lanes > self.chip.limits["lanes"]
 
     def spend(self, lanes: int) -> None:
         """For an access that the engine makes with this many lanes at once."""

@@ -18,6 +18,7 @@ CPU = torch.device("cpu")
 # These take a device by position.
 _MOVES = (Tensor.to, torch._C._nn._parse_to)
 _FETCHES = (Tensor.cpu, Tensor.tolist)
+_READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
 
 
 class NamedDevice(str):
@@ -96,9 +97,18 @@ class OnTheHost(TorchFunctionMode):
             args = ["cpu" if self._named(argument) else argument for argument in args]
         if is_users and func in _FETCHES and args[0].is_cpu:
             args = [self._strays.fetched(args[0]), *args[1:]]
+        if func in _READS:
+            self._strays.read(args[0])
+        if func is Tensor.type and args[1:] and (name := self._type_on_the_host(args[1])):
+            args, to = [args[0], name, *args[2:]], Destination.DEVICE
         if func is Tensor.pin_memory:
             return self._strays.pinned(args[0])
         return self._strays.call(func, args, kwargs, to)
+
+    def _type_on_the_host(self, legacy: Any) -> str | None:
+        """For one such as `torch.cuda.FloatTensor`, or its name."""
+        name = f"{legacy.__module__}.{legacy.__name__}" if isinstance(legacy, type) else str(legacy)
+        return name.replace(f".{self._kind}.", ".") if f".{self._kind}." in name else None
 
     def _named(self, device: Any = None, index: int | None = None, **named: Any) -> Any:
         device = named.get("type", device)

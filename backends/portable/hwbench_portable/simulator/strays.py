@@ -32,12 +32,21 @@ class HostTensors:
     def __init__(self, streams: Streams) -> None:
         self.streams = streams
         self._is_pinned: WeakKeyDictionary[torch.UntypedStorage, bool] = WeakKeyDictionary()
+        self.touches: WeakKeyDictionary[torch.UntypedStorage, list[Any]] = WeakKeyDictionary()
+        """What the streams did to each in the last call that used it, and may still be doing."""
         self.is_making = False
         """Whether what torch is making just now will be one of them."""
 
     def __contains__(self, value: object) -> bool:
         known = self._is_pinned
         return bool(known) and _is_stored(value) and value.untyped_storage() in known
+
+    @property
+    def has_pinned(self) -> bool:
+        return any(self._is_pinned.values())
+
+    def is_pinned(self, tensor: Tensor) -> bool:
+        return tensor in self and self._is_pinned[tensor.untyped_storage()]
 
     def is_out_of_reach(self, tensor: Tensor) -> bool:
         """A kernel can reach pinned memory."""
@@ -57,6 +66,11 @@ class HostTensors:
             return tensor
         copy = self._made_here(partial(_copy, tensor), is_pinned=non_blocking)
         return self._after_a_copy(copy, non_blocking)
+
+    def read(self, tensor: Tensor) -> None:
+        """Shows as one of torch's operations a read that goes past them all."""
+        if self.is_pinned(tensor):
+            self._made_here(partial(_copy, tensor), is_pinned=False)
 
     def pinned(self, tensor: Tensor) -> Tensor:
         return self._made_here(partial(_copy, tensor), is_pinned=True)
@@ -91,6 +105,7 @@ class HostTensors:
         return copy
 
     def _made_here(self, make: Callable[[], Any], is_pinned: bool) -> Any:
+        self.streams.in_use |= is_pinned
         before, self.is_making = self.is_making, True
         try:
             made = make()

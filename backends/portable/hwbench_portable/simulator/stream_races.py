@@ -1,4 +1,7 @@
-"""Finds two streams' accesses to one element with no wait between them, in launches or in torch."""
+"""Finds two streams' accesses to one element with no wait between them, in launches or in torch.
+
+In pinned memory, one of the two may be the host's.
+"""
 
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -20,6 +23,9 @@ from hwbench_portable.simulator.streams import CALLER, Clock
 from hwbench_portable.simulator.undefined import written_by
 
 Addresses = NDArray[np.int64]
+_HOST = -1
+"""In a stream's place, for memory that no stream's allocations get."""
+_COPIES = ("clone", "copy_", "_to_copy")
 _WAITS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -43,6 +49,10 @@ class Touch:
 
     def is_before(self, clock: Clock) -> bool:
         return self.number <= clock[self.stream]
+
+    def is_like(self, other: "Touch") -> bool:
+        """Two loads need no order, nor do two atomics."""
+        return self.verb == other.verb != "stores"
 
     def described(self, address: int) -> str:
         stream = f"side stream {self.stream}" if self.stream else "the caller's stream"
@@ -78,7 +88,7 @@ class StreamRaces:
             touch.stream, touch.number = stream, clock[stream]
             known = self._memory(tensor).touches
             for earlier in known:
-                is_safe = earlier.is_before(clock) or earlier.verb == touch.verb != "stores"
+                is_safe = earlier.is_before(clock) or earlier.is_like(touch)
                 if not is_safe and (address := _shared(earlier, touch)) is not None:
                     self._fail(_described(earlier, touch, address))
             known.append(touch)
@@ -86,27 +96,46 @@ class StreamRaces:
     def follow(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], made: Any) -> None:
         """After one of torch's operations, other than a view."""
         name = func.overloadpacket.__name__
+        is_the_hosts, reads = False, not (name.endswith("_like") or name.startswith("new_"))
         if self._streams.in_use:
-            given = self._on_device((args, kwargs))
+            given = self._in_reach((args, kwargs))
+            on_device = [tensor for tensor in given if tensor not in self._on_host]
+            is_the_hosts = self._on_host.is_making and not (reads and on_device)
             storages = {tensor.untyped_storage() for tensor in given}
-            results = [] if self._on_host.is_making else self._on_device(made)
+            results = [] if is_the_hosts else self._in_reach(made)
             new = [tensor for tensor in results if tensor.untyped_storage() not in storages]
             for tensor in new:
-                self._allocated(tensor.untyped_storage())
+                (self._on_the_host if self._on_host.is_making else self._allocated)(tensor)
+            # torch is done at once with an index or a scalar in pinned memory.
+            given = given if is_the_hosts or name in _COPIES else on_device
         if name.startswith(("empty", "new_empty", "resize", "set_", "_unsafe_view")):
             return
 
         def touches() -> Iterable[tuple[Tensor, Touch]]:
             who = f"torch's {name} at {_users_line()}"
-            written = new + self._on_device(written_by(func, args, kwargs))
-            reads = () if name.endswith("_like") or name.startswith("new_") else given
+            written = new + self._in_reach(written_by(func, args, kwargs))
             yield from (whole(tensor, "stores", who) for tensor in written)
-            yield from (whole(tensor, "loads", who) for tensor in reads)
+            yield from (whole(tensor, "loads", who) for tensor in given if reads)
 
+        if is_the_hosts:
+            self._require_idle(touches())
+            return
         self.work(touches)
         waits = not _WAITS.isdisjoint(func.tags) and args[0] not in self._on_host
         if waits and (name != "index" or _has_a_mask(args[1])):
             self._streams.current.synchronize()
+
+    def _require_idle(self, touches: Iterable[tuple[Tensor, Touch]]) -> None:
+        """The host's own work is over before all that it queues later, so it is not kept."""
+        for tensor, touch in touches:
+            for earlier in self._memory(tensor).touches:
+                is_safe = earlier.is_before(self._streams.host) or earlier.is_like(touch)
+                if not is_safe and (address := _shared(earlier, touch)) is not None:
+                    self._fail(
+                        f"has a race on {_element(address, earlier)} in pinned memory: "
+                        f"{earlier.described(address)}, and {touch.who(address)} {touch.verb} it "
+                        "on the host, which has not waited: synchronize that stream, or an event"
+                    )
 
     def require_joined(self, outputs: Mapping[str, Tensor]) -> None:
         """The caller goes on to read the outputs, and to overwrite or free the inputs."""
@@ -123,20 +152,31 @@ class StreamRaces:
                         "and the caller's stream does not wait for that: use wait_stream"
                     )
 
-    def _on_device(self, values: Any) -> list[Tensor]:
+    def _in_reach(self, values: Any) -> list[Tensor]:
+        """Of the device. A copy to or from other host memory is done with it when it returns."""
         tensors = (leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor))
         stored = (t for t in tensors if t.is_cpu and t.layout == torch.strided and t.numel())
-        return [tensor for tensor in stored if tensor not in self._on_host]
+        return [tensor for tensor in stored if not self._on_host.is_out_of_reach(tensor)]
 
     def _memory(self, tensor: Tensor) -> _Memory:
-        if (storage := tensor.untyped_storage()) not in self._of_storages:
+        if (storage := tensor.untyped_storage()) in self._of_storages:
+            return self._of_storages[storage]
+        if tensor in self._on_host:
+            self._on_the_host(tensor)
+        else:
             earlier = Touch("stores", lambda _: "earlier work", number=self._streams.unlisted)
             self._add(storage, CALLER, [earlier])
         return self._of_storages[storage]
 
-    def _allocated(self, storage: UntypedStorage) -> None:
+    def _on_the_host(self, tensor: Tensor) -> None:
+        """The caller need not wait between two calls, so the last one's work may be unfinished."""
+        storage, kept = tensor.untyped_storage(), self._on_host.touches
+        kept[storage] = list({touch.verb: touch for touch in kept.get(storage, ())}.values())
+        self._add(storage, _HOST, kept[storage])
+
+    def _allocated(self, tensor: Tensor) -> None:
         """torch's allocator hands out freed memory at once, whatever other streams still do."""
-        home = self._streams.current.handle
+        storage, home = tensor.untyped_storage(), self._streams.current.handle
         pending = [
             replace(touch, addresses=None, was_freed=True, who=partial(_at_first, touch))
             for memory in self._memories

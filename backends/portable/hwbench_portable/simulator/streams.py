@@ -32,7 +32,7 @@ class Streams:
         """What the host has waited for, and so comes before all that it queues from now on."""
         self._queued = Clock()
         self.in_use = False
-        """Whether there is a side stream. Until then, work is only counted."""
+        """Whether there is a side stream or pinned memory. Until then, work is only counted."""
         self.unlisted = 0
         """The last of the caller's stream's work that was only counted."""
         self.recorded: WeakKeyDictionary[UntypedStorage, set[int]] = WeakKeyDictionary()

@@ -39,7 +39,7 @@ def update(
 ) -> Block:
     """Gives what memory held before. `operation` is XCHG, CAS or a key of `_OPERATIONS`."""
     batch, kind = running.batch, pointer.kind.pointee
-    batch.recent_stores.clear()
+    batch.unordered.clear()
     shape, is_used = (batch.size, *kind.shape), not batch.result_is_unused
     result, undefined = np.zeros(shape, kind.storage), None
     if is_used and mask is not None and not mask.data.all():

@@ -1,27 +1,54 @@
-"""Finds a load of what another lane of its program has just stored, with no barrier between them.
+"""Finds a load of what another lane of its program stores, with no barrier between the two.
 
 The two lanes may be in different warps. Which thread holds a lane is the compiler's choice, so a
 lane in the same place of its block is trusted to be in the same thread.
 """
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
 from hwbench_portable.simulator.engine.accesses import Access
 from hwbench_portable.simulator.engine.blocks import Array
+from hwbench_portable.simulator.undefined import Marks
 
 # Of each tensor. More would make a loop that works in place quadratic.
-_MOST_STORES = 8
+_MOST_ACCESSES = 8
+
+
+class Unordered:
+    """A batch's accesses since its last barrier, by their storage's marks."""
+
+    def __init__(self) -> None:
+        self.stores: defaultdict[Marks, RecentStores] = defaultdict(RecentStores)
+        self.loads: defaultdict[Marks, deque[tuple[int, Access]]] = defaultdict(
+            partial(deque, maxlen=_MOST_ACCESSES)
+        )
+        """Each with its number among the batch's loads."""
+
+    def clear(self) -> None:
+        """For all that may hold a barrier."""
+        self.stores.clear()
+        self.loads.clear()
+
+    def loads_overtaken_by(self, store: Access) -> Iterator[tuple[int, Array]]:
+        """The number of each load that the store may come before, and the lanes that it spoils."""
+        for number, load in self.loads.get(store.extent.marks, ()):
+            if load.size == store.size and _is_laid_out_alike(load, store):
+                (low, high), (start, end) = _reach(load), _reach(store)
+                meets = np.count_nonzero((low < end) & (high > start))
+                if meets and (lanes := _from_other_lanes(store, load)) is not None:
+                    yield number, lanes
 
 
 class RecentStores:
-    """A batch's stores to one storage since its last barrier."""
+    """To one storage."""
 
     def __init__(self) -> None:
-        self._stores: deque[Access] = deque(maxlen=_MOST_STORES)
-        self._unmeasured: deque[Access] = deque(maxlen=_MOST_STORES)
+        self._stores: deque[Access] = deque(maxlen=_MOST_ACCESSES)
+        self._unmeasured: deque[Access] = deque(maxlen=_MOST_ACCESSES)
         self._reach: tuple[Array, Array] | None = None
 
     def add(self, store: Access) -> None:
@@ -55,6 +82,22 @@ def _reach(access: Access) -> tuple[Array, Array]:
     return low * access.size, (high + 1) * access.size
 
 
+def _is_laid_out_alike(load: Access, store: Access) -> bool:
+    """Between two layouts a block goes through shared memory, behind a barrier."""
+    if len(load.shape) == 1:
+        return True
+    return load.shape == store.shape and _densest_axis(load) == _densest_axis(store)
+
+
+def _densest_axis(access: Access) -> int:
+    if len(access.shape) == 2:
+        return 0
+    index = access.spread(access.outer)[0]
+    index = index if access.inner is None else index + access.spread(access.inner)[0]
+    steps = (np.abs(np.diff(index, axis=axis)) for axis in range(index.ndim))
+    return int(np.argmin([step[step > 0].min(initial=np.iinfo(step.dtype).max) for step in steps]))
+
+
 def _from_other_lanes(store: Access, load: Access) -> Array | None:
     stored, loaded = store.words(), load.words()
     if store.shape == load.shape and store.mask is load.mask and np.array_equal(stored, loaded):
@@ -68,7 +111,9 @@ def _from_other_lanes(store: Access, load: Access) -> Array | None:
     rows, lanes = np.divmod(places := load.places(), np.prod(load.shape[1:], dtype=int))
     wanted, order = (loaded - first) * len(store.programs) + rows, np.argsort(keys, kind="stable")
     found = order[np.searchsorted(keys, wanted, sorter=order) % len(keys)]
-    if not np.count_nonzero(is_stale := (keys[found] == wanted) & (own_lanes[found] != lanes)):
+    # Every thread loads a scalar for itself.
+    is_anothers = (own_lanes[found] != lanes) | (len(load.shape) == 1 < len(store.shape))
+    if not np.count_nonzero(is_stale := (keys[found] == wanted) & is_anothers):
         return None
     stale = np.zeros(load.shape, bool)
     stale.flat[places[is_stale]] = True

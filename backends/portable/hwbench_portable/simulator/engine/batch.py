@@ -1,7 +1,6 @@
 """The state of a launch, and of the programs that are running side by side in it."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable
 from types import CodeType
 from typing import NoReturn
@@ -10,12 +9,11 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from hwbench_portable.simulator.engine.accesses import Access, Role
-from hwbench_portable.simulator.engine.barriers import RecentStores
+from hwbench_portable.simulator.engine.barriers import Unordered
 from hwbench_portable.simulator.engine.blocks import Array, Block, Diverged
 from hwbench_portable.simulator.engine.extents import Extents, TensorExtent
 from hwbench_portable.simulator.engine.sites import Site, current_site, spelt
 from hwbench_portable.simulator.monitor import Monitor
-from hwbench_portable.simulator.undefined import Marks
 
 # A batch is cut down once a value of it has this many lanes.
 _MOST_LANES = 1 << 20
@@ -23,6 +21,9 @@ _MOST_LANES = 1 << 20
 _MOST_LOGGED_BYTES = 256 << 20
 # A loop that rereads memory with plain loads is more likely working than waiting.
 _PLAIN_TURNS = 256
+
+LoadId = tuple[int, int, int]
+"""Its batch's first program and size, and its number among the batch's loads."""
 
 
 class TooWide(BaseException):
@@ -44,6 +45,10 @@ class LaunchState:
         self.unlogged: set[TensorExtent] = set()
         """Those of which the log lacks some reads."""
         self.always_logged: set[TensorExtent] = set()
+        self.overtaken: dict[LoadId, list[tuple[Site, Array]]] = {}
+        """For a load, each later store of its program that may come first, and at which lanes."""
+        self.is_repeated = False
+        """Whether the programs are running again, for those lanes to be followed as undefined."""
         self._logged_bytes = 0
 
     def record(self, access: Access) -> None:
@@ -95,8 +100,7 @@ class Batch:
         """From its first `while` on: for each access, whether it polled, and a digest of it."""
         self.believed: WeakKeyDictionary[Block, tuple[Block, Site]] | None = None
         """From its first false hint on: what the compiler takes a block for, and the hint."""
-        self.recent_stores: defaultdict[Marks, RecentStores] = defaultdict(RecentStores)
-        """By their storage's marks. All that may hold a barrier clears it."""
+        self.unordered, self.loads = Unordered(), 0
         self.printed: list[str] = []
         self.is_polling = False
         self.progress = 0
@@ -106,6 +110,9 @@ class Batch:
 
     def site(self) -> Site:
         return current_site(self.launch.code)
+
+    def load_id(self, number: int) -> LoadId:
+        return int(self.programs[0]), self.size, number
 
     def cause(self, text: str) -> np.uint8:
         """The mark for lanes that are undefined because of `text`, in which {} is this line."""

@@ -1,7 +1,7 @@
 """One launch, from its arguments to its checks."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -52,14 +52,14 @@ def execute(
                 name: _argument(launch, name, value, annotations.get(name))
                 for name, value in arguments.items()
             }
-            batches = run_programs(launch, partial(function, **values))
+            batches = _run(launch, partial(function, **values))
             if _turn_round(launch):
-                batches = run_programs(launch, partial(function, **values))
+                batches = _run(launch, partial(function, **values))
             written = {extent for region in written_regions(launch.extents) for extent in region}
             if written & launch.unlogged:
                 launch.undo(0)
                 launch.always_logged = written
-                batches = run_programs(launch, partial(function, **values))
+                batches = _run(launch, partial(function, **values))
             if launch.size > 1:
                 require_no_race(launch)
     except BaseException:
@@ -84,6 +84,18 @@ def execute(
     # What names an access outlives the launch, and must not keep its tensors from being freed.
     for extent in launch.extents:
         del extent.tensor
+
+
+def _run(launch: LaunchState, kernel: Callable[[], object]) -> list[Batch]:
+    """A store that may overtake a load shows only after it. That is no fault unless those lanes
+    are used, which a second run finds out."""
+    launch.overtaken, launch.is_repeated = {}, False
+    batches = run_programs(launch, kernel)
+    if not launch.overtaken:
+        return batches
+    launch.undo(0)
+    launch.is_repeated = True
+    return run_programs(launch, kernel)
 
 
 def _touches(launch: LaunchState) -> Iterator[tuple[torch.Tensor, Touch]]:

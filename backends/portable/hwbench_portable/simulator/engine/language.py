@@ -181,7 +181,7 @@ def _isinstance(value: Any, kinds: Any) -> bool:
 
 def _combiner(combine: Any) -> reductions.Combiner:
     """For a reduction or a scan, in which the program's threads may meet at a barrier."""
-    running.batch.recent_stores.clear()
+    running.batch.unordered.clear()
     source = plain(combine).fn
     is_tritons = source.__module__.startswith("triton.")
     return reductions.Combiner(function(combine), source.__name__ if is_tritons else "")

@@ -35,8 +35,8 @@ def load(
     for access, index in accesses:
         words = _gathered(access.extent.words(access.size), access, index)
         marks = marks_at(access, index)
-        if role is Role.READ and access.extent.marks in batch.recent_stores:
-            marks = either(marks, _stale(access))
+        if role is Role.READ and batch.launch.monitor.chip.has_threads:
+            marks = either(marks, _raced(access))
         if access.mask is None:
             data, undefined = words.view(kind.storage), marks
         else:
@@ -53,12 +53,19 @@ def load(
     return Block(kind, data, undefined)
 
 
-def _stale(access: Access) -> Array | None:
-    batch, marks = running.batch, None
-    for store, lanes in batch.recent_stores[access.extent.marks].overtaken_by(access):
+def _raced(access: Access) -> Array | None:
+    """Marks for the lanes of a load whose words another lane stores, just before or just after."""
+    batch, marks, races = running.batch, None, []
+    batch.loads += 1
+    batch.unordered.loads[access.extent.marks].append((batch.loads, access))
+    if stores := batch.unordered.stores.get(access.extent.marks):
+        races += [(store.site, lanes) for store, lanes in stores.overtaken_by(access)]
+    if batch.launch.is_repeated:
+        races += batch.launch.overtaken.get(batch.load_id(batch.loads), [])
+    for site, lanes in races:
         cause = batch.cause(
             f"a race on {access.extent.name}: the load at {{}} reads what another lane of its "
-            f"program stores at {spelt(store.site)}, with no tl.debug_barrier() between them"
+            f"program stores at {spelt(site)}, with no tl.debug_barrier() between them"
         )
         marks = either(marks, lanes * cause)
     return marks
@@ -116,8 +123,17 @@ def store(pointer: Block, value: Block, mask: Block | None) -> None:
         if pointer.numel > 1:
             _require_lanes_agree(access, index)
         if running.batch.launch.monitor.chip.has_threads:
-            running.batch.recent_stores[access.extent.marks].add(access)
+            _note_unordered(access, pointer.numel)
         record(access)
+
+
+def _note_unordered(store: Access, lanes_in_block: int) -> None:
+    batch, launch = running.batch, running.batch.launch
+    batch.unordered.stores[store.extent.marks].add(store)
+    # A warp makes its own loads before its stores.
+    if not launch.is_repeated and launch.monitor.spans_warps(lanes_in_block):
+        for number, lanes in batch.unordered.loads_overtaken_by(store):
+            launch.overtaken.setdefault(batch.load_id(number), []).append((store.site, lanes))
 
 
 def _require_lanes_agree(access: Access, index: Array) -> None:

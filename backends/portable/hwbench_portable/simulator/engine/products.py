@@ -16,7 +16,7 @@ _E8M0 = np.append(2.0 ** np.arange(-127, 128), np.nan).astype(np.float32)
 
 
 def _dot(kind: Kind, a: Block, b: Block, total: Block, precision: Any, *_: Any) -> Block:
-    running.batch.recent_stores.clear()
+    running.batch.unordered.clear()
     left, right = _matrix(a), _matrix(b)
     if a.kind.name == "fp32" and precision.name == "TF32":
         left, right = ((x.view(np.uint32) & _TF32_BITS).view(np.float32) for x in (left, right))
@@ -61,7 +61,7 @@ def _dot_scaled(
     b_format: Any,
     *rest: Any,
 ) -> Block:
-    running.batch.recent_stores.clear()
+    running.batch.unordered.clear()
     *flags, total = rest
     a_packs_k, b_packs_k = flags[1:] or (True, True)
     left, rows = _scaled(a, a_scale, a_format, a_packs_k, transposed=False)

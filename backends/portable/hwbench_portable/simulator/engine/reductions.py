@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import triton.language as tl
 
+from hwbench_portable.simulator.engine.batch import running
 from hwbench_portable.simulator.engine.blocks import (
     Array,
     Block,
@@ -106,6 +107,7 @@ def _axis(block: Block, axis: int) -> int:
 
 def flipped(x: Block, dim: Any = None) -> Block:
     """Triton's own goes through XORs, which would let one undefined lane spoil the others."""
+    running.batch.unordered.loads.clear()
     return _part(x, _axis(x, -1 if plain(dim) is None else plain(dim)), slice(None, None, -1))
 
 

@@ -26,6 +26,7 @@ from hwbench_portable.simulator.engine.sites import spelt
 
 # The steps whose results follow from their operands alone.
 _PURE = {**arithmetic.STEPS, **shapes.STEPS, **products.STEPS}
+_MOVES = ("reshape", "trans", "join", "cat", "half", "gather", "histogram")
 _DTYPES = {dtype.name: dtype for dtype in vars(tl).values() if type(dtype) is tl.dtype}
 _BUILDERS_NAMES = {"half": "fp16", "float": "fp32", "double": "fp64"}
 _MOST_RECIPES = 20_000
@@ -40,13 +41,24 @@ def _program_id(kind: Kind, axis: int) -> Block:
     return Block(kind, (batch.programs // stride % grid[axis]).astype(np.int32))
 
 
+def _moving_lanes(step: Step) -> Step:
+    """After it, a lane's place no longer tells which thread loaded it."""
+
+    def moved(*operands: Any) -> Any:
+        running.batch.unordered.loads.clear()
+        return step(*operands)
+
+    return moved
+
+
 _STEPS: dict[str, Step] = {
     **_PURE,
+    **{name: _moving_lanes(_PURE[name]) for name in _MOVES},
     **memory.STEPS,
     **atomics.STEPS,
     "get_program_id": _program_id,
     "get_num_programs": lambda kind, axis: constant(running.batch.launch.grid[axis], kind.dtype),
-    "barrier": lambda *_: running.batch.recent_stores.clear(),
+    "barrier": lambda *_: running.batch.unordered.clear(),
 }
 
 
