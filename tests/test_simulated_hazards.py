@@ -1,5 +1,7 @@
 """Kernels that are right only by luck: of the programs' order, of a chip's habits, or of a host."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -198,6 +200,36 @@ def test_a_lane_needs_a_barrier_to_overwrite_what_another_loads(how, line):
             in_place_kernel[(len(rows),)](y, how, waits, width, num_warps=warps)
         taken = rows.roll(width // 2, 1) if how == "rotated" else rows[:, :1]
         assert torch.equal(y.view(-1, width), rows - taken)
+
+
+@triton.jit
+def swapping_kernel(x, APART: tl.constexpr, BY_COLUMNS: tl.constexpr):
+    rows, cols = tl.arange(0, 4), tl.arange(0, 64)
+    at = rows[None, :] * 64 + cols[:, None] if BY_COLUMNS else rows[:, None] * 64 + cols[None, :]
+    tl.store(x + at, tl.load(x + at) - tl.load(x + (at ^ APART)))
+
+
+@pytest.mark.parametrize("by_columns", [False, True])
+def test_neighbours_in_one_warp_need_no_barrier_to_swap_in_place(by_columns):
+    x, y = torch.arange(1.0, 257), torch.empty(256)
+    for apart in (1, 16):
+        with simulated(y=y.copy_(x)):
+            swapping_kernel[(1,)](y, apart, by_columns)
+        assert torch.equal(y, x - x[torch.arange(256) ^ apart])
+    for apart in (32, 64):
+        launch = partial(swapping_kernel[(1,)], y.copy_(x), apart, by_columns)
+        assert "a race on x" in fault_of(launch, y=y)
+
+
+def test_a_batch_that_has_ended_keeps_no_loads(monkeypatch):
+    from hwbench_portable.simulator.engine import execution
+
+    batches = []
+    monkeypatch.setattr(execution, "_print", batches.append)
+    with simulated():
+        copy_kernel[(1,)](torch.ones(4), torch.zeros(4))
+    assert batches
+    assert not any(batch.unordered.loads for batch in batches)
 
 
 @triton.jit

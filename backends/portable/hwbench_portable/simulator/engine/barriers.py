@@ -33,13 +33,13 @@ class Unordered:
         self.stores.clear()
         self.loads.clear()
 
-    def loads_overtaken_by(self, store: Access) -> Iterator[tuple[int, Array]]:
+    def loads_overtaken_by(self, store: Access, warp: int) -> Iterator[tuple[int, Array]]:
         """The number of each load that the store may come before, and the lanes that it spoils."""
         for number, load in self.loads.get(store.extent.marks, ()):
-            if load.size == store.size and _is_laid_out_alike(load, store):
+            if load.size == store.size and (len(load.shape) == 1 or load.shape == store.shape):
                 (low, high), (start, end) = _reach(load), _reach(store)
                 meets = np.count_nonzero((low < end) & (high > start))
-                if meets and (lanes := _from_other_lanes(store, load)) is not None:
+                if meets and (lanes := _from_other_lanes(store, load, warp)) is not None:
                     yield number, lanes
 
 
@@ -82,11 +82,11 @@ def _reach(access: Access) -> tuple[Array, Array]:
     return low * access.size, (high + 1) * access.size
 
 
-def _is_laid_out_alike(load: Access, store: Access) -> bool:
-    """Between two layouts a block goes through shared memory, behind a barrier."""
-    if len(load.shape) == 1:
-        return True
-    return load.shape == store.shape and _densest_axis(load) == _densest_axis(store)
+def _runs(access: Access, lanes: Array, warp: int) -> Array:
+    """The first lane of each one's aligned run of `warp` along the densest axis, in one warp."""
+    shape, axis = access.shape[1:], _densest_axis(access)
+    step = int(np.prod(shape[axis + 1 :]))
+    return lanes - lanes // step % shape[axis] % warp * step
 
 
 def _densest_axis(access: Access) -> int:
@@ -98,11 +98,16 @@ def _densest_axis(access: Access) -> int:
     return int(np.argmin([step[step > 0].min(initial=np.iinfo(step.dtype).max) for step in steps]))
 
 
-def _from_other_lanes(store: Access, load: Access) -> Array | None:
+def _from_other_lanes(store: Access, load: Access, warp: int = 0) -> Array | None:
+    """Given the lanes in a `warp`, the load came first, and a warp loads before it stores."""
     stored, loaded = store.words(), load.words()
     if store.shape == load.shape and store.mask is load.mask and np.array_equal(stored, loaded):
         return None
     if not np.count_nonzero(changes := store.new != store.old):
+        return None
+    by_warps = warp and len(load.shape) > 1
+    # Between two layouts a block goes through shared memory, behind a barrier.
+    if by_warps and _densest_axis(load) != _densest_axis(store):
         return None
     # Both have the batch's programs, and a word's number leaves room for its program's row.
     first = min(stored.min(), loaded.min())
@@ -111,6 +116,8 @@ def _from_other_lanes(store: Access, load: Access) -> Array | None:
     rows, lanes = np.divmod(places := load.places(), np.prod(load.shape[1:], dtype=int))
     wanted, order = (loaded - first) * len(store.programs) + rows, np.argsort(keys, kind="stable")
     found = order[np.searchsorted(keys, wanted, sorter=order) % len(keys)]
+    if by_warps:
+        own_lanes, lanes = _runs(store, own_lanes, warp), _runs(store, lanes, warp)
     # Every thread loads a scalar for itself.
     is_anothers = (own_lanes[found] != lanes) | (len(load.shape) == 1 < len(store.shape))
     if not np.count_nonzero(is_stale := (keys[found] == wanted) & is_anothers):

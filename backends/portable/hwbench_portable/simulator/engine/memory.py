@@ -132,7 +132,8 @@ def _note_unordered(store: Access, lanes_in_block: int) -> None:
     batch.unordered.stores[store.extent.marks].add(store)
     # A warp makes its own loads before its stores.
     if not launch.is_repeated and launch.monitor.spans_warps(lanes_in_block):
-        for number, lanes in batch.unordered.loads_overtaken_by(store):
+        warp = launch.monitor.chip.limits["lanes"]
+        for number, lanes in batch.unordered.loads_overtaken_by(store, warp):
             launch.overtaken.setdefault(batch.load_id(number), []).append((store.site, lanes))
 
 

@@ -51,6 +51,8 @@ def run_programs(launch: LaunchState, kernel: Callable[[], object]) -> list[Batc
         kept = len(launch.log)
         try:
             kernel()
+            # Its last loads would outlast it, past the limit on the log's size.
+            batch.unordered.clear()
             finished.append(batch)
             continue
         except TooWide as wide:
@@ -144,6 +146,7 @@ def _take_turns(launch: LaunchState, numbers: Array, kernel: Callable[[], object
             is_idle = program.batch.is_polling and program.batch.progress == progress
             idle = idle + 1 if is_idle and not program.is_done else 0
             if program.is_done:
+                program.batch.unordered.clear()
                 finished.append(program.batch)
                 continue
             waiting.append(program)
