@@ -245,6 +245,54 @@ def test_a_pinned_buffer_that_a_file_keeps_may_still_be_in_use(tmp_path, pins, w
     assert status == "passed" or "in pinned memory" in result.reason
 
 
+SENT, FETCHED = "host.cuda(non_blocking=True)", "host.copy_(x, non_blocking=True)"
+
+
+def called(*calls):
+    """Each is a launcher's text. They share a pinned tensor."""
+    device = bench("cuda", "sim", None).device
+    names = {"torch": torch, "x": torch.ones(4), "cpu": "cpu"}
+    for call in ("host = torch.zeros(4, pin_memory=True)", *calls):
+        with device.observe():
+            exec(call, names)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "host[0] = 1; host.tolist()",
+        "host[[0, 1]] = 2.0; host.tolist()",
+        "host[:] = x; host.tolist()",
+        "host[0] = x[1]; host[0].item()",
+        "x[:] = host; host.zero_()",
+        "x[0] = host[0]; host.zero_()",
+        "host.type(torch.cuda.HalfTensor); host.zero_()",
+        "host.add_(torch.ones(4, device=cpu)); host.tolist()",
+        "torch.ones(4, device=cpu).pin_memory().tolist()",
+        f"{FETCHED}; assert host.pin_memory() is host",
+    ],
+)
+def test_the_hosts_own_work_and_its_blocking_copies_are_over_at_once(call):
+    called(call)
+
+
+@pytest.mark.parametrize(
+    "calls",
+    [
+        [f"{SENT}; host[0] = 1"],
+        [f"{SENT}; host[:] = 1"],
+        [f"{SENT}; host[[0, 1]] = 2.0"],
+        [f"{FETCHED}; host[[0, 1]]"],
+        [f"{FETCHED}; x * host[0]"],
+        [f"host = torch.zeros(4, device=cpu, pin_memory=True); {FETCHED}; host.sum()"],
+        ["[half.cuda(non_blocking=True) for half in host.chunk(2)]", "host[:2].zero_()"],
+    ],
+)
+def test_each_way_to_use_pinned_memory_needs_the_wait(calls):
+    with pytest.raises(hwbench.KernelFault, match="in pinned memory"):
+        called(*calls)
+
+
 def test_work_on_the_cpu_is_in_no_stream():
     x, y = torch.ones(4), torch.zeros(4)
     with bench("cuda", "sim", None).device.observe():

@@ -86,6 +86,8 @@ class OnTheHost(TorchFunctionMode):
         is_users = module.partition(".")[0] not in self._insiders
         if (device := _device_in(func, args, kwargs)) is not None:
             is_host = is_users and (device in self._strays or _is_the_cpu(device, caller))
+            # Only the CPU's memory can be pinned, so a "cpu" in a variable is then the CPU.
+            is_host = is_host or bool(kwargs.get("pin_memory") and not self._named(device))
             to = Destination.HOST if is_host else Destination.DEVICE
         elif (is_users or module.startswith("torch.nn.modules.")) and _makes_on_the_cpu(func):
             to = Destination.DEFAULT

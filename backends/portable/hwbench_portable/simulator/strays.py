@@ -36,6 +36,8 @@ class HostTensors:
         """What the streams did to each in the last call that used it, and may still be doing."""
         self.is_making = False
         """Whether what torch is making just now will be one of them."""
+        self.is_fetching = False
+        """Whether that is a copy from the device, and so work in a stream, not the host's own."""
 
     def __contains__(self, value: object) -> bool:
         known = self._is_pinned
@@ -64,7 +66,11 @@ class HostTensors:
         """From the device. torch pins a copy that it does not wait for."""
         if tensor in self:
             return tensor
-        copy = self._made_here(partial(_copy, tensor), is_pinned=non_blocking)
+        self.is_fetching = True
+        try:
+            copy = self._made_here(partial(_copy, tensor), is_pinned=non_blocking)
+        finally:
+            self.is_fetching = False
         return self._after_a_copy(copy, non_blocking)
 
     def read(self, tensor: Tensor) -> None:
@@ -73,6 +79,8 @@ class HostTensors:
             self._made_here(partial(_copy, tensor), is_pinned=False)
 
     def pinned(self, tensor: Tensor) -> Tensor:
+        if self.is_pinned(tensor):
+            return tensor
         return self._made_here(partial(_copy, tensor), is_pinned=True)
 
     def call(
@@ -88,7 +96,7 @@ class HostTensors:
         from_device = on_host[:1] == [False]
         if to is Destination.DEVICE:
             made = self.moved(run(), non_blocking=True)
-            is_upload = func in _COPIES and not from_device
+            is_upload = func in (*_COPIES, Tensor.type) and not from_device
             return self._after_a_copy(made, non_blocking) if is_upload else made
         if to is Destination.HOST and func in _COPIES and from_device:
             return self.fetched(run(), non_blocking)
@@ -96,7 +104,15 @@ class HostTensors:
             return self._made_here(run, bool(kwargs.get("pin_memory")))
         if func is Tensor.copy_ and any(on_host):
             return self._after_a_copy(run(), non_blocking)
+        if func is Tensor.__setitem__ and self._crosses(args[0], args[2]):
+            return self._after_a_copy(run(), non_blocking=False)
         return run()
+
+    def _crosses(self, target: Tensor, value: object) -> bool:
+        """Whether an assignment is a copy to or from the device. A plain scalar needs none."""
+        if not isinstance(value, Tensor) or (not value.ndim and self.is_out_of_reach(value)):
+            return False
+        return (target in self) != (value in self)
 
     def _after_a_copy(self, copy: Tensor, non_blocking: bool) -> Tensor:
         """Of one between the host and the device, for which the host waits by default."""

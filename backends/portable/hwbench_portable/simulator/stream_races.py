@@ -4,6 +4,7 @@ In pinned memory, one of the two may be the host's.
 """
 
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
@@ -25,6 +26,8 @@ from hwbench_portable.simulator.undefined import written_by
 Addresses = NDArray[np.int64]
 _HOST = -1
 """In a stream's place, for memory that no stream's allocations get."""
+# Of each verb, from earlier calls. A launch's touch keeps all of its accesses alive.
+_MOST_KEPT = 8
 _COPIES = ("clone", "copy_", "_to_copy")
 _WAITS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
@@ -100,19 +103,22 @@ class StreamRaces:
         if self._streams.in_use:
             given = self._in_reach((args, kwargs))
             on_device = [tensor for tensor in given if tensor not in self._on_host]
-            is_the_hosts = self._on_host.is_making and not (reads and on_device)
+            is_the_hosts = self._is_the_hosts(name, written_by(func, args, kwargs))
             storages = {tensor.untyped_storage() for tensor in given}
             results = [] if is_the_hosts else self._in_reach(made)
             new = [tensor for tensor in results if tensor.untyped_storage() not in storages]
             for tensor in new:
                 (self._on_the_host if self._on_host.is_making else self._allocated)(tensor)
             # torch is done at once with an index or a scalar in pinned memory.
-            given = given if is_the_hosts or name in _COPIES else on_device
+            if not is_the_hosts and name not in _COPIES:
+                scalars = [t for t in given if reads and not t.ndim and t in self._on_host]
+                self._require_idle(whole(t, "loads", _spelt(name)) for t in scalars)
+                given = on_device
         if name.startswith(("empty", "new_empty", "resize", "set_", "_unsafe_view")):
             return
 
         def touches() -> Iterable[tuple[Tensor, Touch]]:
-            who = f"torch's {name} at {_users_line()}"
+            who = _spelt(name)
             written = new + self._in_reach(written_by(func, args, kwargs))
             yield from (whole(tensor, "stores", who) for tensor in written)
             yield from (whole(tensor, "loads", who) for tensor in given if reads)
@@ -125,10 +131,17 @@ class StreamRaces:
         if waits and (name != "index" or _has_a_mask(args[1])):
             self._streams.current.synchronize()
 
+    def _is_the_hosts(self, name: str, written: Any) -> bool:
+        """Of torch's work in a stream, only a copy can write the host's memory."""
+        if self._on_host.is_making:
+            return not self._on_host.is_fetching
+        return name not in _COPIES and any(leaf in self._on_host for leaf in tree_leaves(written))
+
     def _require_idle(self, touches: Iterable[tuple[Tensor, Touch]]) -> None:
         """The host's own work is over before all that it queues later, so it is not kept."""
         for tensor, touch in touches:
-            for earlier in self._memory(tensor).touches:
+            # Its other operands, such as a number that torch has wrapped, are on the host too.
+            for earlier in self._memory(tensor).touches if tensor in self._on_host else ():
                 is_safe = earlier.is_before(self._streams.host) or earlier.is_like(touch)
                 if not is_safe and (address := _shared(earlier, touch)) is not None:
                     self._fail(
@@ -171,7 +184,11 @@ class StreamRaces:
     def _on_the_host(self, tensor: Tensor) -> None:
         """The caller need not wait between two calls, so the last one's work may be unfinished."""
         storage, kept = tensor.untyped_storage(), self._on_host.touches
-        kept[storage] = list({touch.verb: touch for touch in kept.get(storage, ())}.values())
+        by_verb: defaultdict[str, list[Touch]] = defaultdict(list)
+        for touch in kept.get(storage, ()):
+            if not touch.is_before(self._streams.host):
+                by_verb[touch.verb].append(touch)
+        kept[storage] = [touch for own in by_verb.values() for touch in own[-_MOST_KEPT:]]
         self._add(storage, _HOST, kept[storage])
 
     def _allocated(self, tensor: Tensor) -> None:
@@ -242,6 +259,10 @@ def _described(earlier: Touch, later: Touch, address: int) -> str:
 
 def _has_a_mask(indices: Iterable[Tensor | None]) -> bool:
     return any(index is not None and index.dtype == torch.bool for index in indices)
+
+
+def _spelt(operation: str) -> str:
+    return f"torch's {operation} at {_users_line()}"
 
 
 def _users_line() -> str:
