@@ -202,6 +202,12 @@ def test_a_lane_needs_a_barrier_to_overwrite_what_another_loads(how, line):
         assert torch.equal(y.view(-1, width), rows - taken)
 
 
+def test_an_autotuners_single_warp_does_not_hide_a_race_of_its_other_configurations():
+    configs = [triton.Config({}, num_warps=warps) for warps in (1, 4)]
+    tuned, y = triton.autotune(configs, key=[])(in_place_kernel), torch.arange(1.0, 257)
+    assert "a race on x" in fault_of(lambda: tuned[(1,)](y, "rotated", False, 256), y=y)
+
+
 @triton.jit
 def swapping_kernel(x, APART: tl.constexpr, BY_COLUMNS: tl.constexpr):
     rows, cols = tl.arange(0, 4), tl.arange(0, 64)

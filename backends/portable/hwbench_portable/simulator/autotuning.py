@@ -96,7 +96,10 @@ class _Launch:
             with self.passing_over(config, unless=config is configs[-1] and not distinct):
                 constants = self._compile(config).constants
                 read = {n: v for n, v in config.all_kwargs().items() if n in self.tuner.arg_names}
-                distinct.setdefault(str((constants, read, config.kwargs, config.pre_hook)), config)
+                key = str((constants, read, config.kwargs, config.pre_hook))
+                # A single warp hides the races between warps.
+                if distinct.setdefault(key, config).num_warps == 1 < config.num_warps:
+                    distinct[key] = config
         self.has_a_choice = len(distinct) > 1
         return list(distinct.values())
 
