@@ -214,7 +214,7 @@ def test_from_the_run_to_the_replay(tmp_path):
 @pytest.mark.slow
 def test_crashes_and_hangs_are_captured_and_contained(tmp_path):
     write(tmp_path / "kernels.py", KERNELS)
-    common = ["--backend", "cpu", "--test", "precision", "--timeout", 2]
+    common = ["--backend", "cpu", "--test", "precision", "--timeout", 8]
     common += ["--kernel", "kernels.py:dies", "--kernel", "kernels.py:hangs"]
     command("run", *common, "--case", SMALL, "--json", "out.json", "--capture", ".", cwd=tmp_path)
     died, hung = (result["diagnosis"]["capture"] for result in results_in(tmp_path / "out.json"))

@@ -61,7 +61,7 @@ def test_the_simulated_run_of_the_readme(tmp_path):
 
 def test_a_crash_or_a_hang_costs_one_result(tmp_path):
     write(tmp_path / "k.py", MISBEHAVING)
-    options = ["--backend", "cpu", "--test", "precision", "--timeout", 3, "--json", "out.json"]
+    options = ["--backend", "cpu", "--test", "precision", "--timeout", 10, "--json", "out.json"]
     done = command("run", "--kernel", "k.py:softmax", *cases(*range(1, 8)), *options, cwd=tmp_path)
     results = results_in(tmp_path / "out.json")
     statuses = ["passed", "crashed", "passed", "timeout", "passed", "crashed", "passed"]

@@ -142,6 +142,30 @@ def test_a_reference_that_raises_or_kills_the_worker_costs_only_its_case(tmp_pat
     assert "no such dtype" in (tmp_path / "out.xml").read_text()
 
 
+@pytest.mark.parametrize("seconds", [0.3, 100], ids=["most of it", "all of it"])
+def test_a_timeout_that_the_reference_uses_up_is_not_the_kernels(tmp_path, seconds):
+    plugin = f"""
+        import dataclasses, time, hwbench
+        from hwbench_references import softmax
+
+        def reference(x):
+            time.sleep({seconds})
+            return x.softmax(-1)
+
+        @hwbench.hookimpl
+        def hwbench_ops():
+            return [dataclasses.replace(softmax.OP, name="mine", reference=reference)]
+        """
+    install(tmp_path / "site", "mine", plugin)
+    write(tmp_path / "k.py", "import time\ndef f(x):\n    time.sleep(100)")
+    options = ["--backend=cpu", "--test=precision", "--kernel=k.py:f", "--json=out.json"]
+    options += ["--case=mine[rows=1,cols=8]", "--timeout=1"]
+    done = command("run", *options, cwd=tmp_path, PYTHONPATH=path_with(tmp_path / "site"))
+    assert done.returncode == 2
+    assert "mine's inputs or reference failed, not the kernel" in done.stderr
+    assert hwbench.Report.model_validate_json((tmp_path / "out.json").read_text()).results == []
+
+
 def gaps_of(*statuses, case=SMALL, named=False, named_kernels="", ops=()):
     """Each of `statuses` is a step's, with a letter for each kernel: a passed, B unsupported."""
     outcomes = [
