@@ -111,10 +111,27 @@ def test_a_missing_backward_pass_is_told_from_a_broken_one(kernel, status):
     assert evaluate(WITH_GRADIENT, kernel).status == status
 
 
-def test_a_reference_that_raises_or_kills_the_worker_costs_only_its_case(tmp_path):
+def run_with_reference(folder, reference, kernel, *options):
+    """Of a plugin's op called mine, which is softmax but for that reference."""
     plugin = """
-        import ctypes, dataclasses, hwbench
+        import dataclasses, hwbench
         from hwbench_references import softmax
+        from its_reference import reference
+
+        @hwbench.hookimpl
+        def hwbench_ops():
+            return [dataclasses.replace(softmax.OP, name="mine", reference=reference)]
+        """
+    install(folder / "site", "mine", plugin)
+    write(folder / "site" / "its_reference.py", reference)
+    write(folder / "k.py", kernel)
+    options += ("--backend=cpu", "--test=precision", "--kernel=k.py:f", "--json=out.json")
+    return command("run", *options, cwd=folder, PYTHONPATH=path_with(folder / "site"))
+
+
+def test_a_reference_that_raises_or_kills_the_worker_costs_only_its_case(tmp_path):
+    reference = """
+        import ctypes
 
         def reference(x):
             if len(x) == 2:
@@ -122,16 +139,9 @@ def test_a_reference_that_raises_or_kills_the_worker_costs_only_its_case(tmp_pat
             if len(x) == 3:
                 ctypes.string_at(0)
             return x.softmax(-1)
-
-        @hwbench.hookimpl
-        def hwbench_ops():
-            return [dataclasses.replace(softmax.OP, name="mine", reference=reference)]
         """
-    install(tmp_path / "site", "mine", plugin)
-    write(tmp_path / "k.py", "def f(x):\n    return x.softmax(-1)")
     cases = [f"--case=mine[rows={rows},cols=8]" for rows in (1, 2, 3, 4)]
-    options = ["--backend=cpu", "--test=precision", "--kernel=k.py:f", "--json=out.json"]
-    done = command("run", *cases, *options, cwd=tmp_path, PYTHONPATH=path_with(tmp_path / "site"))
+    done = run_with_reference(tmp_path, reference, "def f(x):\n    return x.softmax(-1)", *cases)
     assert done.returncode == 2
     assert "mine's reference failed, not the kernel: NotImplementedError" in done.stderr
     report = hwbench.Report.model_validate_json((tmp_path / "out.json").read_text())
@@ -144,23 +154,17 @@ def test_a_reference_that_raises_or_kills_the_worker_costs_only_its_case(tmp_pat
 
 @pytest.mark.parametrize("seconds", [0.3, 100], ids=["most of it", "all of it"])
 def test_a_timeout_that_the_reference_uses_up_is_not_the_kernels(tmp_path, seconds):
-    plugin = f"""
-        import dataclasses, time, hwbench
-        from hwbench_references import softmax
+    reference = f"""
+        import time
 
         def reference(x):
             time.sleep({seconds})
             return x.softmax(-1)
-
-        @hwbench.hookimpl
-        def hwbench_ops():
-            return [dataclasses.replace(softmax.OP, name="mine", reference=reference)]
         """
-    install(tmp_path / "site", "mine", plugin)
-    write(tmp_path / "k.py", "import time\ndef f(x):\n    time.sleep(100)")
-    options = ["--backend=cpu", "--test=precision", "--kernel=k.py:f", "--json=out.json"]
-    options += ["--case=mine[rows=1,cols=8]", "--timeout=1"]
-    done = command("run", *options, cwd=tmp_path, PYTHONPATH=path_with(tmp_path / "site"))
+    hangs = "import time\ndef f(x):\n    time.sleep(100)"
+    done = run_with_reference(
+        tmp_path, reference, hangs, "--case=mine[rows=1,cols=8]", "--timeout=1"
+    )
     assert done.returncode == 2
     assert "mine's inputs or reference failed, not the kernel" in done.stderr
     assert hwbench.Report.model_validate_json((tmp_path / "out.json").read_text()).results == []
