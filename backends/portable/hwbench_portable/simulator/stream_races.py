@@ -5,7 +5,7 @@ In pinned memory, one of the two may be the host's.
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from pathlib import Path
@@ -53,10 +53,6 @@ class Touch:
     def is_before(self, clock: Clock) -> bool:
         return self.number <= clock[self.stream]
 
-    def is_like(self, other: "Touch") -> bool:
-        """Two loads need no order, nor do two atomics."""
-        return self.verb == other.verb != "stores"
-
     def described(self, address: int) -> str:
         stream = f"side stream {self.stream}" if self.stream else "the caller's stream"
         return f"{self.who(address)} {self.verb} it on {stream}"
@@ -90,10 +86,8 @@ class StreamRaces:
         for tensor, touch in touches() if self._streams.in_use else ():
             touch.stream, touch.number = stream, clock[stream]
             known = self._memory(tensor).touches
-            for earlier in known:
-                is_safe = earlier.is_before(clock) or earlier.is_like(touch)
-                if not is_safe and (address := _shared(earlier, touch)) is not None:
-                    self._fail(_described(earlier, touch, address))
+            for earlier, address in _races(known, touch, clock):
+                self._fail(_described(earlier, touch, address))
             known.append(touch)
 
     def follow(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], made: Any) -> None:
@@ -141,14 +135,13 @@ class StreamRaces:
         """The host's own work is over before all that it queues later, so it is not kept."""
         for tensor, touch in touches:
             # Its other operands, such as a number that torch has wrapped, are on the host too.
-            for earlier in self._memory(tensor).touches if tensor in self._on_host else ():
-                is_safe = earlier.is_before(self._streams.host) or earlier.is_like(touch)
-                if not is_safe and (address := _shared(earlier, touch)) is not None:
-                    self._fail(
-                        f"has a race on {_element(address, earlier)} in pinned memory: "
-                        f"{earlier.described(address)}, and {touch.who(address)} {touch.verb} it "
-                        "on the host, which has not waited: synchronize that stream, or an event"
-                    )
+            known = self._memory(tensor).touches if tensor in self._on_host else []
+            for earlier, address in _races(known, touch, self._streams.host):
+                self._fail(
+                    f"has a race on {_element(address, earlier)} in pinned memory: "
+                    f"{earlier.described(address)}, and {touch.who(address)} {touch.verb} it "
+                    "on the host, which has not waited: synchronize that stream, or an event"
+                )
 
     def require_joined(self, outputs: Mapping[str, Tensor]) -> None:
         """The caller goes on to read the outputs, and to overwrite or free the inputs."""
@@ -225,6 +218,15 @@ def whole(tensor: Tensor, verb: str, who: str) -> tuple[Tensor, Touch]:
 def _at_first(touch: Touch, address: int) -> str:
     assert touch.addresses
     return touch.who(int(touch.addresses()[0]))
+
+
+def _races(known: list[Touch], later: Touch, clock: Clock) -> Iterator[tuple[Touch, int]]:
+    """Each touch that may not be over by `clock`, and where it meets the later one."""
+    for earlier in known:
+        # Two loads need no order, nor do two atomics.
+        is_safe = earlier.is_before(clock) or earlier.verb == later.verb != "stores"
+        if not is_safe and (address := _shared(earlier, later)) is not None:
+            yield earlier, address
 
 
 def _shared(earlier: Touch, later: Touch) -> int | None:
