@@ -1,15 +1,17 @@
-"""AdamW and decoding beside plain torch: `python benchmarks/training.py` on an NVIDIA GPU.
+"""AdamW and decoding beside their peers: `python benchmarks/training.py` on an NVIDIA GPU.
 
-Our kernels and the decoding peers are judged by hwbench. torch's optimiser clips the
-gradients in place, so it only has to agree with ours. The sides are then timed in turns, from a
-cold cache.
+It needs `flashinfer-python` 0.6.6. Our kernels and torch's decoding are judged by hwbench. torch's
+optimiser clips the gradients in place, so it only has to agree with ours. FlashInfer draws its own
+random numbers, so its tokens only have to lie in the kept set, and the fastest of its routes from
+logits counts. The sides are then timed in turns, from a cold cache.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from copy import deepcopy
 from functools import partial
 from typing import Any
 
+import flashinfer
 import torch
 from torch import Tensor
 
@@ -48,6 +50,34 @@ def by_sorting(
 
 def _drawn(tokens: Tensor, totals: Tensor, mass: Tensor) -> Tensor:
     return tokens.gather(1, torch.searchsorted(totals, mass))[:, 0]
+
+
+def flashinfer_routes(logits: Tensor, top_k: int, top_p: float) -> Iterator[Callable[[], Tensor]]:
+    """For one filter or the other, at a temperature of 1, which spares it a pass."""
+    sampling = flashinfer.sampling
+    if top_k:
+        draw = partial(sampling.top_k_sampling_from_probs, top_k=top_k)
+    else:
+        draw = partial(sampling.top_p_sampling_from_probs, top_p=top_p)
+    yield lambda: draw(sampling.softmax(logits), deterministic=False)
+    yield lambda: draw(logits.softmax(-1), deterministic=False)
+
+    def among_the_top() -> Tensor:
+        values, tokens = flashinfer.top_k(logits, top_k)
+        return tokens.gather(1, sampling.sampling_from_logits(values)[:, None])[:, 0]
+
+    if top_k:
+        yield lambda: sampling.sampling_from_logits(sampling.top_k_mask_logits(logits, top_k))
+        yield among_the_top
+
+
+def require_kept(route: Callable[[], Tensor], logits: Tensor, top_k: int, top_p: float) -> None:
+    shares = logits.double().softmax(-1)
+    for _ in range(DRAWS_CHECKED):
+        above = logits > logits.gather(1, route().long()[:, None])
+        # Its float32 sums may put the edge of the nucleus a little further out.
+        kept = above.sum(-1) < top_k if top_k else (shares * above).sum(-1) < top_p + 1e-4
+        assert kept.all(), "FlashInfer drew a token from outside the kept set"
 
 
 class OurAdamW:
@@ -93,6 +123,8 @@ class FusedAdamW(OurAdamW):
 
 
 KERNELS = ("cuda", "triton")
+PEERS = ("torch", "flashinfer")
+DRAWS_CHECKED = 100
 ADAMW = "adamw[rows=4096,cols=4096,tensors=8,uneven=false]"
 LOGITS = "vocab=151936,dtype=float32"
 TOP_P = f"{LOGITS},temperature=1,top_k=0,top_p=0.9"
@@ -127,19 +159,30 @@ def adamw_times() -> dict[str, float]:
 def decoding_times(case: str, peer: Callable[..., Tensor]) -> dict[str, float]:
     hwbench.check(case.partition("[")[0], peer, backend="cuda", case=case)
     arguments = hwbench.open_backend("cuda").arguments(case)
-    return median_times({**calls_of(case, KERNELS, arguments), "torch": partial(peer, **arguments)})
+    sides = {**calls_of(case, KERNELS, arguments), "torch": partial(peer, **arguments)}
+    if "top_k" not in arguments:
+        return median_times(sides)
+    given = [arguments[name] for name in ("logits", "top_k", "top_p")]
+    routes = {f"route {at}": route for at, route in enumerate(flashinfer_routes(*given))}
+    for route in routes.values():
+        require_kept(route, *given)
+    times = median_times(sides | routes)
+    times["flashinfer"] = min(times.pop(name) for name in routes)
+    return times
 
 
 def print_times(case: str, times: dict[str, float]) -> None:
-    """The ratio is for the first of our kernels, which is the one that `backend.ops` takes."""
-    cells = [f"{times[name]:.1f}" if name in times else "" for name in (*KERNELS, "torch")]
-    print_row(f"`{case}`", *cells, f"{times['torch'] / next(iter(times.values())):.2f}×")
+    """The ratios are for the first of our kernels, which is the one that `backend.ops` takes."""
+    ours = next(iter(times.values()))
+    cells = [f"{times[name]:.1f}" if name in times else "" for name in (*KERNELS, *PEERS)]
+    ratios = [f"{times[name] / ours:.2f}×" if name in times else "" for name in PEERS]
+    print_row(f"`{case}`", *cells, *ratios)
 
 
 def main() -> None:
     require_passes([ADAMW, *DECODING], KERNELS)
     print_device()
-    print_header("Case", *KERNELS, "torch", "torch / preferred")
+    print_header("Case", *KERNELS, *PEERS, *(f"{peer} / preferred" for peer in PEERS))
     print_times(ADAMW, adamw_times())
     for case, peer in DECODING.items():
         print_times(case, decoding_times(case, peer))

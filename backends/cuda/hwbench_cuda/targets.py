@@ -9,9 +9,11 @@ from hwbench_portable import (
     Chip,
     Compiler,
     Limits,
+    MatmulTile,
     PagedTiles,
     ProductTile,
     ProductTiles,
+    ShortAttention,
     Toolchain,
 )
 
@@ -78,6 +80,7 @@ def limits(
     common |= {
         "matmul_tile": (128, 128, 32),
         "matmul_stages": 3,
+        "counted_ids": 4096,
         "products": _AMPERE_PRODUCTS,
         "attention_forward": AttentionTile(64, 64, warps=4, stages=1),
         "attention_dq": AttentionTile(64, 32, warps=4, stages=1),
@@ -96,10 +99,22 @@ def limits(
     if capability == (9, 0):
         return common | {
             "matmul_tile": (128, 256, 64),
+            # Reading b is all the work, so each program keeps 64 KiB of it in flight.
+            "matmul_few_rows": (
+                MatmulTile(16, 64, 128, warps=4, stages=5),
+                MatmulTile(16, 32, 256, warps=4, stages=5),
+            ),
+            "matmul_tma": (
+                MatmulTile(128, 256, 64, warps=8, stages=4, per_core=1, stored_in_halves=True),
+                MatmulTile(128, 128, 64, warps=8, stages=5, per_core=1),
+            ),
             "products": _HOPPER_PRODUCTS,
             # Two programs of four warps share an SM, so that one can use the tensor cores while
             # the other takes its exponentials.
             "attention_forward": AttentionTile(128, 64, warps=4, stages=2),
+            "attention_short": ShortAttention(
+                AttentionTile(64, 64, warps=4, stages=3), up_to=512, sequences=8, one_loop=True
+            ),
             "attention_dq": AttentionTile(128, 64, warps=8, stages=3),
             "attention_dkv": AttentionTile(64, 64, warps=4, stages=2),
             # Not yet tuned on a card. The page numbers take half of the stages, so five keep two

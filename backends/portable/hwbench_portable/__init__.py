@@ -14,9 +14,11 @@ from hwbench_portable.chips import (
     AttentionTile,
     Chip,
     Limits,
+    MatmulTile,
     PagedTiles,
     ProductTile,
     ProductTiles,
+    ShortAttention,
     require_triton,
     triton_dtype,
 )
@@ -28,9 +30,11 @@ __all__ = [
     "Chip",
     "Compiler",
     "Limits",
+    "MatmulTile",
     "PagedTiles",
     "ProductTile",
     "ProductTiles",
+    "ShortAttention",
     "Toolchain",
     "simulate",
 ]

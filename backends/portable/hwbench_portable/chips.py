@@ -23,6 +23,18 @@ class MissingDtype(KernelFault):
     """A kernel uses a dtype that the chip does not have."""
 
 
+class MatmulTile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    per_core: int = 0
+    """With TMA: how many persistent programs a core gets. 0 gives each tile a program."""
+    stored_in_halves: bool = False
+    """With TMA: a tile of c then needs half the shared memory on its way out."""
+
+
 class ProductTile(NamedTuple):
     rows: int
     """Of activations."""
@@ -64,6 +76,22 @@ class AttentionTile(NamedTuple):
     """The most of head_dim that one `tl.dot` sums over. Less needs fewer registers."""
 
 
+class ShortAttention(NamedTuple):
+    """The forward pass on short sequences, where starting a tile costs as much as its keys do."""
+
+    tile: AttentionTile
+    up_to: int
+    """The longest sequence that it is for."""
+    heads: int = 1
+    """A power of two: the most query heads of one kv head that share a tile."""
+    sequences: int = 1
+    """How many take turns, so that all of their longest tiles start first."""
+    one_loop: bool = False
+    """Whether the masked keys share the others' loop, whose pipeline then fills only once."""
+    registers: int | None = None
+    """Triton's `maxnreg`, where the chip has it."""
+
+
 class PagedTiles(NamedTuple):
     """All that tunes paged_attention. A tile's `queries` count the heads of a group one by one.
 
@@ -98,6 +126,10 @@ class Limits(TypedDict):
     matmul_tile: tuple[int, int, int]
     """m, n and k, for 16-bit operands."""
     matmul_stages: int
+    matmul_few_rows: tuple[MatmulTile, ...]
+    """Widest first. They replace `matmul_tile` where one tile holds all of a's rows."""
+    matmul_tma: tuple[MatmulTile, ...]
+    """Largest first. They replace it where `copy_engine` is set and TMA can load the operands."""
     products: ProductTiles
     attention_forward: AttentionTile
     attention_dq: AttentionTile
@@ -105,6 +137,10 @@ class Limits(TypedDict):
     """Each for 16-bit operands."""
     attention_small: AttentionTile
     """For all three with float32 or an odd width, where a tile goes through registers."""
+    attention_short: ShortAttention | None
+    """It replaces `attention_forward` on the sequences that it is for."""
+    counted_ids: int
+    """embedding's gradient sorts up to this many ids in one launch, by comparing every pair."""
     paged_attention: PagedTiles
     converts_e4m3: bool
     """Whether Triton can load and store float8_e4m3fn on the chip."""
@@ -129,11 +165,15 @@ MODEST_LIMITS = Limits(
     lanes=32,
     matmul_tile=(64, 64, 32),
     matmul_stages=2,
+    matmul_few_rows=(),
+    matmul_tma=(),
     products=ProductTiles.alike(ProductTile(32, 64, 64, warps=4, stages=1)),
     attention_forward=AttentionTile(32, 32, warps=8, stages=1),
     attention_dq=AttentionTile(32, 32, warps=8, stages=1),
     attention_dkv=AttentionTile(32, 32, warps=8, stages=1),
     attention_small=AttentionTile(16, 16, warps=4, stages=1),
+    attention_short=None,
+    counted_ids=0,
     paged_attention=PagedTiles(
         decode=AttentionTile(16, 16, warps=4, stages=1),
         prefill=AttentionTile(32, 16, warps=8, stages=1),

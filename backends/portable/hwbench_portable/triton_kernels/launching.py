@@ -1,11 +1,19 @@
 """What the kernels' launchers share."""
 
 from collections.abc import Sequence
+from importlib.util import find_spec
 from typing import Any
 
 import triton
 
 from hwbench import Device
+
+# Triton 3.3, which torch 2.7 brings, has none.
+_HAS_DESCRIPTORS = find_spec("triton.tools.tensor_descriptor") is not None
+
+
+def has_tma(device: Device) -> bool:
+    return device.limits["copy_engine"] and _HAS_DESCRIPTORS
 
 
 def grid_of(device: Device, pieces: int) -> tuple[int]:

@@ -2,7 +2,6 @@
 
 import math
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -11,15 +10,13 @@ from torch import Tensor
 
 from hwbench import Device
 from hwbench_portable.autograd import differentiable
-from hwbench_portable.chips import AttentionTile
+from hwbench_portable.chips import AttentionTile, ShortAttention
 from hwbench_portable.operands import aligned, attention_operands
 from hwbench_portable.triton_kernels.attention.backward import keys_kernel, queries_kernel
 from hwbench_portable.triton_kernels.attention.forward import forward_kernel
-from hwbench_portable.triton_kernels.launching import grid_of
+from hwbench_portable.triton_kernels.launching import grid_of, has_tma
 
 _WIDEST = 128
-# Triton 3.3, which torch 2.7 brings, has none.
-_HAS_DESCRIPTORS = find_spec("triton.tools.tensor_descriptor") is not None
 
 
 def attention(device: Device, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
@@ -33,9 +30,19 @@ def attention(device: Device, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> 
 def _forward(device: Device, causal: bool, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
     batch, seq, heads, _ = q.shape
     o, log_totals = q.new_empty(q.shape), q.new_empty((batch, heads, seq), dtype=torch.float32)
-    tile = _tile(device, "attention_forward", q)
-    grid = grid_of(device, batch * heads * triton.cdiv(seq, tile.queries))
-    _launch(device, forward_kernel[grid], tile, causal, [q], [k, v], o, log_totals)
+    plan = _forward_plan(device, q)
+    # A head that is loaded in slices has a tile to itself.
+    packed = math.gcd(plan.heads, heads // k.shape[2]) if plan.tile.depth >= _WIDEST else 1
+    tiles = batch * heads // packed * triton.cdiv(seq, plan.tile.queries // packed)
+    kernel = partial(
+        forward_kernel[grid_of(device, tiles)],
+        PACKED=packed,
+        TOGETHER=plan.sequences,
+        ONE_LOOP=plan.one_loop,
+        ONE_TILE=tiles <= device.limits["programs"],
+        **({"maxnreg": plan.registers} if plan.registers else {}),
+    )
+    _launch(device, kernel, plan.tile, causal, [q], [k, v], o, log_totals, packed=packed)
     return o, q, k, v, o, log_totals
 
 
@@ -61,9 +68,19 @@ def _backward(
     return dq, dk, dv
 
 
+def _is_small(q: Tensor) -> bool:
+    return q.element_size() == 4 or q.shape[3] % 16 != 0
+
+
 def _tile(device: Device, kernel: str, q: Tensor) -> AttentionTile:
-    is_small = q.element_size() == 4 or q.shape[3] % 16
-    return device.limits["attention_small" if is_small else kernel]
+    return device.limits["attention_small" if _is_small(q) else kernel]
+
+
+def _forward_plan(device: Device, q: Tensor) -> ShortAttention:
+    short, seq = device.limits["attention_short"], q.shape[1]
+    if short and seq <= short.up_to and not _is_small(q):
+        return short
+    return ShortAttention(_tile(device, "attention_forward", q), up_to=seq)
 
 
 def _launch(
@@ -74,14 +91,14 @@ def _launch(
     by_query: list[Tensor],
     by_key: list[Tensor],
     *rest: Tensor,
+    packed: int = 1,
 ) -> None:
     batch, seq, heads, dim = by_query[0].shape
     width = max(16, triton.next_power_of_2(dim))
-    tiled = [(x, tile.queries) for x in by_query] + [(x, tile.keys) for x in by_key]
-    use_tma = device.limits["copy_engine"] and dim == width and by_key[0].element_size() == 2
-    use_tma &= _HAS_DESCRIPTORS
+    use_tma = has_tma(device) and dim == width and by_key[0].element_size() == 2
     kernel(
-        *(_descriptor(x, rows, width) if use_tma else x for x, rows in tiled),
+        *(_descriptor(x, tile.queries, width) if use_tma and packed == 1 else x for x in by_query),
+        *(_descriptor(x, tile.keys, width) if use_tma else x for x in by_key),
         *(*rest, batch, seq, heads, by_key[0].shape[2], 1 / math.sqrt(dim)),
         *(causal, use_tma, dim, width, tile.queries, tile.keys, tile.depth),
         num_warps=tile.warps,

@@ -46,7 +46,7 @@ def queries_kernel(
     to_log2 = scale * LOG2_E
     count = batches * heads * tl.cdiv(seq, QUERIES)
     for index in range(tl.program_id(0), count, tl.num_programs(0)):
-        batch, first, head = query_tile(index, seq, heads, QUERIES)
+        batch, first, head = query_tile(index, batches, seq, heads, QUERIES)
         kv_head, query = head // (heads // kv_heads), first + tl.arange(0, QUERIES)
         queries = load(q, batch, first, head, seq, heads, USE_TMA, DIM, WIDTH, QUERIES)
         incoming = load(do, batch, first, head, seq, heads, USE_TMA, DIM, WIDTH, QUERIES)

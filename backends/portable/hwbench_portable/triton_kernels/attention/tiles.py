@@ -1,6 +1,7 @@
 """Tiles of a contiguous [batch, seq, heads, DIM] tensor: ROWS positions of one head.
 
 A tile is WIDTH wide, which is DIM padded to a power of two. What lies outside reads as zero.
+A packed tile has PACKED neighbouring heads at each of ROWS / PACKED positions.
 """
 
 import triton
@@ -20,11 +21,13 @@ def _addressed(
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
+    PACKED: tl.constexpr = 1,
 ) -> tl.tensor:
     rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
     # Only the tile's corner needs 64 bits.
     corner = x + ((tl.cast(batch, tl.int64) * seq + start) * heads + head) * DIM
-    return corner + (rows * heads * DIM + columns), (rows < seq - start) & (columns < DIM)
+    offsets = (rows // PACKED * heads + rows % PACKED) * DIM + columns
+    return corner + offsets, (rows // PACKED < seq - start) & (columns < DIM)
 
 
 @triton.jit
@@ -39,12 +42,13 @@ def load(
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
+    PACKED: tl.constexpr = 1,
 ) -> tl.tensor:
     """With USE_TMA, x is a tensor descriptor, and TMA loads the tile."""
     if USE_TMA:
         tile = tl.reshape(x.load([batch, start, head * DIM]), (ROWS, WIDTH))
     else:
-        pointers, inside = _addressed(x, batch, start, head, seq, heads, DIM, WIDTH, ROWS)
+        pointers, inside = _addressed(x, batch, start, head, seq, heads, DIM, WIDTH, ROWS, PACKED)
         tile = tl.load(pointers, mask=inside, other=0.0)
     return tile
 
@@ -89,9 +93,10 @@ def store(
     seq: tl.tensor,
     heads: tl.tensor,
     DIM: tl.constexpr,
+    PACKED: tl.constexpr = 1,
 ) -> None:
     pointers, inside = _addressed(
-        x, batch, start, head, seq, heads, DIM, tile.shape[1], tile.shape[0]
+        x, batch, start, head, seq, heads, DIM, tile.shape[1], tile.shape[0], PACKED
     )
     tl.store(pointers, tile.to(x.dtype.element_ty), mask=inside)
 
@@ -104,15 +109,24 @@ def statistics_at(batch: tl.tensor, head: tl.tensor, seq: tl.tensor, heads: tl.t
 
 @triton.jit
 def query_tile(
-    index: tl.tensor, seq: tl.tensor, heads: tl.tensor, QUERIES: tl.constexpr
+    index: tl.tensor,
+    batches: tl.tensor,
+    seq: tl.tensor,
+    heads: tl.tensor,
+    QUERIES: tl.constexpr,
+    TOGETHER: tl.constexpr = 1,
 ) -> tl.tensor:
     """The batch, first position and head of a tile.
 
-    A sequence's last tiles see the most keys, so they go first, and its heads go together, so that
-    their keys stay in the cache.
+    The last tiles see the most keys, so they go first. Only TOGETHER sequences are under way at a
+    time, and their heads go together, so that their keys stay in the cache.
     """
-    tiles = tl.cdiv(seq, QUERIES)
-    return index // heads // tiles, (tiles - 1 - index // heads % tiles) * QUERIES, index % heads
+    tiles, turn = tl.cdiv(seq, QUERIES), index // heads
+    batch, from_last = turn // (tiles * TOGETHER) * TOGETHER, turn % (tiles * TOGETHER)
+    if TOGETHER > 1:
+        sequences = tl.minimum(batches - batch, TOGETHER)
+        batch, from_last = batch + from_last % sequences, from_last // sequences
+    return batch, (tiles - 1 - from_last) * QUERIES, index % heads
 
 
 @triton.jit
