@@ -9,7 +9,7 @@ import torch
 import hwbench
 from hwbench.cli.scaffold import new_plugin
 from hwbench.core.settings import Settings
-from hwbench.plugins.registry import DISABLED_VARIABLE, Registry, registry
+from hwbench.plugins.registry import DISABLED_VARIABLE, Registry, registry, validate_op
 from hwbench.worker.bench import Bench
 from support import evaluate, install
 
@@ -54,6 +54,12 @@ def test_a_broken_plugin_is_named_and_the_rest_load(tmp_path, monkeypatch, name)
     assert cause in found.problems[f"plugin aaa_{name}"]
     with pytest.raises(hwbench.UsageError, match=f"unknown op 'theirs'.*aaa_{name} is broken"):
         found.op("theirs")
+
+
+def test_the_built_in_ops_pass_the_validation_of_plugins_ops():
+    assert registry().ops
+    for op in registry().ops.values():
+        validate_op(op)
 
 
 def test_a_plugin_can_be_disabled(monkeypatch):

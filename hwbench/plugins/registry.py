@@ -33,6 +33,7 @@ class Registry:
         self.manager.add_hookspecs(hookspecs)
         self.problems: dict[str, str] = {}
         self._kernels: dict[str, list[Kernel]] = {}
+        self._built_in: set[str] = set()
         # Ours go first, so that a stranger who reuses a name is the one turned away.
         found = sorted(
             entry_points(group="hwbench"),
@@ -62,6 +63,8 @@ class Registry:
             return
         if entry.dist and entry.dist.name != DISTRIBUTION:
             self.versions[entry.dist.name] = entry.dist.version
+        elif entry.dist:
+            self._built_in.add(entry.name)
 
     @cached_property
     def backends(self) -> dict[str, Backend]:
@@ -138,6 +141,9 @@ class Registry:
                 items = list(implementation.function(*arguments) or ())
                 for item in items:
                     _validate(item, hook)
+                    # A test does this for ours, which would cost each process most of a second.
+                    if isinstance(item, Op) and implementation.plugin_name not in self._built_in:
+                        validate_op(item)
             except Exception as error:
                 self.problems[plugin] = _located(error)
                 continue
@@ -159,11 +165,14 @@ def _validate(item: Any, hook: str) -> None:
     kind = {"hwbench_ops": Op, "hwbench_backends": Backend, "hwbench_kernels": Kernel}.get(hook)
     if kind and not (isinstance(item, kind) and isinstance(getattr(item, "name", None), str)):
         raise TypeError(f"{hook} gave {item!r}, which is not a hwbench.{kind.__name__} with a name")
-    if isinstance(item, Op):
-        for case in (case for suite in SUITES for case in suite_cases(item, suite)):
-            item.arguments(case), item.outputs(case)
-        if item.random_input not in (None, *item.tensor_shapes):
-            raise TypeError(f"{item.name}'s random_input, {item.random_input!r}, is no input")
+
+
+def validate_op(op: Op) -> None:
+    """It must be able to describe every case of its suites."""
+    for case in (case for suite in SUITES for case in suite_cases(op, suite)):
+        op.arguments(case), op.outputs(case)
+    if op.random_input not in (None, *op.tensor_shapes):
+        raise TypeError(f"{op.name}'s random_input, {op.random_input!r}, is no input")
 
 
 def require_api(version: int) -> None:
