@@ -12,7 +12,7 @@ from filelock import FileLock
 from environments import ROOT, Environment, copy_of, declared
 from hwbench_portable.compiler import cache_folder
 from record import Record
-from warm_start import shell_script, warm_python
+from warm_start import warm_python
 
 # Two test processes share two cores, and threads that spin would slow both.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -24,14 +24,9 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # Their tests are the longest. They start first, so that all processes end on short ones.
 LONGEST_FIRST = (
     *("test_selftest", "test_ray", "test_install", "test_docs", "test_cuda_transformer"),
-    *(
-        "test_cuda_quantised",
-        "test_cuda",
-        "test_simulator",
-        "test_builds",
-        "test_compile",
-        "test_amd_kernels",
-    ),
+    *("test_cuda_quantised", "test_cuda", "test_scheduler", "test_capture", "test_rocm_device"),
+    *("test_swin_stage", "test_pytest_plugin", "test_simulator", "test_builds", "test_compile"),
+    "test_amd_kernels",
 )
 # These share something that is slow to start, so with `--dist loadgroup` one process runs them.
 SHARED_FIXTURES = ("cluster", "browser", "sm_90_build")
@@ -133,22 +128,24 @@ def _with_wheel(shared_folder):
 
 @pytest.fixture
 def user(_with_wheel, tmp_path_factory, tmp_path):
-    """Runs shell commands in a folder that holds the examples, with the built wheel installed."""
+    """Runs shell commands in a folder that holds the examples, with the built wheel installed.
+
+    hwbench and pytest start as forks, unless a command is given `first_on_path=None`.
+    """
     copy_of(ROOT / "examples", tmp_path / "examples")
     layer = _with_wheel.layered(tmp_path_factory.mktemp("layer") / "env")
-    return partial(layer.shell, cwd=tmp_path)
+    with layer.forking() as commands:
+        yield partial(layer.shell, cwd=tmp_path, first_on_path=commands)
 
 
 @pytest.fixture(scope="session")
-def _warm_command(_with_wheel):
-    with warm_python(_with_wheel.python, _with_wheel.variables()) as python:
-        for name in ("hwbench", "pytest"):
-            shell_script(python.with_name(name), python, _with_wheel.prefix / "bin" / name)
-        yield python.parent
+def _warm_commands(_with_wheel):
+    with _with_wheel.forking() as commands:
+        yield commands
 
 
 @pytest.fixture
-def quick_user(_with_wheel, _warm_command, tmp_path):
-    """As `user`, for commands that install nothing. hwbench and pytest start as forks."""
+def quick_user(_with_wheel, _warm_commands, tmp_path):
+    """As `user`, for commands that install nothing. All such tests share one environment."""
     copy_of(ROOT / "examples", tmp_path / "examples")
-    return partial(_with_wheel.shell, cwd=tmp_path, first_on_path=_warm_command)
+    return partial(_with_wheel.shell, cwd=tmp_path, first_on_path=_warm_commands)

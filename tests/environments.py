@@ -10,13 +10,15 @@ import subprocess
 import sys
 import tomllib
 import venv
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, distribution, distributions
 from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+
+from warm_start import shell_script, warm_python
 
 ROOT = Path(__file__).parents[1]
 SITE = f"lib/python{sys.version_info.major}.{sys.version_info.minor}/site-packages"
@@ -73,6 +75,15 @@ class Environment:
         variables["PATH"] = f"{self.prefix / 'bin'}{os.pathsep}{os.environ['PATH']}"
         variables["PIP_CONSTRAINT"] = str(ROOT / "constraints.txt")
         return variables
+
+    @contextmanager
+    def forking(self):
+        """A folder whose `hwbench`, `pytest` and `python-fork` start as forks of this Python."""
+        with warm_python(self.python, self.variables()) as python:
+            shell_script(python.with_name("python-fork"), python, "--fork")
+            for name in ("hwbench", "pytest"):
+                shell_script(python.with_name(name), python, "--fork", self.prefix / "bin" / name)
+            yield python.parent
 
     def shell(self, script, cwd, status=0, first_on_path=None):
         """Runs bash, checks its exit status, and gives what it printed."""

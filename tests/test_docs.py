@@ -12,7 +12,9 @@ from support import write
 DOCS = ROOT / "docs"
 README = ROOT / "README.md"
 PAGES = sorted([*ROOT.glob("*.md"), *DOCS.glob("*.md")])
-RUNNERS = {"sh": "bash -eo pipefail", "python": "python"}
+RUNNERS = {"sh": "bash -eo pipefail", "python": "python-fork"}
+# Its program uses the main functions, which must also work in a Python that has imported nothing.
+COLD_PAGE = "kernels.md"
 
 
 def blocks(page):
@@ -32,13 +34,14 @@ WITH_COMMANDS = [p for p in sorted(DOCS.glob("*.md")) if RUNNERS.keys() & dict(b
 def test_every_command_succeeds(page, request, tmp_path):
     installs = any(kind in RUNNERS and "pip " in block for kind, block in blocks(page))
     user, printed = request.getfixturevalue("user" if installs else "quick_user"), ""
+    runners = RUNNERS | ({"python": "python"} if page.name == COLD_PAGE else {})
     for (language, block), (_, following) in pairwise([*blocks(page), ("", "")]):
         if name := file_named_by(block):
             write(tmp_path / name, block)
         elif language in RUNNERS:
             # Compiling takes seconds, so only a command whose output shows registers does.
             checks = "HWBENCH_COMPILER_CHECKS=1 " * ("  regs  " in following)
-            printed += user(f"{checks}{RUNNERS[language]} {write(tmp_path / 'block', block)}")
+            printed += user(f"{checks}{runners[language]} {write(tmp_path / 'block', block)}")
         elif language == "console":
             assert block in printed
     assert "Traceback" not in printed

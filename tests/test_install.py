@@ -1,5 +1,7 @@
 """hwbench and the example plugins, installed with pip and run away from the checkout."""
 
+from functools import partial
+
 import pytest
 
 from edge_parts import uses_fp8
@@ -13,7 +15,7 @@ MAIN_JOB = "hwbench run --backend npu --mode sim --json out.json"
 
 
 def test_the_wheel_runs_the_main_job(user, tmp_path):
-    user(MAIN_JOB)
+    user(MAIN_JOB, first_on_path=None)
     results = results_in(tmp_path / "out.json")
     outcomes = {(r["kernel"], r["status"], uses_fp8(r["case"])) for r in results}
     assert outcomes == {("triton", "passed", False), ("triton", "unsupported", True)}
@@ -37,9 +39,11 @@ def test_a_git_url_with_no_extras_says_what_to_install(tmp_path):
     shell("hwbench run --backend cpu --test precision --json cpu.json", elsewhere)
     results = results_in(elsewhere / "cpu.json")
     assert {(r["op"], r["status"]) for r in results} == {(op, "passed") for op in registry().ops}
-    assert "install hwbench-kernels[sim]" in shell(MAIN_JOB, elsewhere, status=2)
-    for backend in ("rocm", "npu"):
-        assert "install" in shell(f"hwbench run --backend {backend}", elsewhere, status=2)
+    with environment.forking() as commands:
+        refused = partial(shell, cwd=elsewhere, status=2, first_on_path=commands)
+        assert "install hwbench-kernels[sim]" in refused(MAIN_JOB)
+        for backend in ("rocm", "npu"):
+            assert "install" in refused(f"hwbench run --backend {backend}")
 
     environment.borrow(*declared("sim"))
     shell(f"pip install 'hwbench-kernels[sim] @ {url}' && {MAIN_JOB} --op softmax", elsewhere)
@@ -47,7 +51,8 @@ def test_a_git_url_with_no_extras_says_what_to_install(tmp_path):
 
 
 def test_the_opencl_example_uses_all_that_a_vendor_has(user, tmp_path):
-    user("pip install ./examples/opencl && hwbench run --backend opencl --json out.json")
+    user("pip install ./examples/opencl")
+    user("hwbench run --backend opencl --json out.json", first_on_path=None)
     results = results_in(tmp_path / "out.json")
     assert {result["op"] for result in results} == {"rms_norm", "softmax", "matmul"}
     assert {(r["status"], r["timing"]["timer"]) for r in results} == {("passed", "OpenCL events")}

@@ -101,7 +101,7 @@ def test_jobs_work_at_once_and_keep_the_order(tmp_path):
 
 @pytest.mark.cold_start
 @pytest.mark.slow
-def test_resume_after_a_kill_loses_and_repeats_nothing(tmp_path):
+def test_resume_after_a_kill_loses_and_repeats_nothing(tmp_path, monkeypatch, _warm_python):
     source = """
         import os, signal
 
@@ -121,6 +121,8 @@ def test_resume_after_a_kill_loses_and_repeats_nothing(tmp_path):
     run = ["run", "--backend", "cpu", "--test", "precision", *kernels, "--json", "out.json"]
     assert command(*run, "--resume", cwd=tmp_path, DIE="1").returncode == -9
     assert len(earlier_report(tmp_path / "out.json").results) == 4
+    # Only the run that is killed needs a real parent.
+    monkeypatch.setattr("sys.executable", _warm_python)
     done = command(*run, "--resume", "--junit", "out.xml", cwd=tmp_path)
     assert (done.returncode, "4 of these results were reused" in done.stdout) == (0, True)
     found = [(one["case"][13], one["kernel"][5:]) for one in results_in(tmp_path / "out.json")]

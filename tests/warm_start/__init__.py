@@ -2,7 +2,8 @@
 
 During a test, `sys.executable` is `stand_in.py`. Asked for the hwbench command, a worker or pytest,
 it hands its arguments, folder, variables and open files to `server.py`, and ends as the fork does.
-Asked for anything else, it becomes the real Python. None of hwbench is imported ahead.
+So it does for a script that follows `--fork`. Asked for anything else, it becomes the real Python.
+None of hwbench is imported ahead.
 
 A fork is not its caller's child. So mark a test `cold_start` if it is about the process tree, or
 about what hwbench imports.

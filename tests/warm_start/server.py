@@ -7,6 +7,7 @@ import json
 import os
 import runpy
 import signal
+import site
 import socket
 import sys
 import tempfile
@@ -15,6 +16,7 @@ from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from importlib.metadata import distributions
+from importlib.util import find_spec
 from pathlib import Path
 from select import select
 
@@ -24,13 +26,16 @@ READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "OMP_NUM_", "TORCH_", "TRITON_I
 READ_LATER = {"PYTHONPATH", "PYTHONBREAKPOINT"}
 VARIABLES = dict(os.environ)
 MOST_FILES = 64
+PACKAGES = Path(site.getsitepackages()[0])
+PATH_FILES = set(PACKAGES.glob("*.pth"))
 
 
 @cache
 def import_libraries():
     gc.disable()
     for name in LIBRARIES:
-        import_module(name)
+        if find_spec(name):
+            import_module(name)
     # A collection in a fork would copy every page that holds an object.
     gc.freeze()
     gc.enable()
@@ -103,6 +108,9 @@ def take_surroundings(folder, variables):
     os.environ.update(variables)
     own = python_path(VARIABLES)
     sys.path[:] = [folder, *python_path(variables), *(p for p in sys.path if p not in own)]
+    # Those of packages that were installed in editable mode since the server started.
+    for file in sorted(set(PACKAGES.glob("*.pth")) - PATH_FILES):
+        site.addpackage(str(PACKAGES), file.name, set())
     tempfile.tempdir = None
     sys.modules["torch"].default_generator.seed()
     import_module("numpy.random").seed()

@@ -10,9 +10,7 @@ import sys
 def needs_torch(option="", what="", *_):
     if option == "-c":
         return "hwbench.worker" in what
-    if option == "-m":
-        return what.partition(".")[0] in ("hwbench", "pytest")
-    return option.endswith(("/bin/hwbench", "/bin/pytest"))
+    return option == "-m" and what.partition(".")[0] in ("hwbench", "pytest")
 
 
 def open_files():
@@ -42,7 +40,9 @@ def run_forked(address, arguments):
 _, address, *arguments = sys.argv
 if arguments[:1] == ["-mpytest"]:
     arguments[:1] = ["-m", "pytest"]
-code = run_forked(address, arguments) if needs_torch(*arguments) else None
+if is_asked := arguments[:1] == ["--fork"]:
+    del arguments[0]
+code = run_forked(address, arguments) if is_asked or needs_torch(*arguments) else None
 if code is None:
     os.execv(sys.executable, [sys.executable, *arguments])
 if code < 0:
