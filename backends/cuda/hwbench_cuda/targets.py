@@ -38,8 +38,8 @@ CARDS = {
 }
 LANES, MOST_THREADS, _REGISTERS = 32, 1024, 65536
 
-# Not yet tuned on a card. Few rows are bound by memory, so their tiles are narrow, for many
-# programs, and have many stages, for many loads in flight.
+# Few rows are bound by memory, so their tiles are narrow, for many programs, and have many stages,
+# for many loads in flight.
 _HOPPER_PRODUCTS = ProductTiles(
     fp8=(
         ProductTile(16, 64, 128, warps=4, stages=6, up_to=16),
@@ -99,26 +99,27 @@ def limits(
     if capability == (9, 0):
         return common | {
             "matmul_tile": (128, 256, 64),
-            # Reading b is all the work, so each program keeps 64 KiB of it in flight.
+            # Reading b is all the work, so each program keeps 64 KiB of it or more in flight.
             "matmul_few_rows": (
-                MatmulTile(16, 64, 128, warps=4, stages=5),
+                MatmulTile(16, 128, 128, warps=4, stages=4),
+                MatmulTile(16, 64, 128, warps=4, stages=4),
                 MatmulTile(16, 32, 256, warps=4, stages=5),
             ),
             "matmul_tma": (
                 MatmulTile(128, 256, 64, warps=8, stages=4, per_core=1, stored_in_halves=True),
-                MatmulTile(128, 128, 64, warps=8, stages=5, per_core=1),
+                MatmulTile(128, 128, 64, warps=4, stages=5, per_core=1),
             ),
             "products": _HOPPER_PRODUCTS,
             # Two programs of four warps share an SM, so that one can use the tensor cores while
             # the other takes its exponentials.
             "attention_forward": AttentionTile(128, 64, warps=4, stages=2),
             "attention_short": ShortAttention(
-                AttentionTile(64, 64, warps=4, stages=3), up_to=512, sequences=8, one_loop=True
+                AttentionTile(64, 64, warps=4, stages=3), up_to=2048, sequences=8, one_loop=True
             ),
-            "attention_dq": AttentionTile(128, 64, warps=8, stages=3),
+            "attention_dq": AttentionTile(64, 64, warps=4, stages=2),
             "attention_dkv": AttentionTile(64, 64, warps=4, stages=2),
-            # Not yet tuned on a card. The page numbers take half of the stages, so five keep two
-            # tiles of keys and values in flight.
+            # The page numbers take half of the stages, so five keep two tiles of keys and values
+            # in flight.
             "paged_attention": PagedTiles(
                 decode=AttentionTile(16, 64, warps=4, stages=5),
                 prefill=AttentionTile(128, 64, warps=8, stages=5),

@@ -19,7 +19,9 @@ from hwbench_portable.serving_operands import (
 from hwbench_portable.triton_kernels.fp8 import as_e4m3
 from hwbench_portable.triton_kernels.launching import block_for, grid_of, warps_for
 
-_TILE = 2048
+# A few rows are spread over more threads, since only their latency counts.
+_TILE, _SMALL_TILE, _SMALL_PER_THREAD = 2048, 512, 4
+_STORE_BYTES = 16
 _FP8_MAX = tl.constexpr(FP8_MAX)
 
 
@@ -35,7 +37,7 @@ def _stored(values: tl.tensor, scale: tl.tensor, IS_FP8: tl.constexpr) -> tl.ten
     return stored
 
 
-@triton.jit(do_not_specialize=["rows", "kv_heads", "page_size", "capacity"])
+@triton.jit(do_not_specialize=["rows", "capacity"])
 def _kernel(
     k: tl.tensor,
     v: tl.tensor,
@@ -55,28 +57,28 @@ def _kernel(
     v_cache_head: tl.tensor,
     v_cache_column: tl.tensor,
     rows: tl.tensor,
-    kv_heads: tl.tensor,
-    width: tl.tensor,
-    page_size: tl.tensor,
     capacity: tl.tensor,
     k_scale: tl.tensor,
     v_scale: tl.tensor,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PAGE: tl.constexpr,
     IS_FP8: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    blocks = tl.cdiv(width, BLOCK)
-    for tile in range(tl.program_id(0), tl.cdiv(rows, ROWS) * blocks, tl.num_programs(0)):
-        row = (tile // blocks * ROWS + tl.arange(0, ROWS))[:, None]
-        column = (tile % blocks * BLOCK + tl.arange(0, BLOCK))[None, :]
-        token, head = (row // kv_heads).to(tl.int64), (row % kv_heads).to(tl.int64)
-        inside = (row < rows) & (column < width)
+    BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    for tile in range(tl.program_id(0), tl.cdiv(rows, ROWS) * BLOCKS, tl.num_programs(0)):
+        row = (tile // BLOCKS * ROWS + tl.arange(0, ROWS))[:, None]
+        column = (tile % BLOCKS * BLOCK + tl.arange(0, BLOCK))[None, :]
+        token, head = (row // HEADS).to(tl.int64), (row % HEADS).to(tl.int64)
+        inside = (row < rows) & (column < WIDTH)
         # The rows are loaded whatever their slots are, so that no load waits for another.
         slot = tl.load(slots + token, mask=row < rows, other=-1)
         keys = tl.load(k + token * k_token + head * k_head + column, mask=inside, other=0.0)
         values = tl.load(v + token * v_token + head * v_head + column, mask=inside, other=0.0)
         kept = inside & (slot >= 0) & (slot < capacity)
-        page, place = (slot // page_size).to(tl.int64), (slot % page_size).to(tl.int64)
+        page, place = (slot // PAGE).to(tl.int64), (slot % PAGE).to(tl.int64)
         k_row = k_cache + page * k_cache_page + place * k_cache_slot + head * k_cache_head
         v_row = v_cache + page * v_cache_page + place * v_cache_slot + head * v_cache_head
         far = column.to(tl.int64)
@@ -100,12 +102,15 @@ def append_kv(
     decline_fp8(device, k_cache)
     (tokens, kv_heads, width), (pages, page_size) = k.shape, k_cache.shape[:2]
     (k,), (v,), rows = vectorisable(k), vectorisable(v), tokens * kv_heads
-    block = min(block_for(device, width), _TILE // device.limits["least_gathered"])
-    grid = grid_of(device, triton.cdiv(rows, _TILE // block) * triton.cdiv(width, block))
+    is_small = k.numel() <= _SMALL_TILE * device.limits["cores"]
+    tile = _SMALL_TILE if is_small else _TILE
+    per_thread = _SMALL_PER_THREAD if is_small else _STORE_BYTES // k_cache.itemsize
+    block = min(block_for(device, width), tile // device.limits["least_gathered"])
+    grid = grid_of(device, triton.cdiv(rows, tile // block) * triton.cdiv(width, block))
     _kernel[grid](
         *(k, v, k_cache, v_cache, aligned(slots)),
         *(*k.stride()[:2], *v.stride()[:2], *k_cache.stride(), *v_cache.stride()),
-        *(rows, kv_heads, width, page_size, pages * page_size, float(k_scale), float(v_scale)),
-        *(k_cache.dtype == FP8, _TILE // block, block),
-        num_warps=warps_for(device, _TILE, per_thread=16),
+        *(rows, pages * page_size, float(k_scale), float(v_scale)),
+        *(kv_heads, width, page_size, k_cache.dtype == FP8, tile // block, block),
+        num_warps=warps_for(device, tile, per_thread),
     )

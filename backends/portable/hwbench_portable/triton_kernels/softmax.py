@@ -18,7 +18,7 @@ from hwbench_portable.operands import dense_rows, matrix_shape, require
 from hwbench_portable.triton_kernels.launching import grid_of, row_launch, warps_for
 from hwbench_portable.triton_kernels.rows import exponential_sum, load, load_logits, row_of, store
 
-_PART_BLOCK, _PART_PER_THREAD = 4096, 16
+_PART_BLOCK, _PART_PER_THREAD = 4096, 32
 _MOST_PARTS = tl.constexpr(128)
 
 

@@ -63,7 +63,9 @@ def _backward(
     _launch(device, queries_kernel[grid], tile, causal, [q, do, o], [k, v], log_totals, means, dq)
     tile = _tile(device, "attention_dkv", q)
     grid = grid_of(device, batch * k.shape[2] * triton.cdiv(seq, tile.keys))
-    kernel = partial(keys_kernel[grid], FROM_ZERO=device.limits["counts_from_zero"])
+    kernel = partial(
+        keys_kernel[grid], FROM_ZERO=device.limits["counts_from_zero"], CORES=device.limits["cores"]
+    )
     _launch(device, kernel, tile, causal, [q, do], [k, v], log_totals, means, dk, dv)
     return dq, dk, dv
 

@@ -129,11 +129,15 @@ def keys_kernel(
     KEYS: tl.constexpr,
     DEPTH: tl.constexpr,
     FROM_ZERO: tl.constexpr,
+    CORES: tl.constexpr,
 ) -> None:
     """dk = dsᵀ·q and dv = pᵀ·do, summed over the heads of a group. Scores are [keys, queries]."""
     to_log2, group, lines = scale * LOG2_E, heads // kv_heads, batches * kv_heads
-    for index in range(tl.program_id(0), lines * tl.cdiv(seq, KEYS), tl.num_programs(0)):
-        # The first keys are seen by the most queries, so they go first.
+    tiles = lines * tl.cdiv(seq, KEYS)
+    for turn in range(tl.program_id(0), tiles, tl.num_programs(0)):
+        # The first keys are seen by the most queries, so they go first. Where a core gets at most
+        # two tiles, the longest meet the shortest.
+        index = tl.where((turn >= CORES) & (tiles <= 2 * CORES), tiles - 1 - turn + CORES, turn)
         first, batch, kv_head = index // lines * KEYS, index % lines // kv_heads, index % kv_heads
         key = first + tl.arange(0, KEYS)
         keys = load(k, batch, first, kv_head, seq, kv_heads, USE_TMA, DIM, WIDTH, KEYS)
