@@ -91,8 +91,9 @@ def test_a_kernel_that_yields_goes_behind_all_but_the_baseline():
     assert Ops(hwbench.Device(), [native]).softmax(x=5) == "native"
 
 
-def test_cudas_dequantize_yields_on_tiny_matrices():
+def test_cudas_dequantize_yields_on_large_matrices_and_codebooks():
     kernels = registry().kernels(registry().backend("cuda"))
     (native,) = [k for k in kernels if (k.op, k.name) == ("dequantize", "cuda")]
-    blocks = (torch.empty(rows, 1440, dtype=torch.uint8, device="meta") for rows in (67, 8192))
-    assert [native.yields(blocks=x, format="Q4_K") for x in blocks] == [True, False]
+    blocks = [torch.empty(rows, 1440, dtype=torch.uint8, device="meta") for rows in (67, 8192)]
+    assert [native.yields(blocks=x, format="Q4_K") for x in blocks] == [False, True]
+    assert native.yields(blocks=blocks[0], format="IQ2_XXS")

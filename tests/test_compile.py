@@ -3,6 +3,7 @@
 import ctypes
 import os
 import re
+from contextlib import contextmanager
 from hashlib import sha256
 from importlib.metadata import PackageNotFoundError, files, version
 from importlib.resources import files as package_files
@@ -14,16 +15,24 @@ import torch
 from hwbench_cuda.kernels import (
     dequantize,
     expert_grouped,
+    expert_matmul,
     few_columns,
+    few_rows,
+    fp8_matmul,
     logits,
+    moe,
+    paged_attention,
     quant_matmul,
     quant_matvec,
     quantize_q8_1,
     rms_norm,
+    some_rows,
     sum_lstm,
+    tiled_attention,
 )
 from hwbench_cuda.kernels.formats import block_alignment
 from hwbench_cuda.kernels.product_plan import Product, alignment_of, plan
+from hwbench_cuda.launch import SM_90A_OPTIONS
 from hwbench_portable.compiler import cache_folder
 from hwbench_portable.quant_formats import FORMATS
 
@@ -83,10 +92,43 @@ def quantised_builds(architecture, format):
     ]
 
 
+def hopper_builds():
+    """Those that the `models` suites select, and one for each other path through a source."""
+    half, bfloat16, fp8 = torch.float16, torch.bfloat16, torch.float8_e4m3fn
+    for cache, dim, group, heads in [
+        *product((bfloat16, fp8), [128], [4], (8, 512)),
+        (bfloat16, 128, 16, 8),
+        (fp8, 64, 7, 8),
+    ]:
+        tiling = paged_attention.decode_tiling(group, dim * cache.itemsize, heads)
+        yield paged_attention.decode_program(bfloat16, cache, dim, group, 16, tiling)
+    yield tiled_attention.program_for(bfloat16, 128, 4, 0, causal=True, windowed=False)
+    yield tiled_attention.program_for(bfloat16, 128, 4, 16, causal=True, windowed=False)
+    yield tiled_attention.program_for(half, 64, 7, 24, causal=True, windowed=True)
+    yield from (fp8_matmul.program_for(tiling, True) for tiling in fp8_matmul.TILINGS)
+    yield fp8_matmul.program_for(fp8_matmul.TILINGS[-1], False)
+    for is_int4, m, n in product((False, True), (16, 64), (576, 12288)):
+        yield some_rows.program_for(
+            is_int4, bfloat16, some_rows.tiling_for(is_int4, m, n, 32, 132), True
+        )
+    for format, m, row_bytes in (("int4", 1, 2048), ("int4", 32, 2048), ("mxfp4", 16, 1616)):
+        yield few_rows.program_for(
+            format, bfloat16, few_rows.tiling_for(m, 12288, 132), row_bytes, m > 1
+        )
+    yield from (moe.SORT, moe.SUM)
+    for dtype, is_down in product((bfloat16, fp8), (False, True)):
+        tiling = moe.MATVEC[is_down, dtype == fp8]
+        yield moe.matvec_program(dtype, is_down, 768 if is_down else 2048, tiling)
+        for entries in (1, 128):
+            yield expert_matmul.program_for(
+                is_down, dtype, moe.tilings_for(entries, dtype == fp8)[is_down]
+            )
+
+
 def test_no_cuda_source_is_left_out():
     sources = {path.name for path in package_files("hwbench_cuda.kernels").iterdir()}
     quantised = chain(*quantised_builds(90, "Q2_0"), *quantised_builds(90, "Q4_K"))
-    entries = {build.entry for build in (*builds(90), *quantised)}
+    entries = {build.entry for build in (*builds(90), *quantised, *hopper_builds())}
     assert {f"{entry}.cu" for entry in entries} == {n for n in sources if n.endswith(".cu")}
 
 
@@ -107,14 +149,30 @@ def test_quantised_kernels_compile_without_spills(nvrtc, record, turn, format):
     require_no_spills(nvrtc, record, format, kernels[turn % len(kernels)], architecture)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("entry", sorted({build.entry for build in hopper_builds()}))
+def test_hoppers_kernels_keep_their_tiles_in_registers(nvrtc, record, entry):
+    """Some spill a few words outside their main loops, where no register is left over."""
+    programs = [build for build in hopper_builds() if build.entry == entry]
+    with logs_of(nvrtc, record, f"{entry}: NVRTC for sm_90a", programs, SM_90A_OPTIONS) as logs:
+        for log in logs:
+            assert int(re.search(r"(\d+) bytes stack frame", log)[1]) <= 32, log
+            assert "Performance Loss" not in log, log
+
+
 def require_no_spills(nvrtc, record, name, programs, architecture):
-    common = ["-ftz=true", f"-arch=sm_{architecture}", "--ptxas-options=-v"]
+    options = ["-ftz=true", f"-arch=sm_{architecture}"]
+    with logs_of(nvrtc, record, f"{name}: NVRTC for sm_{architecture}", programs, options) as logs:
+        for log in logs:
+            assert " 0 bytes stack frame, 0 bytes spill stores" in log, log
+
+
+@contextmanager
+def logs_of(nvrtc, record, check, programs, options):
+    common = [*options, "--ptxas-options=-v"]
     every = sorted((program.source(), [*program.options(), *common]) for program in programs)
-    content = version("nvidia-cuda-nvrtc"), every
-    with record.builds(f"{name}: NVRTC for sm_{architecture}", every, content) as chosen:
-        for source, flags in chosen:
-            log = compiler_log(nvrtc, source, flags)
-            assert " 0 bytes stack frame, 0 bytes spill stores" in log, (flags, log)
+    with record.builds(check, every, (version("nvidia-cuda-nvrtc"), every)) as chosen:
+        yield (f"{flags}\n{compiler_log(nvrtc, source, flags)}" for source, flags in chosen)
 
 
 def compiler_log(nvrtc, source, flags):

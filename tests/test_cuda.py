@@ -100,10 +100,10 @@ def test_a_graph_that_a_kernel_captures_holds_none_of_our_guards():
 
 
 def test_lines_that_persist_in_the_cache_are_released_before_a_cold_call(monkeypatch):
-    from hwbench_cuda.device import _driver
+    from hwbench_cuda.device import driver
 
-    reset, answers = _driver().cuCtxResetPersistingL2Cache, []
-    monkeypatch.setattr(_driver(), "cuCtxResetPersistingL2Cache", lambda: answers.append(reset()))
+    reset, answers = driver().cuCtxResetPersistingL2Cache, []
+    monkeypatch.setattr(driver(), "cuCtxResetPersistingL2Cache", lambda: answers.append(reset()))
     bench("cuda").device.flush_cache()
     assert answers == [0]
 

@@ -1,25 +1,18 @@
 """The CUDA C++ kernels on ggml's blocks, on a GPU."""
 
-import os
-import shutil
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 
 from hwbench.verify.buffers import bits
 from hwbench_references._formats import FORMATS
+from sanitizer import clean_calls, needs_sanitizer
 from support import (
     arguments_of,
     bench,
     command,
     evaluate,
     ggml_blocks,
-    path_with,
     results_in,
-    write,
 )
 
 pytestmark = pytest.mark.cuda
@@ -118,54 +111,18 @@ def test_a_captured_expert_layer_follows_the_counts_on_the_device():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@needs_sanitizer
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 @pytest.mark.parametrize("first", range(0, len(FORMATS), 3))
-def test_compute_sanitizer_finds_nothing(tool, first, tmp_path):
-    formats = [(name, f.block_values) for name, f in FORMATS.items()][first : first + 3]
-    script = write(
-        tmp_path / "calls.py",
-        f"""
-        import torch
-        from support import arguments_of, bench
-
-        def call(case, name="cuda"):
-            def moved(value):
-                if isinstance(value, list):
-                    return [item.cuda() for item in value]
-                return value.cuda() if torch.is_tensor(value) else value
-
-            given = {{key: moved(value) for key, value in arguments_of(case).items()}}
-            bench("cuda").function(case.partition("[")[0], name)(**given)
-            torch.cuda.synchronize()
-
-        call("quantize_q8_1[rows=3,k=96]")
-        for format, values in {formats}:
-            call(f"dequantize[format={{format}},rows=3,k={{3 * values}}]")
-            for name in ("cuda", "cuda-per-column"):
-                shapes = (32, 2560, 16), (19, 9216 + values, 1), (1, values, 8)
-                shapes += ((161, 768 + values, 33),)
-                for rows, k, cols in (*shapes, *((200, 12 * values, n) for n in (2, 3))):
-                    sizes = f"rows={{rows}},k={{k}},cols={{cols}}"
-                    call(f"quant_matvec[format={{format}},{{sizes}}]", name)
-                for groups in (2, 9):
-                    sizes = f"hidden=1280,ff=64,groups={{groups}}"
-                    call(f"expert_grouped[{{sizes}},gate_format={{format}}]", name)
-        print("all called")
-        """,
-    )
-    # Without torch's cache every tensor is an allocation of its own, so no overrun is hidden.
-    environment = {
-        "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",
-        "PYTHONPATH": path_with(Path(__file__).parent),
-    }
-    done = subprocess.run(
-        ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", sys.executable, script],
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert done.returncode == 0, done.stdout[:3000] + done.stderr[-2000:]
-    assert "all called" in done.stdout
-    assert "SUMMARY: 0 " in done.stdout
+def test_compute_sanitizer_finds_nothing(tool, first):
+    calls = [("quantize_q8_1[rows=3,k=96]", "cuda")]
+    for format in list(FORMATS)[first : first + 3]:
+        values = FORMATS[format].block_values
+        shapes = [(32, 2560, 16), (19, 9216 + values, 1), (1, values, 8), (161, 768 + values, 33)]
+        shapes += [(200, 12 * values, cols) for cols in (2, 3)]
+        cases = [f"quant_matvec[format={format},rows={n},k={k},cols={m}]" for n, k, m in shapes]
+        for groups in (2, 9):
+            cases.append(f"expert_grouped[hidden=1280,ff=64,groups={groups},gate_format={format}]")
+        calls.append((f"dequantize[format={format},rows=3,k={3 * values}]", "cuda"))
+        calls += [(case, name) for case in cases for name in ("cuda", "cuda-per-column")]
+    assert clean_calls(tool, calls) == len(calls)

@@ -9,6 +9,7 @@ import hwbench
 from edge_parts import assert_status, some_quick_and_the_rest_slow, uses_fp8
 from hwbench.plugins.registry import registry
 from hwbench.verify.problem import Problem
+from hwbench_cuda import HOPPER_OPS
 from support import bench, case_of, evaluate
 
 ACCELERATORS = [
@@ -25,8 +26,11 @@ def test_every_default_kernel_passes_the_edge_suite(backend, cases):
     for case, name in product(cases, names):
         no_backward = name in ("cuda", "hip") and case.parameters.get("grad")
         expected = ["unsupported" if no_backward else "passed"]
-        # It takes only some shapes. test_cuda_transformer.py has one that it must pass.
-        expected += ["unsupported"] * (name == "cudnn")
+        # These take only some shapes. test_cuda_hopper.py and test_cuda_transformer.py have those
+        # that they must pass.
+        expected += ["unsupported"] * (
+            name == "cudnn" or (name == "cuda" and case.op in HOPPER_OPS)
+        )
         result = evaluate(case.id, name, bench(backend))
         in_fp8 = name == "triton" and uses_fp8(case.id)
         if in_fp8 and not bench(backend).device.limits["converts_e4m3"]:

@@ -10,6 +10,7 @@ import hwbench_portable
 from hwbench_cuda.targets import CARDS, chip, limits
 
 _PRODUCTS = ("quant_matvec", "expert_grouped")
+HOPPER_OPS = ("attention", "paged_attention", "scaled_matmul", "w4a16_matmul", "moe")
 _NATIVE_OPS = (
     "sum_lstm",
     "rms_norm",
@@ -18,17 +19,21 @@ _NATIVE_OPS = (
     "dequantize",
     "quantize_q8_1",
     *_PRODUCTS,
+    *HOPPER_OPS,
 )
-# The CUDA C++ dequantize gives each thread a long chain of loads, and on a tiny matrix has no other
-# work to hide it behind. The size at which it overtakes Triton's has not been measured.
-_TINY_BYTES = 128 << 10
+# The CUDA C++ dequantize starts sooner than Triton's and streams a little slower. With a codebook
+# it takes 5 µs longer to start.
+_MOST_DEQUANTIZED_BYTES = 1 << 20
 
 
-def _is_tiny(blocks: Any, format: str) -> bool:
-    return getattr(blocks, "nbytes", _TINY_BYTES) < _TINY_BYTES
+def _triton_dequantizes_faster(blocks: Any, format: Any) -> bool:
+    from hwbench_portable.quant_formats import FORMATS
+
+    is_packed = any(name == format and layout.packed for name, layout in FORMATS.items())
+    return not is_packed or getattr(blocks, "nbytes", 0) > _MOST_DEQUANTIZED_BYTES
 
 
-_YIELDS = {"dequantize": _is_tiny}
+_YIELDS = {"dequantize": _triton_dequantizes_faster}
 
 
 class Cuda(hwbench.Backend):
@@ -80,7 +85,7 @@ def hwbench_kernels(backend: hwbench.Backend) -> list[hwbench.Kernel]:
             )
             for op in _PRODUCTS
         ),
-        hwbench.Kernel(op="attention", name="cudnn", load=_load_cudnn, priority=30),
+        hwbench.Kernel(op="attention", name="cudnn", load=_load_cudnn, priority=25),
     ]
 
 
@@ -89,8 +94,10 @@ def _load_cudnn(device: hwbench.Device) -> Callable[..., Any]:
 
 
 def _load(op: str, device: hwbench.Device, **options: bool) -> Callable[..., Any]:
-    from hwbench_cuda.launch import require_cupy
+    from hwbench_cuda.launch import require_cupy, require_hopper
 
     require_cupy(device)
+    if op in HOPPER_OPS:
+        require_hopper(device)
     launcher = getattr(import_module(f"{__name__}.kernels.{op}"), op)
     return hwbench_portable.bound_to(device, op, launcher, **options)

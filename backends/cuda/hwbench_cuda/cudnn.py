@@ -1,4 +1,4 @@
-"""cuDNN's fused attention, through torch. Its kernels outrun Triton's on Hopper."""
+"""cuDNN's fused attention, through torch. On Hopper it outruns Triton, and it has a gradient."""
 
 import torch
 from torch import Tensor

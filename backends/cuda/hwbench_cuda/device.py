@@ -22,7 +22,7 @@ _THROTTLES = {
 
 
 @cache
-def _driver() -> ctypes.CDLL:
+def driver() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
@@ -47,7 +47,7 @@ class CudaDevice(TritonDevice):
         # No amount of reading evicts lines that a kernel has marked as persisting. The reset is not
         # in stream order, and it fails only where there are no such lines, as under MIG.
         self.synchronize()
-        _driver().cuCtxResetPersistingL2Cache()
+        driver().cuCtxResetPersistingL2Cache()
         super().flush_cache()
 
     def load_source(self, path: Path, entry: str) -> Callable[..., None]:

@@ -5,7 +5,10 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache, cached_property
+from hashlib import sha256
 from importlib.resources import files
+from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import Any
 
 import numpy as np
@@ -14,8 +17,11 @@ from torch import Tensor
 
 from hwbench import Device, Unavailable
 from hwbench_cuda.device import CudaDevice
+from hwbench_portable.compiler import cache_folder
 
 LARGEST_CLUSTER = 8
+# The last two are those that CuPy adds.
+SM_90A_OPTIONS = ("-arch=sm_90a", "-ftz=true", "--device-as-default-execution-space")
 _ELEMENT_TYPES = {torch.float16: "Half", torch.bfloat16: "BFloat16", torch.float32: "float"}
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 _DEFAULT_SHARED_BYTES = 48 * 1024
@@ -38,15 +44,27 @@ def require_cupy(device: Device) -> None:
         raise Unavailable("the CUDA C++ kernels need sm_80 or later")
 
 
+def require_hopper(device: Device) -> None:
+    if not isinstance(device, CudaDevice) or device.capability != (9, 0):
+        raise Unavailable("this CUDA C++ kernel needs sm_90")
+
+
 @dataclass(frozen=True)
 class Program:
     """One compilation of the kernel `entry`, which lies in the file of that name."""
 
     entry: str
     macros: tuple[tuple[str, int | str], ...] = ()
+    wgmma: str = ""
+    """The source of its wgmma instructions. With any, it is built for Hopper alone."""
+
+    @classmethod
+    def of(cls, entry: str, wgmma: str = "", **macros: int | str) -> "Program":
+        named = ((n.upper(), int(v) if isinstance(v, bool) else v) for n, v in macros.items())
+        return cls(entry, tuple(named), wgmma)
 
     def source(self) -> str:
-        return _with_headers(f"{self.entry}.cu", set())
+        return self.wgmma + _with_headers(f"{self.entry}.cu", set())
 
     def options(self) -> tuple[str, ...]:
         return ("-std=c++17", *(f"-D{name}={value}" for name, value in self.macros))
@@ -67,7 +85,7 @@ def run(
     program: Program,
     grid: Sequence[int],
     threads: int,
-    *arguments: Tensor | int | float | np.ndarray | None,
+    *arguments: Tensor | int | float | np.ndarray | np.generic | None,
     shared_bytes: int = 0,
 ) -> None:
     """Tensors and None become pointers, an int `long long`, and a float `float`.
@@ -97,7 +115,33 @@ def _packed(argument: object) -> object:
 def _compiled(program: Program, device_index: int) -> Any:
     import cupy
 
+    if program.wgmma:
+        return cupy.RawModule(path=str(_cubin_for_sm_90a(program))).get_function(program.entry)
     return cupy.RawKernel(program.source(), program.entry, options=program.options())
+
+
+def _cubin_for_sm_90a(program: Program) -> Path:
+    """CuPy's own compiler asks for sm_90, which lacks wgmma."""
+    from cupy.cuda import nvrtc
+
+    source, options = program.source(), (*program.options(), *SM_90A_OPTIONS)
+    key = sha256(repr((nvrtc.getVersion(), source, options)).encode()).hexdigest()
+    path = cache_folder("cubins") / f"{key}.cubin"
+    if not path.exists():
+        handle = nvrtc.createProgram(source, f"{program.entry}.cu", (), ())
+        try:
+            nvrtc.compileProgram(handle, options)
+            cubin = nvrtc.getCUBIN(handle)
+        except nvrtc.NVRTCError as error:
+            raise RuntimeError(nvrtc.getProgramLog(handle)) from error
+        finally:
+            nvrtc.destroyProgram(handle)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Several workers may build it at once.
+        with NamedTemporaryFile(dir=path.parent, delete=False) as draft:
+            draft.write(cubin)
+        Path(draft.name).replace(path)
+    return path
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,12 @@ __device__ inline void fetch_16(void* to, const void* from, bool wanted = true) 
                : "memory");
 }
 
+// Where it is not wanted it reads nothing, and gives zeros.
+__device__ inline void fetch_16_or_zeros(void* to, const void* from, bool wanted) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(wanted ? 16 : 0)
+               : "memory");
+}
+
 // Gives `bytes` of the 16, and zeros for the rest. The copy still reads all 16, so where those may
 // reach past a tensor's end, the bytes are loaded one by one.
 __device__ inline void fetch_padded(void* to, const void* from, int bytes, bool in_last_row) {
@@ -30,3 +36,4 @@ __device__ inline void close_batch() { asm volatile("cp.async.commit_group;" :::
 template <int LATER_BATCHES> __device__ inline void await() {
   asm volatile("cp.async.wait_group %0;" ::"n"(LATER_BATCHES) : "memory");
 }
+__device__ inline void await_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }

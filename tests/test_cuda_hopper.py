@@ -1,0 +1,208 @@
+"""Each path through the CUDA C++ kernels for sm_90. Nothing here asserts a speed."""
+
+from itertools import product
+
+import pytest
+import torch
+
+import hwbench
+from hwbench.core.suites import suite_cases
+from hwbench.plugins.registry import registry
+from hwbench_cuda import HOPPER_OPS
+from sanitizer import clean_calls, needs_sanitizer
+from support import bench, evaluate
+
+pytestmark = pytest.mark.cuda
+
+FP8_CACHE = "cache_format=fp8"
+LAYER = "experts=12,top_k=3,hidden=384,ff=256"
+PATHS = {
+    "decoding": [
+        f"paged_attention[{parameters}]"
+        for parameters in (
+            "batch=5,length=3000,heads=32,kv_heads=8,dtype=bfloat16",
+            f"batch=5,length=3000,heads=32,kv_heads=8,dtype=bfloat16,{FP8_CACHE},idle=true",
+            # More pieces than are joined at once, and more sequences than a warp looks at.
+            "batch=1,length=30000,heads=4,kv_heads=1",
+            "batch=333,length=300,heads=8,kv_heads=2,page_size=1,idle=true",
+            f"batch=3,length=2000,heads=16,kv_heads=1,page_size=5,{FP8_CACHE},window=777",
+            f"batch=3,length=2000,queries=4,heads=14,kv_heads=2,head_dim=64,{FP8_CACHE}",
+            "batch=1,length=2000,queries=4,heads=7,kv_heads=1,head_dim=64,window=300",
+            "batch=2,length=1500,heads=3,kv_heads=3,dtype=bfloat16,values=large,page_size=64",
+        )
+    ],
+    "prefill": [
+        f"paged_attention[{parameters}]"
+        for parameters in (
+            # More tiles than SMs.
+            "batch=3,length=1500,queries=333,heads=32,kv_heads=8,dtype=bfloat16",
+            "batch=37,length=900,queries=150,heads=14,kv_heads=2,mixed=true,idle=true,page_size=64",
+            "batch=5,length=1100,queries=70,heads=4,kv_heads=4,window=300,idle=true,page_size=8",
+            "batch=2,length=700,queries=700,heads=6,kv_heads=2,head_dim=64,window=2,page_size=24",
+            "batch=2,length=900,queries=90,heads=4,kv_heads=1,values=large,page_size=256",
+            "batch=2,length=900,queries=90,heads=4,kv_heads=1,values=low,dtype=bfloat16",
+        )
+    ],
+    "dense": [
+        "attention[batch=3,seq=1100,heads=16,kv_heads=4,head_dim=128,dtype=bfloat16]",
+        "attention[batch=2,seq=333,heads=7,kv_heads=1,head_dim=64,causal=false]",
+        "attention[batch=150,seq=5,heads=2,kv_heads=2,head_dim=128]",
+        "attention[batch=1,seq=700,heads=2,kv_heads=2,head_dim=128,values=large]",
+    ],
+    "fp8": [
+        f"scaled_matmul[m={m},n={n},k={k},scale_format={format}]"
+        for m, n, k, format in (
+            (1, 12288, 2432, "block"),
+            (13, 4296, 5120, "block"),
+            (31, 6504, 1296, "row"),
+            (33, 584, 2432, "block"),
+            (127, 9000, 2432, "block"),
+            (300, 200, 144, "row"),
+            (100, 4000, 1024, "block"),
+            (250, 12296, 1536, "block"),
+            (1100, 6000, 1536, "block"),
+            # More tiles than SMs, an odd number of them across, and a last few steps of scales.
+            (1100, 4232, 1408, "block"),
+            (1100, 4232, 208, "row"),
+            (1100, 4232, 16, "tensor"),
+        )
+    ],
+    "4-bit": [
+        f"w4a16_matmul[m={m},n={n},k={k},{more}]"
+        for m, n, k, more in (
+            (1, 12288, 3200, "dtype=bfloat16"),
+            (9, 12292, 3200, "dtype=float16"),
+            (31, 4300, 5248, "dtype=bfloat16"),
+            (200, 584, 128, "dtype=bfloat16"),
+            (16, 12301, 3200, "dtype=float16"),
+            (31, 4301, 5248, "dtype=bfloat16"),
+            (9, 6500, 3232, "format=mxfp4"),
+            (32, 12288, 96, "format=mxfp4,values=tiny"),
+        )
+    ],
+    "experts": [
+        *(
+            f"moe[tokens={tokens},{LAYER},format={format},routing={routing}]"
+            for format in ("bfloat16", "fp8")
+            for tokens, routing in ((1, "random"), (2, "dropped"), (7, "dropped"), (70, "random"))
+        ),
+        f"moe[tokens=400,{LAYER},format=fp8,routing=same]",
+        f"moe[tokens=900,{LAYER},routing=random]",
+        "moe[tokens=2,experts=12,top_k=11,hidden=2312,ff=904]",
+        "moe[tokens=1100,experts=300,top_k=8,hidden=136,ff=72]",
+    ],
+}
+
+
+@pytest.fixture(autouse=True)
+def hopper():
+    if bench("cuda").device.capability != (9, 0):
+        pytest.skip("needs sm_90")
+
+
+@pytest.mark.parametrize("case", [case for cases in PATHS.values() for case in cases])
+def test_each_path_passes_and_repeats_its_bits(case):
+    result = evaluate(case, "cuda", bench("cuda"))
+    assert (result.status, result.deterministic) == ("passed", True), result.reason
+
+
+@pytest.mark.parametrize("case", [PATHS["decoding"][0], PATHS["prefill"][0], PATHS["dense"][0]])
+def test_streams_and_graphs_do_not_share_counters(case):
+    backend = hwbench.open_backend("cuda", kernel="cuda")
+    kernel, given = getattr(backend.ops, case.partition("[")[0]), backend.arguments(case)
+    alone = kernel(**given)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        found = [kernel(**given)]
+    streams = [torch.cuda.Stream() for _ in range(3)]
+    torch.cuda.synchronize()
+    for stream in streams:
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(20_000_000)
+    for _ in range(5):
+        for stream in streams[1:]:
+            with torch.cuda.stream(stream):
+                found.append(kernel(**given))
+        with torch.cuda.stream(streams[0]):
+            graph.replay()
+    torch.cuda.synchronize()
+    for result in found:
+        torch.testing.assert_close(result, alone, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("queries", [1, 150])
+@pytest.mark.parametrize(
+    ("name", "at", "value"),
+    [("page_table", (1, 0), -1), ("page_table", (1, 0), 2**31 - 1), ("kv_lengths", 1, 2**31 - 1)],
+)
+def test_a_page_outside_the_cache_gives_nan_in_its_sequence_alone(queries, name, at, value):
+    backend = hwbench.open_backend("cuda", kernel="cuda")
+    given = backend.arguments(f"paged_attention[length=300,queries={queries},ragged=false]")
+    usual = backend.ops.paged_attention(**given)
+    given[name][at] = value
+    for wanted in usual:
+        wanted[queries : 2 * queries] = torch.nan
+    torch.testing.assert_close(backend.ops.paged_attention(**given), usual, equal_nan=True)
+
+
+@pytest.mark.parametrize("queries", [1, 150])
+def test_views_freed_pages_and_rows_that_no_sequence_owns(queries):
+    backend = hwbench.open_backend("cuda", kernel="cuda")
+    case = f"paged_attention[length=300,queries={queries},ragged=false,window=50]"
+    given = backend.arguments(case)
+    usual, first_seen = backend.ops.paged_attention(**given), 300 - queries + 1 - 50
+    both = torch.stack([given["k_cache"], given["v_cache"]], 1).transpose(2, 3).contiguous()
+    given["k_cache"], given["v_cache"] = both.transpose(2, 3).unbind(1)
+    given["v_cache"][given["page_table"][:, first_seen // 16], : first_seen % 16] = torch.nan
+    given["page_table"][:, : first_seen // 16] = -1
+    given["q"] = torch.nn.functional.pad(given["q"], (0, 0, 0, 3, 1, 2), value=torch.nan)[:, :-3]
+    o, lse = backend.ops.paged_attention(**given | {"q_starts": given["q_starts"] + 1})
+    torch.testing.assert_close((o[1:-2], lse[1:-2]), usual)
+    assert not o[[0, -2, -1]].any() and lse[[0, -2, -1]].isneginf().all()
+
+
+@pytest.mark.parametrize("format", ["bfloat16", "fp8"])
+@pytest.mark.parametrize("tokens", [2, 9])
+def test_an_id_out_of_range_spoils_its_own_token_alone(tokens, format):
+    backend = hwbench.open_backend("cuda", kernel="cuda")
+    given = backend.arguments(f"moe[tokens={tokens},{LAYER},format={format}]")
+    right = backend.ops.moe(**given)
+    for bad in (-2, 12, 2**31 - 1):
+        given["ids"][0, 1] = bad
+        y = backend.ops.moe(**given)
+        assert y[0].isnan().all() and torch.equal(y[1:], right[1:])
+
+
+INDICES = {
+    "paged_attention": ["page_table", "kv_lengths", "q_starts"],
+    "moe": ["ids"],
+    "append_kv": ["slots"],
+}
+SERVING = [*INDICES, "add_rms_norm", "quantize_fp8", "scaled_matmul", "w4a16_matmul", "route"]
+
+
+def cases_of(op, *suites):
+    cases = (case for suite in suites for case in suite_cases(registry().op(op), suite))
+    return [case.id for case in cases if case["layout"] == "contiguous"]
+
+
+@pytest.mark.slow
+@needs_sanitizer
+@pytest.mark.parametrize(
+    "op", dict.fromkeys(cases[0].partition("[")[0] for cases in PATHS.values())
+)
+def test_memcheck_finds_nothing_on_any_path(op):
+    paths = [case for cases in PATHS.values() for case in cases if case.startswith(f"{op}[")]
+    wild = product(paths[::4], ["cuda"], INDICES.get(op, ()), (-7, 2**31 - 1))
+    calls = [*product(paths, ["cuda"]), *wild]
+    assert clean_calls("memcheck", calls) == len(calls)
+
+
+@pytest.mark.slow
+@needs_sanitizer
+@pytest.mark.parametrize("suites", ["models", "smoke edge"])
+@pytest.mark.parametrize("op", SERVING)
+def test_memcheck_finds_nothing_in_the_suites(op, suites):
+    kernels = ["triton", *["cuda"] * (op in HOPPER_OPS)]
+    cases = cases_of(op, *suites.split())
+    wild = product(cases[:2], ["triton"], INDICES.get(op, ()), (-7, 2**31 - 1))
+    assert clean_calls("memcheck", [*product(cases, kernels), *wild]) >= len(cases)
