@@ -1,9 +1,9 @@
 """FP8, 4-bit and expert products beside their peers: `python benchmarks/products.py [OP ...]`.
 
-It needs Hopper and torch 2.11, and takes DeepGEMM too if that is installed. hwbench judges our
-kernels, and the peers that compute the op as it is defined. The others only have to agree with
-ours. A peer that does not run or agree is reported, and left out. A peer's operands are put into
-its own layout before it is timed. The sides are then timed in turns, from a cold cache.
+It needs Hopper and torch 2.11, and takes DeepGEMM and Humming too if they are installed. hwbench
+judges our kernels, and the peers that compute the op as it is defined. The others only have to
+agree with ours. A peer that does not run or agree is reported, and left out. A peer's operands are
+put into its own layout before it is timed. The sides are then timed in turns, from a cold cache.
 """
 
 import sys
@@ -18,7 +18,15 @@ from torch.nn.functional import silu
 
 import hwbench
 from hwbench_portable.torch_kernels.low_precision import decoded_fp8, decoded_w4
-from turns import kernel_of, median_times, print_device, print_header, print_row
+from turns import (
+    calls_of,
+    checked_floors,
+    kernel_of,
+    median_times,
+    print_comparison,
+    print_comparison_header,
+    print_device,
+)
 
 Call = Callable[[], Any]
 Peer = Callable[..., Call]
@@ -26,8 +34,13 @@ Peer = Callable[..., Call]
 
 
 def cublaslt(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor) -> Call:
+    m = len(a)
+    if a_scales.shape[1] > 1:
+        # With scales by block it takes rows in fours.
+        rows = torch.arange(m + -m % 4, device=a.device) % m
+        a, a_scales = a.view(torch.uint8)[rows].view(a.dtype), a_scales[rows]
     by_column = a_scales.T.contiguous().T
-    return partial(torch._scaled_mm, a, b.T, by_column, b_scales.T, out_dtype=torch.bfloat16)
+    return lambda: torch._scaled_mm(a, b.T, by_column, b_scales.T, out_dtype=torch.bfloat16)[:m]
 
 
 def deepgemm(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor) -> Call:
@@ -50,6 +63,18 @@ def cublas_for_fp8(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor) -> 
 
 def cublas_for_w4(a: Tensor, codes: Tensor, scales: Tensor, format: str) -> Call:
     return partial(torch.mm, a, decoded_w4(codes, scales, format).T)
+
+
+def humming(a: Tensor, codes: Tensor, scales: Tensor, format: str) -> Call:
+    from humming.layer import HummingLayer
+
+    int4, mxfp4 = {"dtype": "int4", "group_size": 128}, {"quant_method": "mxfp4"}
+    layer = HummingLayer(
+        len(codes), a.shape[1], int4 if format == "int4" else mxfp4, torch_dtype=a.dtype
+    ).cuda()
+    layer.load_from_tensors({"weight": codes.view(layer.weight.dtype), "weight_scale": scales})
+    layer.transform()
+    return partial(layer, a)
 
 
 def by_grouped_mm(
@@ -83,20 +108,22 @@ def peers_of(case: str) -> tuple[dict[str, Peer], dict[str, Peer]]:
     """Those that hwbench judges, and those that have to agree."""
     op = case.partition("[")[0]
     if op == "scaled_matmul":
-        installed = {"DeepGEMM": deepgemm} if find_spec("deep_gemm") and "block" in case else {}
+        is_by_block = "scale_format=row" not in case and "scale_format=tensor" not in case
+        installed = {"DeepGEMM": deepgemm} if find_spec("deep_gemm") and is_by_block else {}
         return {"cuBLASLt": cublaslt, **installed}, {"cuBLAS in bfloat16": cublas_for_fp8}
     if op == "w4a16_matmul":
-        return {}, {"cuBLAS in bfloat16": cublas_for_w4}
+        four_bit = {"Humming": humming} if find_spec("humming") else {}
+        return {}, {"cuBLAS in bfloat16": cublas_for_w4, **four_bit}
     if op == "moe":
         grouped = {"_grouped_mm": eager(by_grouped_mm), "compiled": compiled(by_grouped_mm)}
-        return {} if "fp8" in case else grouped, {}
+        return {} if "format=fp8" in case else grouped, {}
     others = {"topk, compiled": compiled(by_topk)} if op == "route" else {}
     return {"torch.compile": eager(kernel_of(case, "torch-compile"))}, others
 
 
 UP, QWEN3_30B_A3B = "n=12288,k=4096", "experts=128,top_k=8,hidden=2048,ff=768"
 CASES = [
-    *(f"scaled_matmul[m={m},{UP},scale_format=block]" for m in (1, 16, 128, 4096)),
+    *(f"scaled_matmul[m={m},{UP},scale_format=block]" for m in (1, 16, 32, 64, 128, 4096)),
     *(f"scaled_matmul[m=4096,{UP},scale_format={format}]" for format in ("row", "tensor")),
     *(f"w4a16_matmul[m={m},{UP},format=int4]" for m in (1, 16, 32)),
     f"w4a16_matmul[m=16,{UP},format=mxfp4]",
@@ -113,16 +140,15 @@ def require_agreement(ours: Any, theirs: Any) -> None:
     assert distance < 0.01, f"it is {distance:.1%} from ours"
 
 
-def right_sides(case: str, backend: str = "cuda", kernel: str = "triton") -> dict[str, Call]:
-    op, opened = case.partition("[")[0], hwbench.open_backend(backend, kernel=kernel)
-    arguments, (judged, compared) = opened.arguments(case), peers_of(case)
-    sides: dict[str, Call] = {kernel: partial(getattr(opened.ops, op), **arguments)}
+def right_sides(case: str, kernels: list[str]) -> dict[str, Call]:
+    op, arguments = case.partition("[")[0], hwbench.open_backend("cuda").arguments(case)
+    sides, (judged, compared) = calls_of(case, kernels, arguments), peers_of(case)
     for name, peer in {**judged, **compared}.items():
         try:
             if name in judged:
-                hwbench.check(op, called(peer), backend=backend, case=case, shrink=False)
+                hwbench.check(op, called(peer), backend="cuda", case=case, shrink=False)
             else:
-                require_agreement(sides[kernel](), peer(**arguments)())
+                require_agreement(sides["triton"](), peer(**arguments)())
             sides[name] = peer(**arguments)
         except (AssertionError, RuntimeError) as fault:
             print(f"{name} is left out of {case}: {fault}", file=sys.stderr)
@@ -137,20 +163,14 @@ def main(ops: list[str]) -> None:
     cases = [case for case in CASES if not ops or case.partition("[")[0] in ops]
     if not cases:
         sys.exit(f"no case is of {', '.join(ops)}")
-    # Ours is built first: torch.compile may switch Triton to torch's own ptxas for the process.
-    for case in cases:
+    checked = checked_floors(sorted({case.partition("[")[0] for case in cases}), case=cases)
+    # Ours are built first: torch.compile may switch Triton to torch's own ptxas for the process.
+    for case in checked:
         kernel_of(case, "triton")(**hwbench.open_backend("cuda").arguments(case))
     print_device()
-    print_header("Case", "triton", "triton / floor", "Each peer, and peer / triton")
-    for case in cases:
-        (result,) = hwbench.run(backend="cuda", case=case, kernel="triton").results
-        assert result.status == "passed", result.failure_text()
-        times = median_times(right_sides(case))
-        ours, floor = times.pop("triton"), result.timing and result.timing.floor_us
-        peers = (f"{name} {time:.1f}, {time / ours:.2f}×" for name, time in times.items())
-        print_row(
-            f"`{case}`", f"{ours:.1f}", f"{ours / floor:.2f}" if floor else "", "; ".join(peers)
-        )
+    print_comparison_header()
+    for case, (floor, kernels) in checked.items():
+        print_comparison(case, floor, median_times(right_sides(case, kernels)))
 
 
 if __name__ == "__main__":

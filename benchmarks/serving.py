@@ -1,7 +1,7 @@
 """The serving ops beside their peers: `python benchmarks/serving.py [OP]...` on an NVIDIA GPU.
 
-It needs `flashinfer-python` 0.6.6, and runs each op's `models` suite. Our kernel is judged by
-`hwbench run`, which also gives the floor, and each peer must agree with it. All are then timed in
+It needs `flashinfer-python` 0.6.6, and runs each op's `models` suite. Our kernels are judged by
+`hwbench run`, which also gives the floor, and each peer must agree with them. All are then timed in
 turns, from a cold cache. FlashInfer's planning and its own forms of the indices are not timed.
 """
 
@@ -16,7 +16,14 @@ import torch
 from torch import Tensor
 
 import hwbench
-from turns import kernel_of, median_times, print_device, print_header, print_row
+from turns import (
+    calls_of,
+    checked_floors,
+    median_times,
+    print_comparison,
+    print_comparison_header,
+    print_device,
+)
 
 FP8 = torch.float8_e4m3fn
 WORKSPACE_BYTES = 512 << 20
@@ -116,10 +123,10 @@ OPS: Mapping[str, tuple[Callable[[Arguments], Sides], tuple[str, ...]]] = {
 
 
 def agreeing_sides(
-    op: str, kernel: Callable[..., Any], given: Arguments
+    case: str, kernels: list[str], given: Arguments
 ) -> tuple[dict[str, Callable[[], Any]], Callable[[], None]]:
     """Ours and the peers, and a function that puts back what they change."""
-    peers, changed = OPS[op]
+    peers, changed = OPS[case.partition("[")[0]]
     before = {name: given[name].clone() for name in changed}
 
     def restore() -> None:
@@ -133,8 +140,7 @@ def agreeing_sides(
             return [(returned if isinstance(returned, Tensor) else returned[0]).float()]
         return [given[name].float() - values.float() for name, values in before.items()]
 
-    sides = dict(peers(given))
-    sides["triton"] = partial(kernel, **given)
+    sides = calls_of(case, kernels, given) | dict(peers(given))
     ours = answer(sides["triton"])
     for name, run in sides.items():
         for right, theirs in zip(ours, answer(run), strict=True):
@@ -144,21 +150,15 @@ def agreeing_sides(
 
 
 def main() -> None:
-    ops = sys.argv[1:] or list(OPS)
-    report = hwbench.run(backend="cuda", op=ops, kernel="triton", suite="models")
-    assert all(r.status == "passed" for r in report.results), [r.reason for r in report.results]
+    checked = checked_floors(sys.argv[1:] or list(OPS), suite="models")
     print_device()
-    print_header("Case", "triton", "Floor", "Others", "Best peer / triton")
+    print_comparison_header()
     decoding = []
-    for result in report.results:
-        given = hwbench.open_backend("cuda").arguments(result.case)
-        sides, restore = agreeing_sides(result.op, kernel_of(result.case, "triton"), given)
+    for case, (floor, kernels) in checked.items():
+        given = hwbench.open_backend("cuda").arguments(case)
+        sides, restore = agreeing_sides(case, kernels, given)
         times = median_times(sides, dict.fromkeys(sides, restore))
-        ours, best = times.pop("triton"), min(times, key=times.__getitem__)
-        floor = f"{result.timing.floor_us:.1f}" if result.timing and result.timing.floor_us else ""
-        others = ", ".join(f"{name} {time:.1f}" for name, time in times.items())
-        ratio = times[best] / ours
-        print_row(f"`{result.case}`", f"{ours:.1f}", floor, others, f"{best}: {ratio:.3f}×")
+        ratio = print_comparison(case, floor, times)
         if "flashinfer-tensor-cores" in times and given["k_cache"].shape[2] == 8:
             decoding.append(ratio)
     if decoding:

@@ -40,7 +40,7 @@ CONTESTS = [
     Contest("rope[batch=4,seq=4096,heads=32,head_dim=128", "both", FUSED),
     Contest("swiglu[rows=8192,cols=12288", "both", FUSED),
     Contest("cross_entropy[rows=4096,vocab=151936,ignored=false", "both", FUSED),
-    Contest(ATTENTION, "forward", ("flash",), also=("cudnn",)),
+    Contest(ATTENTION, "forward", ("flash",), also=("cudnn", "cuda")),
     Contest(ATTENTION, "backward", ("flash",), also=("cudnn",)),
     Contest("matmul[m=4096,n=4096,k=4096", "forward", ("torch",), also=()),
 ]
@@ -154,6 +154,7 @@ def measure(contest: Contest) -> dict[str, float]:
 
 def main() -> None:
     require_passes([contest.case for contest in CONTESTS], ["triton"])
+    require_passes([contest.case for contest in CONTESTS if "cuda" in contest.also], ["cuda"])
     print_device()
     print_header("Case", "Passes", "triton", "Others", "Best peer / triton")
     for contest in CONTESTS:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from math import nan
 from statistics import median
 from typing import Any
 
@@ -10,6 +11,8 @@ import torch
 import hwbench
 
 REPEATS = 5
+# In the order in which `backend.ops` prefers them.
+OURS = ("cuda", "triton")
 
 
 def print_device() -> None:
@@ -32,6 +35,35 @@ def kernel_of(case: str, name: str) -> Callable[..., Any]:
 def require_passes(cases: Sequence[str], kernels: Sequence[str]) -> None:
     report = hwbench.run(backend="cuda", case=cases, kernel=kernels, test="precision")
     assert report.exit_status == 0, [r.failure_text() for r in report.results if r.reason]
+
+
+def checked_floors(ops: Sequence[str], **chosen: Any) -> dict[str, tuple[float, list[str]]]:
+    """For each case of these ops, its floor and our kernels that take it."""
+    native = dir(hwbench.open_backend("cuda", kernel="cuda").ops)
+    kernels = OURS if any(op in native for op in ops) else "triton"
+    report = hwbench.run(backend="cuda", kernel=kernels, op=ops, **chosen)
+    assert all(r.status in ("passed", "unsupported") for r in report.results), [
+        r.failure_text() for r in report.results if r.reason
+    ]
+    found: dict[str, tuple[float, list[str]]] = {}
+    for result in report.results:
+        if result.kernel in OURS and result.timing and result.timing.floor_us:
+            found.setdefault(result.case, (result.timing.floor_us, []))[1].append(result.kernel)
+    return found
+
+
+def print_comparison_header() -> None:
+    print_header("Case", *OURS, "Floor", "Preferred / floor", "Each peer, and peer / preferred")
+
+
+def print_comparison(case: str, floor: float, times: Mapping[str, float]) -> float:
+    """Gives the best peer's time over that of our preferred kernel, or NaN with no peer."""
+    ours = next(times[name] for name in OURS if name in times)
+    peers = {name: time for name, time in times.items() if name not in OURS}
+    own = (f"{times[name]:.2f}" if name in times else "" for name in OURS)
+    others = "; ".join(f"{name} {time:.2f}, {time / ours:.2f}×" for name, time in peers.items())
+    print_row(f"`{case}`", *own, f"{floor:.2f}", f"{ours / floor:.2f}", others)
+    return min(peers.values(), default=nan) / ours
 
 
 def calls_of(case: str, kernels: Sequence[str], arguments: Mapping[str, Any]) -> dict[str, Any]:
