@@ -128,7 +128,7 @@ CASES = [
     *(f"w4a16_matmul[m={m},{UP},format=int4]" for m in (1, 16, 32)),
     f"w4a16_matmul[m=16,{UP},format=mxfp4]",
     *(f"moe[tokens={tokens},{QWEN3_30B_A3B},format=bfloat16]" for tokens in (1, 16, 2048)),
-    *(f"moe[tokens={tokens},{QWEN3_30B_A3B},format=fp8]" for tokens in (1, 16, 256)),
+    *(f"moe[tokens={tokens},{QWEN3_30B_A3B},format=fp8]" for tokens in (1, 4, 16, 256)),
     *(f"route[tokens={tokens},experts=128]" for tokens in (16, 2048)),
     *(f"quantize_fp8[rows={rows},k=4096]" for rows in (16, 4096)),
 ]
@@ -150,7 +150,7 @@ def right_sides(case: str, kernels: list[str]) -> dict[str, Call]:
             else:
                 require_agreement(sides["triton"](), peer(**arguments)())
             sides[name] = peer(**arguments)
-        except (AssertionError, RuntimeError) as fault:
+        except Exception as fault:
             print(f"{name} is left out of {case}: {fault}", file=sys.stderr)
     return sides
 

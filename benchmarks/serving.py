@@ -1,8 +1,9 @@
 """The serving ops beside their peers: `python benchmarks/serving.py [OP]...` on an NVIDIA GPU.
 
 It needs `flashinfer-python` 0.6.6, and runs each op's `models` suite. Our kernels are judged by
-`hwbench run`, which also gives the floor, and each peer must agree with them. All are then timed in
-turns, from a cold cache. FlashInfer's planning and its own forms of the indices are not timed.
+`hwbench run`, which also gives the floor, and a peer that disagrees with them is marked and left
+out of the mean. All are then timed in turns, from a cold cache. FlashInfer's planning and its own
+forms of the indices are not timed.
 """
 
 import sys
@@ -17,6 +18,7 @@ from torch import Tensor
 
 import hwbench
 from turns import (
+    OURS,
     calls_of,
     checked_floors,
     median_times,
@@ -27,6 +29,8 @@ from turns import (
 
 FP8 = torch.float8_e4m3fn
 WORKSPACE_BYTES = 512 << 20
+CACHES = ("k_cache", "v_cache")
+INEXACT = "inexact"
 
 Arguments = Mapping[str, Any]
 Sides = Iterator[tuple[str, Callable[[], Any]]]
@@ -79,7 +83,8 @@ def append_kv_peers(given: Arguments) -> Sides:
 
 def paged_attention_peers(given: Arguments) -> Sides:
     q, lengths, table = given["q"], given["kv_lengths"], given["page_table"]
-    caches = (given["k_cache"], given["v_cache"])
+    # Not all of its kernels keep an unused slot's NaN out.
+    caches = tuple(given[name].float().nan_to_num().to(given[name].dtype) for name in CACHES)
     page_size, kv_heads, width = caches[0].shape[1:]
     counts = (lengths + page_size - 1) // page_size
     starts = torch.cat([counts.new_zeros(1), counts.cumsum(0).int()])
@@ -104,7 +109,15 @@ def paged_attention_peers(given: Arguments) -> Sides:
             )
             decode.plan(*plan, **options)
             yield name, side(decode)
+        factors = (given["scale"] * given["k_scale"], given["v_scale"])
+        batch = (table, lengths, table.shape[1] * page_size, *factors, options["window_left"])
+        xqa = flashinfer.decode.xqa_batch_decode_with_kv_cache
+        yield "flashinfer-xqa", partial(xqa, q, caches, workspace(), *batch)
         return
+    together = flashinfer.BatchAttention("NHD")
+    sizes = (q.shape[1], kv_heads, width, width, page_size)
+    together.plan(given["q_starts"], starts, pages, lengths, *sizes, True, given["scale"])
+    yield "flashinfer-batch-attention", side(together)
     # Its FlashAttention-3 needs Hopper.
     for backend in ("fa2", "fa3")[: 1 + (torch.cuda.get_device_capability() == (9, 0))]:
         prefill = flashinfer.BatchPrefillWithPagedKVCacheWrapper(
@@ -117,7 +130,7 @@ def paged_attention_peers(given: Arguments) -> Sides:
 # Each op's peers, and the arguments that it changes.
 OPS: Mapping[str, tuple[Callable[[Arguments], Sides], tuple[str, ...]]] = {
     "add_rms_norm": (add_rms_norm_peers, ("x", "residual")),
-    "append_kv": (append_kv_peers, ("k_cache", "v_cache")),
+    "append_kv": (append_kv_peers, CACHES),
     "paged_attention": (paged_attention_peers, ()),
 }
 
@@ -142,11 +155,13 @@ def agreeing_sides(
 
     sides = calls_of(case, kernels, given) | dict(peers(given))
     ours = answer(sides["triton"])
+    named = {}
     for name, run in sides.items():
-        for right, theirs in zip(ours, answer(run), strict=True):
-            difference = ((theirs - right).norm() / right.norm()).item()
-            assert difference < 0.02, f"{name} computes something else: it is {difference:.0%} away"
-    return sides, restore
+        both = zip(ours, answer(run), strict=True)
+        difference = max(((theirs - right).norm() / right.norm()).item() for right, theirs in both)
+        assert difference < 0.02 or name not in OURS, f"our kernels are {difference:.0%} apart"
+        named[name if difference < 0.02 else f"{name} ({difference:.0%} away, {INEXACT})"] = run
+    return named, restore
 
 
 def main() -> None:
@@ -158,9 +173,10 @@ def main() -> None:
         given = hwbench.open_backend("cuda").arguments(case)
         sides, restore = agreeing_sides(case, kernels, given)
         times = median_times(sides, dict.fromkeys(sides, restore))
-        ratio = print_comparison(case, floor, times)
+        print_comparison(case, floor, times)
         if "flashinfer-tensor-cores" in times and given["k_cache"].shape[2] == 8:
-            decoding.append(ratio)
+            peers = (t for name, t in times.items() if name not in OURS and INEXACT not in name)
+            decoding.append(min(peers) / times[min(kernels, key=OURS.index)])
     if decoding:
         print(f"\nDecoding over 8 kv heads, geometric mean: {geometric_mean(decoding):.3f}×")
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from math import nan
 from statistics import median
 from typing import Any
 
@@ -56,14 +55,12 @@ def print_comparison_header() -> None:
     print_header("Case", *OURS, "Floor", "Preferred / floor", "Each peer, and peer / preferred")
 
 
-def print_comparison(case: str, floor: float, times: Mapping[str, float]) -> float:
-    """Gives the best peer's time over that of our preferred kernel, or NaN with no peer."""
+def print_comparison(case: str, floor: float, times: Mapping[str, float]) -> None:
     ours = next(times[name] for name in OURS if name in times)
     peers = {name: time for name, time in times.items() if name not in OURS}
     own = (f"{times[name]:.2f}" if name in times else "" for name in OURS)
     others = "; ".join(f"{name} {time:.2f}, {time / ours:.2f}×" for name, time in peers.items())
     print_row(f"`{case}`", *own, f"{floor:.2f}", f"{ours / floor:.2f}", others)
-    return min(peers.values(), default=nan) / ours
 
 
 def calls_of(case: str, kernels: Sequence[str], arguments: Mapping[str, Any]) -> dict[str, Any]:

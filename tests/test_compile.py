@@ -93,7 +93,7 @@ def quantised_builds(architecture, format):
 
 
 def hopper_builds():
-    """Those that the `models` suites select, and one for each other path through a source."""
+    """For the shapes of real models, and a few others. The GPU tests build many more."""
     half, bfloat16, fp8 = torch.float16, torch.bfloat16, torch.float8_e4m3fn
     for cache, dim, group, heads in [
         *product((bfloat16, fp8), [128], [4], (8, 512)),
@@ -107,7 +107,7 @@ def hopper_builds():
     yield tiled_attention.program_for(half, 64, 7, 24, causal=True, windowed=True)
     yield from (fp8_matmul.program_for(tiling, True) for tiling in fp8_matmul.TILINGS)
     yield fp8_matmul.program_for(fp8_matmul.TILINGS[-1], False)
-    for is_int4, m, n in product((False, True), (16, 64), (576, 12288)):
+    for is_int4, m, n in product((False, True), (8, 32, 64), (576, 12288)):
         yield some_rows.program_for(
             is_int4, bfloat16, some_rows.tiling_for(is_int4, m, n, 32, 132), True
         )

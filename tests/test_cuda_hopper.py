@@ -1,5 +1,6 @@
 """Each path through the CUDA C++ kernels for sm_90. Nothing here asserts a speed."""
 
+from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
 import pytest
@@ -29,6 +30,8 @@ PATHS = {
             f"batch=3,length=2000,queries=4,heads=14,kv_heads=2,head_dim=64,{FP8_CACHE}",
             "batch=1,length=2000,queries=4,heads=7,kv_heads=1,head_dim=64,window=300",
             "batch=2,length=1500,heads=3,kv_heads=3,dtype=bfloat16,values=large,page_size=64",
+            # A short chunk on a long context.
+            f"batch=3,length=3000,queries=29,heads=8,kv_heads=2,mixed=true,{FP8_CACHE}",
         )
     ],
     "prefill": [
@@ -50,22 +53,37 @@ PATHS = {
         "attention[batch=1,seq=700,heads=2,kv_heads=2,head_dim=128,values=large]",
     ],
     "fp8": [
-        f"scaled_matmul[m={m},n={n},k={k},scale_format={format}]"
-        for m, n, k, format in (
-            (1, 12288, 2432, "block"),
-            (13, 4296, 5120, "block"),
-            (31, 6504, 1296, "row"),
-            (33, 584, 2432, "block"),
-            (127, 9000, 2432, "block"),
-            (300, 200, 144, "row"),
-            (100, 4000, 1024, "block"),
-            (250, 12296, 1536, "block"),
-            (1100, 6000, 1536, "block"),
-            # More tiles than SMs, an odd number of them across, and a last few steps of scales.
-            (1100, 4232, 1408, "block"),
-            (1100, 4232, 208, "row"),
-            (1100, 4232, 16, "tensor"),
-        )
+        *(
+            f"scaled_matmul[m={m},n={n},k={k},scale_format={format}]"
+            for m, n, k, format in (
+                # The weights on the left. In the last two, some blocks of a cluster get no step.
+                (1, 12288, 2432, "block"),
+                (13, 4296, 5120, "block"),
+                (31, 6504, 1296, "row"),
+                (33, 584, 2432, "block"),
+                (300, 200, 144, "row"),
+                (13, 200, 640, "block"),
+                (33, 200, 384, "row"),
+                # Tiles of 32, 96 and 192 columns.
+                (100, 4000, 1024, "block"),
+                (100, 4008, 208, "row"),
+                (127, 9000, 2432, "block"),
+                (600, 6504, 1152, "block"),
+                (600, 6504, 208, "row"),
+                (65, 17000, 384, "block"),
+                (250, 12296, 1536, "block"),
+                (1100, 4232, 1408, "block"),
+                (1100, 4232, 16, "tensor"),
+                # Clusters, with more tiles than SMs and an odd number of them across.
+                (1100, 6000, 1536, "block"),
+                (1100, 6504, 1408, "block"),
+                (1100, 6504, 208, "row"),
+            )
+        ),
+        *(
+            f"scaled_matmul[m=1100,n=6000,k=1536,layout=transposed,only={scales}]"
+            for scales in ("a_scales", "b_scales")
+        ),
     ],
     "4-bit": [
         f"w4a16_matmul[m={m},n={n},k={k},{more}]"
@@ -74,6 +92,11 @@ PATHS = {
             (9, 12292, 3200, "dtype=float16"),
             (31, 4300, 5248, "dtype=bfloat16"),
             (200, 584, 128, "dtype=bfloat16"),
+            (33, 200, 1152, "dtype=bfloat16"),
+            (33, 200, 640, "dtype=float16"),
+            (31, 17000, 384, "dtype=bfloat16"),
+            (3, 4232, 5248, "dtype=bfloat16"),
+            (16, 4001, 5248, "dtype=bfloat16"),
             (16, 12301, 3200, "dtype=float16"),
             (31, 4301, 5248, "dtype=bfloat16"),
             (9, 6500, 3232, "format=mxfp4"),
@@ -86,6 +109,8 @@ PATHS = {
             for format in ("bfloat16", "fp8")
             for tokens, routing in ((1, "random"), (2, "dropped"), (7, "dropped"), (70, "random"))
         ),
+        *(f"moe[tokens=20,{LAYER},format={format}]" for format in ("bfloat16", "fp8")),
+        f"moe[tokens=200,{LAYER}]",
         f"moe[tokens=400,{LAYER},format=fp8,routing=same]",
         f"moe[tokens=900,{LAYER},routing=random]",
         "moe[tokens=2,experts=12,top_k=11,hidden=2312,ff=904]",
@@ -127,6 +152,15 @@ def test_streams_and_graphs_do_not_share_counters(case):
     torch.cuda.synchronize()
     for result in found:
         torch.testing.assert_close(result, alone, rtol=0, atol=0)
+
+
+def test_a_new_thread_can_call_first():
+    backend = hwbench.open_backend("cuda", kernel="cuda")
+    given = backend.arguments(PATHS["dense"][1])
+    wanted = backend.ops.attention(**given).cpu()
+    with ThreadPoolExecutor(1) as thread:
+        found = thread.submit(backend.ops.attention, **given | {"q": given["q"].clone()})
+    assert torch.equal(found.result().cpu(), wanted)
 
 
 @pytest.mark.parametrize("queries", [1, 150])
@@ -182,7 +216,7 @@ SERVING = [*INDICES, "add_rms_norm", "quantize_fp8", "scaled_matmul", "w4a16_mat
 
 def cases_of(op, *suites):
     cases = (case for suite in suites for case in suite_cases(registry().op(op), suite))
-    return [case.id for case in cases if case["layout"] == "contiguous"]
+    return [case.id for case in cases if case["layout"] != "far"]
 
 
 @pytest.mark.slow
@@ -194,15 +228,20 @@ def test_memcheck_finds_nothing_on_any_path(op):
     paths = [case for cases in PATHS.values() for case in cases if case.startswith(f"{op}[")]
     wild = product(paths[::4], ["cuda"], INDICES.get(op, ()), (-7, 2**31 - 1))
     calls = [*product(paths, ["cuda"]), *wild]
-    assert clean_calls("memcheck", calls) == len(calls)
+    assert clean_calls("memcheck", calls) == {"cuda": len(calls)}
 
 
 @pytest.mark.slow
 @needs_sanitizer
 @pytest.mark.parametrize("suites", ["models", "smoke edge"])
-@pytest.mark.parametrize("op", SERVING)
+@pytest.mark.parametrize("op", [*SERVING, "attention"])
 def test_memcheck_finds_nothing_in_the_suites(op, suites):
-    kernels = ["triton", *["cuda"] * (op in HOPPER_OPS)]
+    kernels = ["triton"] * (op in SERVING) + ["cuda"] * (op in HOPPER_OPS)
     cases = cases_of(op, *suites.split())
-    wild = product(cases[:2], ["triton"], INDICES.get(op, ()), (-7, 2**31 - 1))
-    assert clean_calls("memcheck", [*product(cases, kernels), *wild]) >= len(cases)
+    wild = list(product(cases[:2], ["triton"], INDICES.get(op, ()), (-7, 2**31 - 1)))
+    taken = clean_calls("memcheck", [*product(cases, kernels), *wild])
+    if op in SERVING:
+        assert taken["triton"] == len(cases) + len(wild)
+    if op in HOPPER_OPS:
+        # It declines some of the edge suite's sizes, and mxfp4 with many rows.
+        assert taken["cuda"] >= (len(cases) - 1 if suites == "models" else 10)

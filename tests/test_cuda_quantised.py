@@ -125,4 +125,4 @@ def test_compute_sanitizer_finds_nothing(tool, first):
             cases.append(f"expert_grouped[hidden=1280,ff=64,groups={groups},gate_format={format}]")
         calls.append((f"dequantize[format={format},rows=3,k={3 * values}]", "cuda"))
         calls += [(case, name) for case in cases for name in ("cuda", "cuda-per-column")]
-    assert clean_calls(tool, calls) == len(calls)
+    assert sum(clean_calls(tool, calls).values()) == len(calls)

@@ -377,6 +377,7 @@ OP = Op(
             _served(1, 2048, 2048),
             _served(1, 8192, 2048),
             _served(4, 4096, 512),
+            _served(1, 32768, 16),
             _served(64, 8192, 512, ragged=True, mixed=True),
             _served(32, 4096, 2048, kv_heads=4, ragged=True, mixed=True),
         ],

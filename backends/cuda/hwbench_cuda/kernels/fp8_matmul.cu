@@ -51,7 +51,7 @@ __device__ inline void load_operands(const TensorMap& a, const TensorMap& b, int
   for (int stage = 0; stage < STAGES && CLUSTER > 1; ++stage, at.advance()) shared.ring.await_room(at);
 }
 
-// They keep their order, and come four at a time where they can: scattered words would take
+// a's scales keep their order, and come four at a time where they can: scattered words would take
 // shared memory's time from wgmma.
 __device__ inline void load_scales(Scales a, Scales b, int m, int n, int steps, Shared& shared) {
   const int lane = threadIdx.x % 32;

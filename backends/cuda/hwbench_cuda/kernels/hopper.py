@@ -39,17 +39,20 @@ def int32s(*numbers: int) -> list[np.int32]:
 
 def tensor_map(x: Tensor, *box: int) -> np.ndarray:
     """For boxes of this shape, which are swizzled tiles. The last side is 64 or 128 bytes."""
-    return _encoded(x.data_ptr(), x.itemsize, x.shape, x.stride(), box)
+    return _encoded(x.device.index, x.data_ptr(), x.itemsize, x.shape, x.stride(), box)
 
 
 @lru_cache(maxsize=4096)
 def _encoded(
+    device_index: int,
     address: int,
     itemsize: int,
     shape: tuple[int, ...],
     strides: tuple[int, ...],
     box: tuple[int, ...],
 ) -> np.ndarray:
+    import cupy
+
     rank = len(shape)
     # torch leaves any stride on an axis of one.
     steps = [
@@ -57,14 +60,17 @@ def _encoded(
     ]
     room = np.zeros(2 * _TENSOR_MAP.itemsize, np.uint8)
     encoded = room[-room.ctypes.data % 64 :][: _TENSOR_MAP.itemsize].view(_TENSOR_MAP)
-    error = driver().cuTensorMapEncodeTiled(
-        *(ctypes.c_void_p(encoded.ctypes.data), itemsize - 1, rank, ctypes.c_void_p(address)),
-        (ctypes.c_uint64 * rank)(*shape[::-1]),
-        (ctypes.c_uint64 * rank)(*steps[-2::-1]),
-        (ctypes.c_uint32 * rank)(*box[::-1]),
-        (ctypes.c_uint32 * rank)(*[1] * rank),
-        *(_NOT_INTERLEAVED, _SWIZZLES[box[-1] * itemsize], _PROMOTE_128, _FILL_WITH_ZEROS),
-    )
+    with torch.cuda.device(device_index):
+        # A new thread has no context yet, and the driver makes none.
+        cupy.cuda.runtime.setDevice(device_index)
+        error = driver().cuTensorMapEncodeTiled(
+            *(ctypes.c_void_p(encoded.ctypes.data), itemsize - 1, rank, ctypes.c_void_p(address)),
+            (ctypes.c_uint64 * rank)(*shape[::-1]),
+            (ctypes.c_uint64 * rank)(*steps[-2::-1]),
+            (ctypes.c_uint32 * rank)(*box[::-1]),
+            (ctypes.c_uint32 * rank)(*[1] * rank),
+            *(_NOT_INTERLEAVED, _SWIZZLES[box[-1] * itemsize], _PROMOTE_128, _FILL_WITH_ZEROS),
+        )
     if error:
         raise NotImplementedError(
             f"TMA does not take {list(shape)} with strides {list(strides)} (CUDA error {error})"
@@ -84,7 +90,8 @@ def scales_of(scales: Tensor | None) -> np.ndarray:
 def counters(device: CudaDevice) -> Tensor:
     """Zeros, which a kernel must leave as zeros. Keeping them saves the launch that clears them.
 
-    Streams run side by side, so each has its own. So has a graph, which may be replayed on any.
+    Streams run side by side, so each has its own. A graph may be replayed on any, so a call that is
+    captured clears some of its own.
     """
     if torch.cuda.is_current_stream_capturing():
         return _counters_of.__wrapped__(device.index, 0)

@@ -19,6 +19,9 @@ from hwbench_portable.serving_operands import FP8, require_paged_attention, vect
 
 # A sequence with more packed queries than this is prefilled.
 _MOST_DECODE_ROWS = 32
+# A prefill does not split its keys. So on a long context, a chunk with only this many rows for each
+# SM goes through the decoding kernel, which does.
+_LONG_CONTEXT, _FEW_ROWS_AN_SM = 2048, 11
 _MANY_HEADS = 256
 
 
@@ -80,7 +83,11 @@ def paged_attention(
     # and that they have equally many if they can, as drafted tokens do.
     most_decode_tokens = max(_MOST_DECODE_ROWS // group, 1)
     are_drafts = tokens % sequences == 0 and tokens // sequences <= most_decode_tokens
-    has_prefill = tokens - sequences + 1 > most_decode_tokens
+    most_tokens = tokens - sequences + 1
+    needs_splitting = (
+        window >= _LONG_CONTEXT and most_tokens * heads <= _FEW_ROWS_AN_SM * device.multiprocessors
+    )
+    has_prefill = most_tokens > most_decode_tokens and not needs_splitting
     if has_prefill and not _can_prefill(k_cache, scale):
         if not are_drafts:
             raise NotImplementedError(
@@ -107,7 +114,7 @@ def paged_attention(
     )
     batch = np.array([(*fields, scale * k_scale, v_scale)], tiled_attention.BATCH)
 
-    rows = group * (tokens // sequences if are_drafts else 1)
+    rows = group * (1 if has_prefill and not are_drafts else round(tokens / sequences) or 1)
     tiling = decode_tiling(rows, dim * k_cache.itemsize, sequences * kv_heads)
     shares = max(device.multiprocessors * tiling.blocks // kv_heads, 1)
     piece_floats = tiling.rows * (dim + 4 + 2)

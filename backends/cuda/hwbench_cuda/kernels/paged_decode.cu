@@ -11,13 +11,13 @@ constexpr int THREADS = 32 * WARPS, STRIDE = WARPS * KEYS, QUARTETS = DIM / 4;
 // What starting on a tile costs, in steps, and the fewest steps that are worth a block.
 constexpr int STARTING_STEPS = 3 * WARPS, LEAST_STEPS = WARPS;
 
-// A row of a softmax that is not yet normalised.
+// A tile's softmax over some of its keys, not yet normalised.
 struct Piece {
   float mixed[ROWS][DIM + 4];
   Statistics statistics[ROWS];
 };
 
-// Four columns of one.
+// Four columns of one of its rows.
 struct Part {
   float4 mixed;
   Statistics statistics;

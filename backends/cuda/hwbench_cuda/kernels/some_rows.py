@@ -24,7 +24,7 @@ from hwbench_cuda.kernels.wgmma import wgmma
 from hwbench_cuda.launch import Program, run
 
 MOST_TOKENS = 64
-# A cluster must fit one part of the chip, so larger ones leave SMs unused. This share is sure.
+# The share of SMs that clusters of each size are sure to fill. One must fit one part of the chip.
 _USABLE = {1: 1, 2: 1, 4: 0.7, 8: 0.5}
 
 

@@ -1,4 +1,4 @@
-"""w4a16_matmul: on mma.sync for a few rows or for mxfp4, and otherwise on wgmma."""
+"""w4a16_matmul: int4 on wgmma where that gains, and the rest on mma.sync."""
 
 import torch
 from torch import Tensor

@@ -83,7 +83,7 @@ def forward_kernel(
                     )
                 else:
                     scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
-                if start >= clear if ONE_LOOP else masked:
+                if (start >= clear) if ONE_LOOP else masked:
                     seen = visible(query[:, None], start + tl.arange(0, KEYS)[None, :], seq, CAUSAL)
                     scores = tl.where(seen, scores, float("-inf"))
                 raised = tl.maximum(highest, tl.max(scores, 1) * to_log2)
