@@ -113,6 +113,13 @@ def test_a_users_tolerance_replaces_the_check_on_moes_scale(case):
     assert evaluate(case, wrong, on).status == "passed"
 
 
+def test_moes_check_on_scale_allows_for_roundings_that_repeat():
+    """Over a million elements luck evens out, and only the bias of silu in bfloat16 is left."""
+    case = "moe[tokens=8192,experts=2,top_k=2,hidden=128,ff=64]"
+    assert evaluate(case, moe.bfloat16_between_all_steps).status == "passed"
+    assert evaluate(case, lambda **given: moe._layer(given, gain=1.001)).status == "failed"
+
+
 @pytest.mark.parametrize(("scale", "status"), [(1e-4 / 448, "passed"), (math.nan, "failed")])
 def test_a_group_of_zeros_may_have_a_tiny_scale(scale, status):
     def kernel(x):

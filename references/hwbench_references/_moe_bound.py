@@ -29,6 +29,9 @@ _BFLOAT16_ERROR = 2.0**-8
 # Of √Σh², for independent errors of at most h each. Few come near their h: for roundings this is
 # seven standard deviations, and few of the codes that are in doubt do flip.
 _DEVIATIONS = 3
+# A gate in bfloat16 has a few hundred likely values, and silu always rounds each the same way. So
+# those errors do not even out: normal gates scale y by 1.6e-4, however many elements it has.
+_SILU_BIAS = 2.0**-11
 # silu's curvature is at most this.
 _BEND = 0.5
 
@@ -166,4 +169,5 @@ def _gain(experts: Sequence[Expert], estimate: _Estimate, got: Tensor) -> tuple[
         noise += ((pull[expert.tokens] @ expert.down.values()).square() * middle).nansum()
     allowed = (pull.abs() * drift).sum() + _DEVIATIONS * noise.sqrt()
     tokens = (pull * y).sum()
-    return float((pull * error).sum() / tokens), float(allowed / tokens)
+    bias = _SILU_BIAS if experts and not experts[0].is_fp8 else 0
+    return float((pull * error).sum() / tokens), float(allowed / tokens) + bias
