@@ -20,6 +20,7 @@ import hwbench
 from hwbench_portable.torch_kernels.low_precision import decoded_fp8, decoded_w4
 from turns import (
     calls_of,
+    cases_named,
     checked_floors,
     kernel_of,
     median_times,
@@ -159,10 +160,8 @@ def called(peer: Peer) -> Callable[..., Any]:
     return lambda **arguments: peer(**arguments)()
 
 
-def main(ops: list[str]) -> None:
-    cases = [case for case in CASES if not ops or case.partition("[")[0] in ops]
-    if not cases:
-        sys.exit(f"no case is of {', '.join(ops)}")
+def main() -> None:
+    cases = cases_named(CASES)
     checked = checked_floors(sorted({case.partition("[")[0] for case in cases}), case=cases)
     # Ours are built first: torch.compile may switch Triton to torch's own ptxas for the process.
     for case in checked:
@@ -174,4 +173,4 @@ def main(ops: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

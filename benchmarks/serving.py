@@ -1,7 +1,7 @@
-"""The serving ops beside their peers: `python benchmarks/serving.py [OP]...` on an NVIDIA GPU.
+"""The serving ops beside their peers: `python benchmarks/serving.py [OP|CASE]...` on an NVIDIA GPU.
 
-It needs `flashinfer-python` 0.6.6, and runs each op's `models` suite. Our kernels are judged by
-`hwbench run`, which also gives the floor, and a peer that disagrees with them is marked and left
+It needs `flashinfer-python` 0.6.6, and by default runs the `models` suites. Our kernels are judged
+by `hwbench run`, which also gives the floor. A peer that disagrees with them is marked, and left
 out of the mean. All are then timed in turns, from a cold cache. FlashInfer's planning and its own
 forms of the indices are not timed.
 """
@@ -164,8 +164,10 @@ def agreeing_sides(
     return named, restore
 
 
-def main() -> None:
-    checked = checked_floors(sys.argv[1:] or list(OPS), suite="models")
+def main(chosen: list[str]) -> None:
+    ops = [name.partition("[")[0] for name in chosen] or list(OPS)
+    cases = [name for name in chosen if "[" in name]
+    checked = checked_floors(ops, **({"case": cases} if cases else {"suite": "models"}))
     print_device()
     print_comparison_header()
     decoding = []
@@ -182,4 +184,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

@@ -1,4 +1,4 @@
-"""AdamW and decoding beside their peers: `python benchmarks/training.py` on an NVIDIA GPU.
+"""AdamW, decoding and their peers: `python benchmarks/training.py [OP]...` on an NVIDIA GPU.
 
 It needs `flashinfer-python` 0.6.6. Our kernels and torch's decoding are judged by hwbench. torch's
 optimiser clips the gradients in place, so it only has to agree with ours. FlashInfer draws its own
@@ -18,6 +18,7 @@ from torch import Tensor
 import hwbench
 from turns import (
     calls_of,
+    cases_named,
     kernel_of,
     median_times,
     print_device,
@@ -180,12 +181,12 @@ def print_times(case: str, times: dict[str, float]) -> None:
 
 
 def main() -> None:
-    require_passes([ADAMW, *DECODING], KERNELS)
+    cases = cases_named([ADAMW, *DECODING])
+    require_passes(cases, ["triton"] if cases == [ADAMW] else KERNELS)
     print_device()
     print_header("Case", *KERNELS, *PEERS, *(f"{peer} / preferred" for peer in PEERS))
-    print_times(ADAMW, adamw_times())
-    for case, peer in DECODING.items():
-        print_times(case, decoding_times(case, peer))
+    for case in cases:
+        print_times(case, adamw_times() if case == ADAMW else decoding_times(case, DECODING[case]))
 
 
 if __name__ == "__main__":

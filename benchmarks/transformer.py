@@ -1,4 +1,4 @@
-"""The Triton kernels beside their peers: `python benchmarks/transformer.py` on an NVIDIA GPU.
+"""The transformer's ops and peers: `python benchmarks/transformer.py [OP]...` on an NVIDIA GPU.
 
 It needs the `liger-kernel` package. Our kernel is judged by `hwbench run`, and each peer must
 agree with it. All are then timed in turns, from a cold cache. Liger may overwrite its inputs, and
@@ -17,7 +17,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import hwbench
-from turns import kernel_of, median_times, print_device, print_header, print_row, require_passes
+from turns import (
+    cases_named,
+    kernel_of,
+    median_times,
+    print_device,
+    print_header,
+    print_row,
+    require_passes,
+)
 
 ATTENTION = "attention[batch=4,seq=4096,heads=32,kv_heads=8,head_dim=128"
 FUSED = ("liger", "torch-compile")
@@ -153,11 +161,14 @@ def measure(contest: Contest) -> dict[str, float]:
 
 
 def main() -> None:
-    require_passes([contest.case for contest in CONTESTS], ["triton"])
-    require_passes([contest.case for contest in CONTESTS if "cuda" in contest.also], ["cuda"])
+    cases = cases_named(contest.case for contest in CONTESTS)
+    contests = [contest for contest in CONTESTS if contest.case in cases]
+    require_passes(cases, ["triton"])
+    if native := [contest.case for contest in contests if "cuda" in contest.also]:
+        require_passes(native, ["cuda"])
     print_device()
     print_header("Case", "Passes", "triton", "Others", "Best peer / triton")
-    for contest in CONTESTS:
+    for contest in contests:
         times = measure(contest)
         ours, best = times.pop("triton"), min(contest.peers, key=times.__getitem__)
         others = ", ".join(f"{name} {time:.1f}" for name, time in times.items())

@@ -1,6 +1,7 @@
 """What the benchmarks share: our kernels pass their checks, and all sides are timed in turns."""
 
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from statistics import median
 from typing import Any
@@ -25,6 +26,13 @@ def print_row(*cells: object) -> None:
 def print_header(*titles: str) -> None:
     print_row(*titles)
     print_row(*["---"] * len(titles))
+
+
+def cases_named(cases: Iterable[str]) -> list[str]:
+    """Those of the ops on the command line, or all."""
+    ops = sys.argv[1:]
+    chosen = [case for case in cases if not ops or case.partition("[")[0] in ops]
+    return chosen or sys.exit(f"no case is of {', '.join(ops)}")
 
 
 def kernel_of(case: str, name: str) -> Callable[..., Any]:

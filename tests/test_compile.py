@@ -22,6 +22,7 @@ from hwbench_cuda.kernels import (
     logits,
     moe,
     paged_attention,
+    paged_plan,
     quant_matmul,
     quant_matvec,
     quantize_q8_1,
@@ -100,11 +101,12 @@ def hopper_builds():
         (bfloat16, 128, 16, 8),
         (fp8, 64, 7, 8),
     ]:
-        tiling = paged_attention.decode_tiling(group, dim * cache.itemsize, heads)
+        tiling = paged_plan.decode_tiling(group, dim * cache.itemsize, heads)
         yield paged_attention.decode_program(bfloat16, cache, dim, group, 16, tiling)
     yield tiled_attention.program_for(bfloat16, 128, 4, 0, causal=True, windowed=False)
     yield tiled_attention.program_for(bfloat16, 128, 4, 16, causal=True, windowed=False)
-    yield tiled_attention.program_for(half, 64, 7, 24, causal=True, windowed=True)
+    yield tiled_attention.program_for(half, 64, 7, 24, causal=True, windowed=True, parts=4)
+    yield paged_attention.joining_program(bfloat16, 128, 16)
     yield from (fp8_matmul.program_for(tiling, True) for tiling in fp8_matmul.TILINGS)
     yield fp8_matmul.program_for(fp8_matmul.TILINGS[-1], False)
     for is_int4, m, n in product((False, True), (8, 32, 64), (576, 12288)):

@@ -44,6 +44,11 @@ PATHS = {
             "batch=2,length=700,queries=700,heads=6,kv_heads=2,head_dim=64,window=2,page_size=24",
             "batch=2,length=900,queries=90,heads=4,kv_heads=1,values=large,page_size=256",
             "batch=2,length=900,queries=90,heads=4,kv_heads=1,values=low,dtype=bfloat16",
+            # Keys that are split, into more parts than some sequences have steps.
+            "batch=1,length=5000,queries=16,heads=32,kv_heads=8,dtype=bfloat16",
+            "batch=5,length=3000,queries=40,heads=7,kv_heads=1,idle=true,mixed=true",
+            "batch=2,length=4000,queries=150,heads=8,kv_heads=4,head_dim=64,window=2100",
+            "batch=1,length=2100,queries=20,heads=4,kv_heads=1,values=large,dtype=bfloat16",
         )
     ],
     "dense": [
@@ -163,14 +168,14 @@ def test_a_new_thread_can_call_first():
     assert torch.equal(found.result().cpu(), wanted)
 
 
-@pytest.mark.parametrize("queries", [1, 150])
+@pytest.mark.parametrize(("length", "queries"), [(300, 1), (300, 150), (2300, 150)])
 @pytest.mark.parametrize(
     ("name", "at", "value"),
     [("page_table", (1, 0), -1), ("page_table", (1, 0), 2**31 - 1), ("kv_lengths", 1, 2**31 - 1)],
 )
-def test_a_page_outside_the_cache_gives_nan_in_its_sequence_alone(queries, name, at, value):
+def test_a_page_outside_the_cache_gives_nan_in_its_sequence_alone(length, queries, name, at, value):
     backend = hwbench.open_backend("cuda", kernel="cuda")
-    given = backend.arguments(f"paged_attention[length=300,queries={queries},ragged=false]")
+    given = backend.arguments(f"paged_attention[length={length},queries={queries},ragged=false]")
     usual = backend.ops.paged_attention(**given)
     given[name][at] = value
     for wanted in usual:
@@ -178,12 +183,13 @@ def test_a_page_outside_the_cache_gives_nan_in_its_sequence_alone(queries, name,
     torch.testing.assert_close(backend.ops.paged_attention(**given), usual, equal_nan=True)
 
 
-@pytest.mark.parametrize("queries", [1, 150])
-def test_views_freed_pages_and_rows_that_no_sequence_owns(queries):
+@pytest.mark.parametrize(("length", "queries"), [(300, 1), (300, 150), (2300, 150)])
+def test_views_freed_pages_and_rows_that_no_sequence_owns(length, queries):
     backend = hwbench.open_backend("cuda", kernel="cuda")
-    case = f"paged_attention[length=300,queries={queries},ragged=false,window=50]"
+    window = length - 250
+    case = f"paged_attention[length={length},queries={queries},ragged=false,window={window}]"
     given = backend.arguments(case)
-    usual, first_seen = backend.ops.paged_attention(**given), 300 - queries + 1 - 50
+    usual, first_seen = backend.ops.paged_attention(**given), length - queries + 1 - window
     both = torch.stack([given["k_cache"], given["v_cache"]], 1).transpose(2, 3).contiguous()
     given["k_cache"], given["v_cache"] = both.transpose(2, 3).unbind(1)
     given["v_cache"][given["page_table"][:, first_seen // 16], : first_seen % 16] = torch.nan

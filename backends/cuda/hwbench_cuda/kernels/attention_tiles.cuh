@@ -14,6 +14,7 @@ struct Tile {
   int position;  // of the first query among the sequence's keys
   int first_key, steps;
   int held_from, length;  // the keys that the cache is sure to hold
+  int part;
 
   __device__ bool exists() const { return tokens > 0; }
 };
@@ -27,7 +28,9 @@ struct Shared {
 };
 
 // Within a sequence the last tiles see the most keys, so they go first. One without tokens comes after all.
-__device__ inline Tile tile_at(const Batch& batch, int index, Locator& locator) {
+// Where PARTS tiles share the keys of the same queries, each has outputs of its own, as for further tokens.
+__device__ inline Tile tile_at(const Batch& batch, int claimed, Locator& locator) {
+  const int index = claimed / PARTS, part = claimed % PARTS;
   const int place = index / batch.kv_heads;
   Sequence sequence;
   if constexpr (PAGED) {
@@ -45,8 +48,10 @@ __device__ inline Tile tile_at(const Batch& batch, int index, Locator& locator) 
   const int position = CAUSAL ? cached + skipped : sequence.length - 1;
   const int first_key = max(position + 1 - batch.window, 0) / KEYS * KEYS;
   const int steps = max(ceil_div(position + (CAUSAL ? tokens : 1) - first_key, KEYS), 1);
-  return {locator.sequence, index % batch.kv_heads, sequence.first_token + skipped, tokens, position, first_key, steps,
-          max(cached + 1 - batch.window, 0), sequence.length};
+  // A part that is left over gets one step past the last key.
+  const int own = ceil_div(steps, PARTS), earlier = min(part * own, steps);
+  return {locator.sequence, index % batch.kv_heads, sequence.first_token + skipped, tokens, position, first_key + earlier * KEYS,
+          PARTS == 1 ? steps : max(min(steps - earlier, own), 1), max(cached + 1 - batch.window, 0), sequence.length, part};
 }
 
 // counters[0] hands out the tiles. The last block to run out of them sets it back to 0.

@@ -119,6 +119,7 @@ __device__ inline void multiply(Scales a_scales, Scales b_scales, const TensorMa
   const int lane = threadIdx.x % 32, first_row = warp / 4 * 64 * BANDS + warp % 4 * 16;
   Cursor<STAGES> at;
   Cursor<2> scales_at;
+  const unsigned first_a = descriptor(shared.a[0] + warp / 4 * 64 * BANDS * ROW_BYTES), first_b = descriptor(shared.b[0]);
   float sums[COLUMNS / 2];
   for_each_tile(m, n, [&](int top, int left) {
     float totals[BANDS][COLUMNS / 2] = {};
@@ -139,14 +140,14 @@ __device__ inline void multiply(Scales a_scales, Scales b_scales, const TensorMa
 #pragma unroll
       for (int step = 0; step < SCALED_STEPS; ++step, at.advance()) {
         if (step == count) break;
-        const auto a = descriptor(shared.a[at.stage] + warp / 4 * 64 * BANDS * ROW_BYTES), b = descriptor(shared.b[at.stage]);
+        const unsigned a = first_a + at.stage * (ROWS * ROW_BYTES / 16), b = first_b + at.stage * (COLUMNS * ROW_BYTES / 16);
         shared.ring.await_contents(at);
 #pragma unroll
         for (int band = 0; band < BANDS; ++band) {
           pin(sums);
           start_products();
 #pragma unroll
-          for (int i = 0; i < 4; ++i) product(sums, moved(a, 64 * band * ROW_BYTES + 32 * i), moved(b, 32 * i), i > 0);
+          for (int i = 0; i < 4; ++i) product(sums, descriptor_at(a + (64 * band * ROW_BYTES + 32 * i) / 16), descriptor_at(b + 2 * i), i > 0);
           commit_products();
           float factors[2 * B_SCALES];
 #pragma unroll

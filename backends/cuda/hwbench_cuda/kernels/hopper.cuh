@@ -132,6 +132,13 @@ __device__ inline unsigned long long descriptor(const void* tile, int panel_byte
   return SWIZZLE_128 | EIGHT_ROWS | panel_bytes / 16 << 16 | (shared_address(tile) & 0x3ffff) / 16;
 }
 
+// From a descriptor's lower word, which counts in units of 16 bytes. A loop then adds to that alone.
+__device__ inline unsigned long long descriptor_at(unsigned lower) {
+  unsigned long long whole;
+  asm("mov.b64 %0, {%1, 0x40000040};" : "=l"(whole) : "r"(lower));
+  return whole;
+}
+
 __device__ inline unsigned long long moved(unsigned long long descriptor, int bytes) {
   return descriptor & ~0xffffffffull | unsigned(descriptor) + bytes / 16;
 }

@@ -42,7 +42,7 @@ struct Warpgroup {
     const Tile& tile = shared.tile;
     steps = uniform(tile.steps);
     if (!steps) return false;
-    destination = {tile.first_token, tile.kv_head, tile.tokens * GROUP};
+    destination = {tile.first_token + (PARTS > 1) * tile.part * batch.tokens, tile.kv_head, tile.tokens * GROUP};
     behind = uniform(tile.position - tile.first_key), statistics = {};
     const unsigned first = not_hoisted(shared_address(shared.queries[0] + swizzled(16 * warp + lane % 16, lane / 16)));
 #pragma unroll

@@ -33,7 +33,13 @@ def require_heads(q: Tensor, kv_heads: int) -> None:
 
 @cache
 def program_for(
-    dtype: torch.dtype, dim: int, group: int, page_size: int, causal: bool, windowed: bool
+    dtype: torch.dtype,
+    dim: int,
+    group: int,
+    page_size: int,
+    causal: bool,
+    windowed: bool,
+    parts: int = 1,
 ) -> Program:
     """A `page_size` of 0 is for dense tensors."""
     element = TYPES[dtype]
@@ -49,6 +55,7 @@ def program_for(
         box=gcd(page_size, KEYS),
         causal=causal,
         windowed=windowed,
+        parts=parts,
         shared_bytes=_shared_bytes(dim),
     )
 
