@@ -1,9 +1,10 @@
 """AdamW, decoding and their peers: `python benchmarks/training.py [OP]...` on an NVIDIA GPU.
 
-It needs `flashinfer-python` 0.6.6. Our kernels and torch's decoding are judged by hwbench. torch's
-optimiser clips the gradients in place, so it only has to agree with ours. FlashInfer draws its own
-random numbers, so its tokens only have to lie in the kept set, and the fastest of its routes from
-logits counts. The sides are then timed in turns, from a cold cache.
+It needs `flashinfer-python`: 0.6.6 or later for top-p, and 0.6.14 or later for top-k. Our kernels
+and torch's decoding are judged by hwbench. torch's optimiser clips the gradients in place, so it
+only has to agree with ours. FlashInfer draws its own random numbers, so its tokens only have to lie
+in the kept set, and the fastest of its routes from logits counts. The sides are then timed in
+turns, from a cold cache.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from typing import Any
 import flashinfer
 import torch
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 import hwbench
 from turns import (
@@ -126,6 +128,8 @@ class FusedAdamW(OurAdamW):
 KERNELS = ("cuda", "triton")
 PEERS = ("torch", "flashinfer")
 DRAWS_CHECKED = 100
+# Before 0.6.14, one block of its radix top-k resets a barrier at which others may still spin.
+TOP_K_CAN_HANG = TorchVersion(flashinfer.__version__) < "0.6.14"
 ADAMW = "adamw[rows=4096,cols=4096,tensors=8,uneven=false]"
 LOGITS = "vocab=151936,dtype=float32"
 TOP_P = f"{LOGITS},temperature=1,top_k=0,top_p=0.9"
@@ -161,7 +165,7 @@ def decoding_times(case: str, peer: Callable[..., Tensor]) -> dict[str, float]:
     hwbench.check(case.partition("[")[0], peer, backend="cuda", case=case)
     arguments = hwbench.open_backend("cuda").arguments(case)
     sides = {**calls_of(case, KERNELS, arguments), "torch": partial(peer, **arguments)}
-    if "top_k" not in arguments:
+    if "top_k" not in arguments or (arguments["top_k"] and TOP_K_CAN_HANG):
         return median_times(sides)
     given = [arguments[name] for name in ("logits", "top_k", "top_p")]
     routes = {f"route {at}": route for at, route in enumerate(flashinfer_routes(*given))}
@@ -184,6 +188,8 @@ def main() -> None:
     cases = cases_named([ADAMW, *DECODING])
     require_passes(cases, ["triton"] if cases == [ADAMW] else KERNELS)
     print_device()
+    if TOP_K_CAN_HANG:
+        print(f"FlashInfer {flashinfer.__version__} can hang in top-k, so it is left out there.\n")
     print_header("Case", *KERNELS, *PEERS, *(f"{peer} / preferred" for peer in PEERS))
     for case in cases:
         print_times(case, adamw_times() if case == ADAMW else decoding_times(case, DECODING[case]))
