@@ -25,7 +25,7 @@ from hwbench_cuda.launch import Program, run
 _GROUPS = 2
 
 
-class Tiling(NamedTuple):
+class ExpertTiling(NamedTuple):
     tokens: int
     bands: int
     most_stages: int
@@ -39,7 +39,7 @@ class Routing(NamedTuple):
     top_k: int
 
 
-def _stages_and_bytes(tiling: Tiling, dtype: torch.dtype) -> tuple[int, int]:
+def _stages_and_bytes(tiling: ExpertTiling, dtype: torch.dtype) -> tuple[int, int]:
     scales = tiling.tokens if dtype.itemsize == 1 else 0
     a_stage = (BAND * _GROUPS * tiling.bands + tiling.tokens) * ROW_BYTES + 4 * scales + 32
     once = 32 * (scales + 1)
@@ -48,7 +48,7 @@ def _stages_and_bytes(tiling: Tiling, dtype: torch.dtype) -> tuple[int, int]:
 
 
 @cache
-def program_for(is_down: bool, dtype: torch.dtype, tiling: Tiling) -> Program:
+def program_for(is_down: bool, dtype: torch.dtype, tiling: ExpertTiling) -> Program:
     stages, shared_bytes = _stages_and_bytes(tiling, dtype)
     return Program.of(
         "expert_matmul",
@@ -66,7 +66,7 @@ def program_for(is_down: bool, dtype: torch.dtype, tiling: Tiling) -> Program:
 def multiply_by_experts(
     device: CudaDevice,
     is_down: bool,
-    tiling: Tiling,
+    tiling: ExpertTiling,
     x: Scaled,
     weights: Scaled,
     out: Scaled,

@@ -13,7 +13,7 @@ from hwbench_cuda.launch import Program, run
 MOST_ROWS = 32
 
 
-class Tiling(NamedTuple):
+class FewRowsTiling(NamedTuple):
     tokens: int
     tiles: int
     depth: int
@@ -25,17 +25,17 @@ class Tiling(NamedTuple):
         return self.warps * max(stages, 4 * self.tokens * (16 * self.tiles + 4))
 
 
-def tiling_for(m: int, n: int, multiprocessors: int) -> Tiling:
+def tiling_for(m: int, n: int, multiprocessors: int) -> FewRowsTiling:
     """An SM holds eight warps: one block if that covers the weights, and otherwise two."""
     tokens, tiles = max(8, 1 << (m - 1).bit_length()), ceil_div(n, 16 * multiprocessors)
     if tiles > 3:
-        return Tiling(tokens, 3, depth=2, warps=4)
-    return Tiling(tokens, tiles, depth=2 if tokens == MOST_ROWS else 3, warps=8)
+        return FewRowsTiling(tokens, 3, depth=2, warps=4)
+    return FewRowsTiling(tokens, tiles, depth=2 if tokens == MOST_ROWS else 3, warps=8)
 
 
 @cache
 def program_for(
-    format: str, dtype: torch.dtype, tiling: Tiling, row_bytes: int, ragged: bool
+    format: str, dtype: torch.dtype, tiling: FewRowsTiling, row_bytes: int, ragged: bool
 ) -> Program:
     types = {"format": format.capitalize(), "element": TYPES[dtype]}
     sizes = {**tiling._asdict(), "shared_bytes": tiling.shared_bytes, "row_bytes": row_bytes}

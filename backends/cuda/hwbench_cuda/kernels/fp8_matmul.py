@@ -23,7 +23,7 @@ from hwbench_cuda.launch import Program, run
 _GROUPS = 2
 
 
-class Tiling(NamedTuple):
+class ManyRowsTiling(NamedTuple):
     bands: int
     columns: int
     stages: int
@@ -37,14 +37,19 @@ class Tiling(NamedTuple):
         return ceil_div(m, self.rows) * ceil_div(n, self.cluster * self.columns) * self.cluster
 
 
-TILINGS = (Tiling(1, 32, 8, 1), Tiling(1, 96, 6, 1), Tiling(1, 192, 4, 1), Tiling(2, 128, 3, 2))
+TILINGS = (
+    ManyRowsTiling(1, 32, 8, 1),
+    ManyRowsTiling(1, 96, 6, 1),
+    ManyRowsTiling(1, 192, 4, 1),
+    ManyRowsTiling(2, 128, 3, 2),
+)
 # What a step costs beside its products, in elements of a tile.
 _STEP_COST = 8192
 
 
 @lru_cache(maxsize=4096)
-def tiling_for(m: int, n: int, multiprocessors: int) -> Tiling:
-    def cost(tiling: Tiling) -> int:
+def tiling_for(m: int, n: int, multiprocessors: int) -> ManyRowsTiling:
+    def cost(tiling: ManyRowsTiling) -> int:
         waves = ceil_div(tiling.blocks(m, n), multiprocessors)
         return waves * (tiling.rows * tiling.columns + _STEP_COST)
 
@@ -52,7 +57,7 @@ def tiling_for(m: int, n: int, multiprocessors: int) -> Tiling:
 
 
 @cache
-def program_for(tiling: Tiling, by_block: bool) -> Program:
+def program_for(tiling: ManyRowsTiling, by_block: bool) -> Program:
     sizes = {**tiling._asdict(), "groups": _GROUPS, "shared_bytes": MOST_SHARED_BYTES}
     product = wgmma("product", "E4M3", tiling.columns)
     return Program.of("fp8_matmul", product, by_block=by_block, **sizes)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from hwbench_cuda.device import CudaDevice
-from hwbench_cuda.kernels.expert_matmul import Routing, Tiling, multiply_by_experts
+from hwbench_cuda.kernels.expert_matmul import ExpertTiling, Routing, multiply_by_experts
 from hwbench_cuda.kernels.hopper import TYPES, Scaled, ceil_div, int32s
 from hwbench_cuda.launch import Program, run
 from hwbench_portable.operands import aligned, decline_gradients
@@ -113,12 +113,13 @@ def _by_matvec(
     )
 
 
-def tilings_for(mean_entries: float, is_fp8: bool) -> tuple[Tiling, Tiling]:
+def tilings_for(mean_entries: float, is_fp8: bool) -> tuple[ExpertTiling, ExpertTiling]:
     """For the two products. A run holds the entries of nearly any expert, if routing is random."""
     widths = [width for width in _RUNS if width <= _LONGEST_FP8_RUN or not is_fp8]
     wanted = mean_entries + 2.8 * mean_entries**0.5
     tokens = next((width for width in widths if width >= wanted), widths[-1])
-    return Tiling(tokens, 2, 4), Tiling(tokens, 2, 4) if is_fp8 else Tiling(tokens, 1, 8)
+    first = ExpertTiling(tokens, 2, 4)
+    return first, first if is_fp8 else ExpertTiling(tokens, 1, 8)
 
 
 def _by_sorting(

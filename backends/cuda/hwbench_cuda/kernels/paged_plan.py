@@ -29,7 +29,7 @@ class DecodeTiling(NamedTuple):
     """That an SM holds at once."""
 
 
-class Plan(NamedTuple):
+class PagedPlan(NamedTuple):
     decode: DecodeTiling | None
     most_decode_tokens: int
     prefill_tiles: int = 0
@@ -49,7 +49,7 @@ def decode_tiling(rows: int, head_bytes: int, cache_heads: int) -> DecodeTiling:
 
 def plan_for(
     q: Tensor, k_cache: Tensor, sequences: int, most_keys: int, scale: float, multiprocessors: int
-) -> Plan:
+) -> PagedPlan:
     (tokens, heads, dim), (page_size, kv_heads) = q.shape, k_cache.shape[1:3]
     group = heads // kv_heads
 
@@ -57,7 +57,7 @@ def plan_for(
         return decode_tiling(group * usual_tokens, dim * k_cache.itemsize, sequences * kv_heads)
 
     most_tokens, most_decode_tokens = tokens - sequences + 1, max(_MOST_DECODE_ROWS // group, 1)
-    all_decoded = Plan(decoding(round(tokens / sequences) or 1), MOST_INT32)
+    all_decoded = PagedPlan(decoding(round(tokens / sequences) or 1), MOST_INT32)
     if most_tokens <= most_decode_tokens:
         return all_decoded
 
@@ -66,13 +66,15 @@ def plan_for(
     if most_keys >= _LONG_CONTEXT:
         if can_prefill and 2 * tiles <= multiprocessors:
             parts = min(1 << (multiprocessors // tiles).bit_length() - 1, _MOST_PARTS)
-            return Plan(None, 0, tiles, parts)
+            return PagedPlan(None, 0, tiles, parts)
         if most_tokens * heads <= _FEW_ROWS_AN_SM * multiprocessors:
             return all_decoded
 
     are_drafts = tokens % sequences == 0 and tokens // sequences <= most_decode_tokens
     if can_prefill:
-        return Plan(decoding(tokens // sequences if are_drafts else 1), most_decode_tokens, tiles)
+        return PagedPlan(
+            decoding(tokens // sequences if are_drafts else 1), most_decode_tokens, tiles
+        )
     if are_drafts:
         return all_decoded
     raise NotImplementedError(

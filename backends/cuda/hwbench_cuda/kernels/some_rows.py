@@ -28,17 +28,17 @@ MOST_TOKENS = 64
 _USABLE = {1: 1, 2: 1, 4: 0.7, 8: 0.5}
 
 
-class Tiling(NamedTuple):
+class SomeRowsTiling(NamedTuple):
     tokens: int
     groups: int
     split: int
 
 
 @lru_cache(maxsize=4096)
-def tiling_for(is_int4: bool, m: int, n: int, steps: int, multiprocessors: int) -> Tiling:
+def tiling_for(is_int4: bool, m: int, n: int, steps: int, multiprocessors: int) -> SomeRowsTiling:
     tokens = min(max(8, 1 << (m - 1).bit_length()), MOST_TOKENS)
 
-    def cost(tiling: Tiling) -> float:
+    def cost(tiling: SomeRowsTiling) -> float:
         """In steps. A step of int4 is mostly waiting, so a third warpgroup adds little to it."""
         blocks = ceil_div(m, tokens) * ceil_div(n, BAND * tiling.groups) * tiling.split
         waves = ceil(blocks / (multiprocessors * _USABLE[tiling.split]))
@@ -46,11 +46,11 @@ def tiling_for(is_int4: bool, m: int, n: int, steps: int, multiprocessors: int) 
         return waves * (own + 3 + (tiling.split > 1))
 
     groups = (2, 3) if is_int4 and tokens < MOST_TOKENS else (2,)
-    choices = (Tiling(tokens, count, split) for count in groups for split in _USABLE)
+    choices = (SomeRowsTiling(tokens, count, split) for count in groups for split in _USABLE)
     return min((tiling for tiling in choices if 4 * tiling.groups % tiling.split == 0), key=cost)
 
 
-def _stages_and_bytes(is_int4: bool, tiling: Tiling) -> tuple[int, int]:
+def _stages_and_bytes(is_int4: bool, tiling: SomeRowsTiling) -> tuple[int, int]:
     rows = BAND * tiling.groups
     of_x = tiling.tokens * (4 * ROW_BYTES if is_int4 else ROW_BYTES + 4)
     a_stage = rows * ROW_BYTES + of_x + 32
@@ -61,7 +61,9 @@ def _stages_and_bytes(is_int4: bool, tiling: Tiling) -> tuple[int, int]:
 
 
 @cache
-def program_for(is_int4: bool, dtype: torch.dtype, tiling: Tiling, by_block: bool) -> Program:
+def program_for(
+    is_int4: bool, dtype: torch.dtype, tiling: SomeRowsTiling, by_block: bool
+) -> Program:
     """`dtype` is the result's."""
     stages, shared_bytes = _stages_and_bytes(is_int4, tiling)
     return Program.of(
