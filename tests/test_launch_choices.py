@@ -55,7 +55,8 @@ def test_matmul_keeps_from_tma_what_it_cannot_load(kernels_that_pass, shape):
 @pytest.mark.parametrize(
     ("shape", "columns"),
     [
-        ("m=16,n=12288,k=4096", 64),
+        ("m=16,n=12288,k=4096", 128),
+        ("m=16,n=8192,k=4096", 64),
         ("m=16,n=3072,k=1024", 32),
         ("m=2048,n=12288,k=4096", 256),
         ("m=2048,n=1024,k=3072", 128),
