@@ -120,10 +120,10 @@ def test_the_floor_of_append_kv_counts_only_its_rows():
 def test_sequences_one_by_one_and_chunks_give_the_answer_of_the_whole(monkeypatch):
     case = case_of("paged_attention[batch=5,length=70,queries=9,mixed=true,idle=true,head_dim=64]")
     problem = Problem(registry().op(case.op), case, 0, bench().device)
-    monkeypatch.setattr("hwbench_references.paged_attention._MOST_PADDED", 1 << 30)
+    monkeypatch.setattr("hwbench_references._padded_sequences._MOST_PADDED", 1 << 30)
     whole = hwbench.reference(case.op, **arguments_of(case.id))
     # The sequence with nine queries goes alone, and two of the others together.
-    monkeypatch.setattr("hwbench_references.paged_attention._MOST_PADDED", 4000)
+    monkeypatch.setattr("hwbench_references._padded_sequences._MOST_PADDED", 4000)
     specs = {**problem.inputs, **problem.judged}
     problem.answers.chunks = Chunks(specs, problem.op.independent_axes, 0, wanted_elements=1)
     assert len(list(problem.answers.chunks)) == 2
