@@ -5,10 +5,8 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache, cached_property
-from hashlib import sha256
 from importlib.resources import files
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 from typing import Any
 
 import numpy as np
@@ -17,7 +15,7 @@ from torch import Tensor
 
 from hwbench import Device, Unavailable
 from hwbench_cuda.device import CudaDevice
-from hwbench_portable.compiler import cache_folder
+from hwbench_portable.compiler import cached_build
 
 LARGEST_CLUSTER = 8
 # The last two are those that CuPy adds.
@@ -125,23 +123,18 @@ def _cubin_for_sm_90a(program: Program) -> Path:
     from cupy.cuda import nvrtc
 
     source, options = program.source(), (*program.options(), *SM_90A_OPTIONS)
-    key = sha256(repr((nvrtc.getVersion(), source, options)).encode()).hexdigest()
-    path = cache_folder("cubins") / f"{key}.cubin"
-    if not path.exists():
+
+    def build(path: Path) -> None:
         handle = nvrtc.createProgram(source, f"{program.entry}.cu", (), ())
         try:
             nvrtc.compileProgram(handle, options)
-            cubin = nvrtc.getCUBIN(handle)
+            path.write_bytes(nvrtc.getCUBIN(handle))
         except nvrtc.NVRTCError as error:
             raise RuntimeError(nvrtc.getProgramLog(handle)) from error
         finally:
             nvrtc.destroyProgram(handle)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # Several workers may build it at once.
-        with NamedTemporaryFile(dir=path.parent, delete=False) as draft:
-            draft.write(cubin)
-        Path(draft.name).replace(path)
-    return path
+
+    return cached_build("cubins", (nvrtc.getVersion(), source, options), ".cubin", build)
 
 
 @dataclass(frozen=True)

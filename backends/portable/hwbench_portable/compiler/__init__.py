@@ -14,6 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from platformdirs import user_cache_path
@@ -117,6 +118,19 @@ class Compiler:
 
 def cache_folder(name: str) -> Path:
     return user_cache_path("hwbench") / name
+
+
+def cached_build(name: str, key: object, suffix: str, build: Callable[[Path], object]) -> Path:
+    """The file that `build` writes, from the cache `name` if it has been built for this key."""
+    folder = cache_folder(name)
+    path = folder / (hashlib.sha256(repr(key).encode()).hexdigest() + suffix)
+    if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        # Moved in whole, since other workers may be after the same one.
+        with TemporaryDirectory(dir=folder) as scratch:
+            build(draft := Path(scratch) / path.name)
+            draft.replace(path)
+    return path
 
 
 @cache

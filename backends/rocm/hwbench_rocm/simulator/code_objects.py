@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from hwbench import Unavailable
-from hwbench_portable.compiler import Toolchain, require_checks_on
+from hwbench_portable.compiler import Toolchain, cached_build, require_checks_on
 from hwbench_rocm.programs import HipProgram
 from hwbench_rocm.simulator.assembly import figures
-from hwbench_rocm.simulator.compilers import SHIM, CxxCompiler, CxxError, candidates, kept
+from hwbench_rocm.simulator.compilers import SHIM, CxxCompiler, CxxError, candidates
 from hwbench_rocm.targets import Target
 
 _HIP = ("-xhip", "--offload-device-only", "--no-gpu-bundle-output", "-nogpulib", "-nogpuinc", "-O3")
@@ -60,4 +60,4 @@ def _assembly(compiler: CxxCompiler, source: bytes, target: Target) -> str:
         linked = out.with_suffix(".hsaco")
         compiler.run("--target=amdgcn-amd-amdhsa", f"-mcpu={target.name}", out, "-o", linked)
 
-    return kept((compiler, target, _HIP, source), ".s", build).read_text()
+    return cached_build("hip", (compiler, target, _HIP, source), ".s", build).read_text()

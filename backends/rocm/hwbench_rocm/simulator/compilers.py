@@ -1,17 +1,14 @@
-"""Finds and runs the C++ compilers, and keeps what they build."""
+"""Finds and runs the C++ compilers."""
 
-import hashlib
 import os
 import re
 import shutil
 import subprocess
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from hwbench import UsageError
-from hwbench_portable.compiler import cache_folder
 
 INCLUDE = Path(__file__).with_name("include")
 SHIM = (f"-I{INCLUDE}", "-include", "hip/hip_runtime.h")
@@ -59,16 +56,3 @@ def candidates(*others: str) -> Iterator[CxxCompiler]:
     for path in filter(None, map(shutil.which, [chosen] if chosen else names)):
         banner = subprocess.run([path, "--version"], capture_output=True, text=True).stdout
         yield CxxCompiler(path, banner.partition("\n")[0])
-
-
-def kept(key: Sequence[object], suffix: str, build: Callable[[Path], object]) -> Path:
-    """The file that `build` writes, from the cache if it has been built for this key before."""
-    folder = cache_folder("hip")
-    path = folder / (hashlib.sha256(repr(key).encode()).hexdigest() + suffix)
-    if not path.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        # Moved in whole, since other workers may be after the same one.
-        with TemporaryDirectory(dir=folder) as scratch:
-            build(draft := Path(scratch) / path.name)
-            draft.replace(path)
-    return path

@@ -10,8 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from hwbench import Unavailable, UsageError
+from hwbench_portable.compiler import cached_build
 from hwbench_rocm.programs import Argument, HipProgram
-from hwbench_rocm.simulator.compilers import INCLUDE, SHIM, CxxCompiler, CxxError, candidates, kept
+from hwbench_rocm.simulator.compilers import INCLUDE, SHIM, CxxCompiler, CxxError, candidates
 from hwbench_rocm.simulator.records import IndexCheck
 from hwbench_rocm.simulator.variables import linker_script, variables_of
 from hwbench_rocm.targets import Target
@@ -93,8 +94,11 @@ class Host:
         self.compiler, folder = compiler, Path(__file__).parent
         sources = [*sorted(folder.glob("*.cpp")), folder / "launch.h", INCLUDE / "lanes.h"]
         key = (compiler, _COMMON, [path.read_bytes() for path in sources])
-        self._runtime = kept(
-            key, ".o", lambda out: compiler.run(*_COMMON, "-c", folder / "grid.cpp", "-o", out)
+        self._runtime = cached_build(
+            "hip",
+            key,
+            ".o",
+            lambda out: compiler.run(*_COMMON, "-c", folder / "grid.cpp", "-o", out),
         )
 
     def preprocessed(self, program: HipProgram, target: Target) -> bytes:
@@ -120,7 +124,7 @@ class Host:
             placing = ("-Xlinker", f"-T{script}") if script.write_text(linker_script(code)) else ()
             compiler.run(code, self._runtime, *_LINKING, *placing, "-o", out)
 
-        return kept((self._runtime.name, flags, _LINKING, text), ".so", build)
+        return cached_build("hip", (self._runtime.name, flags, _LINKING, text), ".so", build)
 
 
 def _says_volatile(text: bytes) -> bool:
