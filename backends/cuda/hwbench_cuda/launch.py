@@ -174,9 +174,13 @@ class RowBuild:
         return Program(self.op, (("ELEMENT", _ELEMENT_TYPES[self.dtype]), *sizes))
 
 
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
 def threads_for(cols: int, elements_a_thread: int) -> int:
     """The least power of two, and at least a warp, that covers a row."""
-    return max(32, 1 << (-(-cols // elements_a_thread) - 1).bit_length())
+    return max(32, 1 << (ceil_div(cols, elements_a_thread) - 1).bit_length())
 
 
 def launch(

@@ -4,7 +4,7 @@ import numpy as np
 from torch import Tensor
 
 from hwbench_cuda.device import CudaDevice
-from hwbench_cuda.kernels.hopper import ceil_div, counters, int32s
+from hwbench_cuda.kernels.hopper import counters, int32s
 from hwbench_cuda.kernels.tiled_attention import (
     BATCH,
     ROWS,
@@ -12,6 +12,7 @@ from hwbench_cuda.kernels.tiled_attention import (
     program_for,
     require_heads,
 )
+from hwbench_cuda.launch import ceil_div
 from hwbench_portable.operands import attention_operands, decline_gradients
 
 

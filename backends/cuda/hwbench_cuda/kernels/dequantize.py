@@ -5,7 +5,7 @@ from torch import Tensor
 
 from hwbench_cuda.device import CudaDevice
 from hwbench_cuda.kernels.formats import UNIT_VALUES, block_alignment, macros, on_multiples, tables
-from hwbench_cuda.launch import Program, run
+from hwbench_cuda.launch import Program, ceil_div, run
 from hwbench_portable.quant_formats import decoded_shape, format_named, require_present
 
 _THREADS, _PACKED_THREADS = 64, 256
@@ -21,7 +21,7 @@ def dequantize(device: CudaDevice, blocks: Tensor, format: str) -> Tensor:
     else:
         threads, values_a_thread = _THREADS, UNIT_VALUES
         operands.append(tables(format, device.torch_device))
-    grid = (-(-values.numel() // (threads * values_a_thread)),)
+    grid = (ceil_div(values.numel(), threads * values_a_thread),)
     run(device, program_for(format), grid, threads, *operands, values.numel() // 32)
     return values
 

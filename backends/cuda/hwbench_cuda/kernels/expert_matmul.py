@@ -14,13 +14,12 @@ from hwbench_cuda.kernels.hopper import (
     TYPES,
     WARPGROUP,
     Scaled,
-    ceil_div,
     int32s,
     scales_of,
     tensor_map,
 )
 from hwbench_cuda.kernels.wgmma import wgmma
-from hwbench_cuda.launch import Program, run
+from hwbench_cuda.launch import Program, ceil_div, run
 
 _GROUPS = 2
 

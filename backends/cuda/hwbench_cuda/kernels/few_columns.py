@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hwbench_cuda.device import CudaDevice
 from hwbench_cuda.kernels import formats
-from hwbench_cuda.launch import Program, run
+from hwbench_cuda.launch import Program, ceil_div, run
 from hwbench_portable.quant_formats import FORMATS, Q8_1
 
 _ROWS, _THREADS = 4, 128
@@ -31,7 +31,7 @@ def multiply_few(
     stages_x &= gcd(x.data_ptr(), x.stride(0), x.shape[1], 16) == 16
     program = program_for(format, columns, alignment, stages_x)
     run(
-        *(device, program, (-(-rows // _ROWS), cols // columns), _THREADS),
+        *(device, program, (ceil_div(rows, _ROWS), cols // columns), _THREADS),
         *(weights, x, y, weights.stride(0), x.stride(0), rows, parts),
     )
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from hwbench_cuda.device import CudaDevice
-from hwbench_cuda.kernels.hopper import TYPES, Scaled, ceil_div, int32s
-from hwbench_cuda.launch import Program, run
+from hwbench_cuda.kernels.hopper import TYPES, Scaled, int32s
+from hwbench_cuda.launch import Program, ceil_div, run
 
 MOST_ROWS = 32
 

@@ -12,13 +12,12 @@ from hwbench_cuda.kernels.hopper import (
     ROW_BYTES,
     WARPGROUP,
     Scaled,
-    ceil_div,
     int32s,
     scales_of,
     tensor_map,
 )
 from hwbench_cuda.kernels.wgmma import wgmma
-from hwbench_cuda.launch import Program, run
+from hwbench_cuda.launch import Program, ceil_div, run
 
 _GROUPS = 2
 

@@ -27,10 +27,6 @@ class Scaled(NamedTuple):
     scales: Tensor | None = None
 
 
-def ceil_div(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
-
-
 def int32s(*numbers: int) -> list[np.int32]:
     if max(numbers) > MOST_INT32:
         raise NotImplementedError("its sizes have to be counted in 32 bits")

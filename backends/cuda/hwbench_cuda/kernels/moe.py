@@ -12,8 +12,8 @@ from torch import Tensor
 
 from hwbench_cuda.device import CudaDevice
 from hwbench_cuda.kernels.expert_matmul import ExpertTiling, Routing, multiply_by_experts
-from hwbench_cuda.kernels.hopper import TYPES, Scaled, ceil_div, int32s
-from hwbench_cuda.launch import Program, run
+from hwbench_cuda.kernels.hopper import TYPES, Scaled, int32s
+from hwbench_cuda.launch import Program, ceil_div, run
 from hwbench_portable.operands import aligned, decline_gradients
 from hwbench_portable.product_operands import FP8_BLOCK, require_moe
 from hwbench_portable.quant_formats import require_present

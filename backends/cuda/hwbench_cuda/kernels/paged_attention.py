@@ -11,9 +11,9 @@ from torch import Tensor
 
 from hwbench_cuda.device import CudaDevice
 from hwbench_cuda.kernels import paged_plan, tiled_attention
-from hwbench_cuda.kernels.hopper import TYPES, ceil_div, counters, int32s
+from hwbench_cuda.kernels.hopper import TYPES, counters, int32s
 from hwbench_cuda.kernels.paged_plan import DecodeTiling
-from hwbench_cuda.launch import Program, run
+from hwbench_cuda.launch import Program, ceil_div, run
 from hwbench_portable.operands import aligned, decline_gradients, require
 from hwbench_portable.serving_operands import require_paged_attention, vectorisable
 

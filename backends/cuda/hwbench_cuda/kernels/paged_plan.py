@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from hwbench_cuda.kernels.hopper import MOST_INT32, ceil_div
+from hwbench_cuda.kernels.hopper import MOST_INT32
 from hwbench_cuda.kernels.tiled_attention import LEAST_BOX, ROWS
+from hwbench_cuda.launch import ceil_div
 from hwbench_portable.serving_operands import FP8
 
 # A sequence with more packed queries than this is prefilled.

@@ -5,7 +5,7 @@ from functools import lru_cache
 from math import gcd
 
 from hwbench_cuda.kernels import formats
-from hwbench_cuda.launch import Program
+from hwbench_cuda.launch import Program, ceil_div
 from hwbench_portable.quant_formats import FORMATS
 
 MOST_COLUMNS = 8
@@ -69,7 +69,7 @@ def plan(
     """Both kernels get the same sharing, since that settles the order of the sum."""
     if product.rows >= 2**24:
         raise NotImplementedError("needs fewer than 2^24 rows")
-    chunks = _ceil(product.k, _CHUNK_UNITS * formats.UNIT_VALUES)
+    chunks = ceil_div(product.k, _CHUNK_UNITS * formats.UNIT_VALUES)
     own = formats.decoding(product.format)
     packed = FORMATS[product.format].packed
     slots, most_warps = (_PACKED_SLOTS, _PACKED_WARPS) if packed else (1, _WARPS)
@@ -94,16 +94,18 @@ def plan(
     useful = _CODEBOOK_COPIES if len(own.codebook) else ()
     copies = next((n for n in useful if needed(columns, n, warps) <= shared_bytes), 1)
 
-    sharers = product.matrices * (_ceil(product.columns, columns) if product.passes_at_once else 1)
-    all_tiles = _ceil(product.rows, _TILE_ROWS)
-    tiles = _ceil(all_tiles, max(multiprocessors // sharers, 1))
+    sharers = product.matrices * (
+        ceil_div(product.columns, columns) if product.passes_at_once else 1
+    )
+    all_tiles = ceil_div(product.rows, _TILE_ROWS)
+    tiles = ceil_div(all_tiles, max(multiprocessors // sharers, 1))
     sharing = (tiles, *divmod(tiles * chunks, warps))
     if per_column:
         threads, used, tables = 32 * _PLAIN_WARPS, 0, formats.macros(product.format)
-        blocks = _ceil(product.rows * _CHUNK_UNITS, threads)
+        blocks = ceil_div(product.rows * _CHUNK_UNITS, threads)
     else:
         threads, used = 32 * most_warps, needed(columns, copies, warps)
-        blocks = _ceil(all_tiles, tiles)
+        blocks = ceil_div(all_tiles, tiles)
         tables = formats.macros(product.format, copies, _SIGN_COPIES)
     macros = {
         "PER_COLUMN": int(per_column),
@@ -122,14 +124,10 @@ def plan(
 def _activation_bytes(format: str, columns: int) -> int:
     """Of one chunk: for each group of columns, eight `Activations`."""
     width, fields = min(columns, 4), 2 if FORMATS[format].has_minimums else 1
-    runs = _CHUNK_UNITS * width * 2 + (_ceil(_CHUNK_UNITS * width * fields, 4) | 1)
+    runs = _CHUNK_UNITS * width * 2 + (ceil_div(_CHUNK_UNITS * width * fields, 4) | 1)
     return columns // width * 8 * 16 * runs
 
 
 def _pitch(format: str) -> int:
     """A skewed chunk, in an odd number of 16-byte runs so that rows start in different banks."""
-    return 16 * (_ceil(_CHUNK_UNITS * formats.unit_bytes(format) + 16, 16) | 1)
-
-
-def _ceil(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
+    return 16 * (ceil_div(_CHUNK_UNITS * formats.unit_bytes(format) + 16, 16) | 1)

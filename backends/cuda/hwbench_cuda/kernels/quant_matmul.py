@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hwbench_cuda.device import CudaDevice
 from hwbench_cuda.kernels import formats
-from hwbench_cuda.launch import Program, run
+from hwbench_cuda.launch import Program, ceil_div, run
 from hwbench_portable.quant_formats import FORMATS, Q8_1
 
 # These mirror panels.cuh and quant_matmul.cu.
@@ -22,9 +22,9 @@ def multiply_prompt(
     device: CudaDevice, weights: Tensor, x: Tensor, y: Tensor, format: str, per_column: bool
 ) -> None:
     (cols, rows), parts = y.shape, x.shape[1] // Q8_1.block_bytes
-    row_tiles, units = _ceil(rows, _THREADS), _ceil(parts, _UNIT_PARTS)
+    row_tiles, units = ceil_div(rows, _THREADS), ceil_div(parts, _UNIT_PARTS)
     panels, slice_units = tiling(row_tiles, units, cols, device.multiprocessors)
-    tiles, slices = _ceil(cols, panels * _PANEL_COLUMNS), _ceil(units, slice_units)
+    tiles, slices = ceil_div(cols, panels * _PANEL_COLUMNS), ceil_div(units, slice_units)
     if tiles * panels > 65535 or tiles * row_tiles >= 2**31:
         raise NotImplementedError("it has too many columns for one launch")
     alignment = gcd(formats.unit_bytes(format), weights.data_ptr(), weights.stride(0), 16)
@@ -51,15 +51,15 @@ def tiling(row_tiles: int, units: int, cols: int, multiprocessors: int) -> tuple
 
     def cost(choice: tuple[int, int]) -> float:
         panels, slice_units = choice
-        slices = _ceil(units, slice_units)
-        blocks = row_tiles * _ceil(cols, panels * _PANEL_COLUMNS) * slices
-        rounds = _ceil(blocks, multiprocessors)
+        slices = ceil_div(units, slice_units)
+        blocks = row_tiles * ceil_div(cols, panels * _PANEL_COLUMNS) * slices
+        rounds = ceil_div(blocks, multiprocessors)
         # A block that has its SM to itself waits nearly as long as it works.
         waiting = 0.7 * (rounds % _RESIDENT_BLOCKS[panels] == 1)
         # Decoding costs as much as one more panel, and starting as much as one more unit.
         return (rounds + waiting) * ((panels + 1) * (slice_units + 1) + 2 * panels * (slices > 1))
 
-    return min(product(_RESIDENT_BLOCKS, [_ceil(units, n) for n in _SLICES]), key=cost)
+    return min(product(_RESIDENT_BLOCKS, [ceil_div(units, n) for n in _SLICES]), key=cost)
 
 
 @cache
@@ -85,7 +85,7 @@ def programs_for(
 
 
 def shared_bytes(format: str, panels: int, alignment: int) -> int:
-    pitch = _ceil(formats.unit_bytes(format) + 16 - alignment, 16) | 1
+    pitch = ceil_div(formats.unit_bytes(format) + 16 - alignment, 16) | 1
     a_row = 16 * pitch + 2 * (32 + 4 * sum(_factors(format)))
     return 2 * _UNIT_PARTS * panels * _panel_bytes(format) + _THREADS * a_row
 
@@ -98,7 +98,3 @@ def _factors(format: str) -> tuple[int, int]:
 
 def _panel_bytes(format: str) -> int:
     return _PANEL_COLUMNS * (32 + 4 * (1 + _factors(format)[1]))
-
-
-def _ceil(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)

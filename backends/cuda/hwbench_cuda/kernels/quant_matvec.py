@@ -8,7 +8,7 @@ from hwbench_cuda.kernels import few_columns
 from hwbench_cuda.kernels.formats import block_alignment, on_multiples, tables
 from hwbench_cuda.kernels.product_plan import Product, alignment_of, plan
 from hwbench_cuda.kernels.quant_matmul import multiply_prompt
-from hwbench_cuda.launch import Program, run
+from hwbench_cuda.launch import Program, ceil_div, run
 from hwbench_portable.quant_formats import Q8_1, format_named, matvec_shape, require_present
 
 PROGRAM = Program("quant_matvec")
@@ -46,7 +46,7 @@ def _multiply_in_passes(
     product = Product(format, rows, parts * Q8_1.block_values, cols, alignment, passes_at_once=True)
     chosen = plan(PROGRAM, product, per_column, device.multiprocessors, device.shared_bytes)
     run(
-        *(device, chosen.program, (chosen.blocks, -(-cols // chosen.columns)), chosen.threads),
+        *(device, chosen.program, (chosen.blocks, ceil_div(cols, chosen.columns)), chosen.threads),
         *(weights, x, y, tables(format, device.torch_device), weights.stride(0), x.stride(0)),
         *(rows, parts, cols, *chosen.sharing),
         shared_bytes=chosen.shared_bytes,

@@ -5,8 +5,9 @@ from torch import Tensor
 
 from hwbench_cuda.device import CudaDevice
 from hwbench_cuda.kernels.fp8_matmul import multiply_many_rows
-from hwbench_cuda.kernels.hopper import Scaled, ceil_div
+from hwbench_cuda.kernels.hopper import Scaled
 from hwbench_cuda.kernels.some_rows import MOST_TOKENS, multiply_some_rows
+from hwbench_cuda.launch import ceil_div
 from hwbench_portable.operands import aligned, decline_gradients
 from hwbench_portable.product_operands import FP8_BLOCK, require_scaled_matmul
 from hwbench_portable.quant_formats import require_present
