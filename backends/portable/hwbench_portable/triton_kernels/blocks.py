@@ -171,11 +171,21 @@ def _iq4_xs(tables: tl.tensor, block: tl.tensor, octet: tl.tensor) -> "Decoded":
 
 
 @triton.jit
-def _mxfp4(tables: tl.tensor, block: tl.tensor, octet: tl.tensor) -> "Decoded":
+def _e2m1_doubled(nibbles: tl.tensor) -> tl.tensor:
+    """From −12. Sizes 0 to 7 stand for 0, 1, 2, 3, 4, 6, 8 and 12."""
+    over_four = nibbles & (nibbles >> 2 & 0x01010101) * 3
+    sizes = (nibbles & 0x07070707) + over_four + (over_four & over_four << 1 & 0x02020202)
+    negative = nibbles >> 3 & 0x01010101
+    return (sizes ^ negative * 15) + 0x0C0C0C0C - negative * 15
+
+
+@triton.jit
+def _mxfp4(block: tl.tensor, octet: tl.tensor) -> "Decoded":
     e = tl.load(block).to(tl.int32) & 255
     # 2^(e − 128), which is subnormal for the two smallest.
     scale = tl.maximum((e - 1) * (1 << 23), e + 1 << 21).to(tl.float32, bitcast=True)
-    return _looked_up(tables, block, octet, 1, scale)
+    low, high = bit_planes(block, 1, octet, 4, 16)
+    return _e2m1_doubled(low), _e2m1_doubled(high), 12, scale, 0.0
 
 
 @triton.jit
@@ -278,7 +288,7 @@ def decode(
     elif FORMAT == "IQ4_XS":
         low, high, zero, scale, minimum = _iq4_xs(tables, block, octet)
     elif FORMAT == "MXFP4":
-        low, high, zero, scale, minimum = _mxfp4(tables, block, octet)
+        low, high, zero, scale, minimum = _mxfp4(block, octet)
     elif FORMAT == "IQ4_NL":
         low, high, zero, scale, minimum = _looked_up(tables, block, octet, 2, half_at(block, 0))
     elif FORMAT == "Q2_0":
@@ -329,7 +339,7 @@ def decoding(format: BlockFormat, device: str) -> dict[str, Any]:
 
 def has_signed_codes(format: BlockFormat) -> bool:
     """Whether its decoder may give a negative byte."""
-    return format.name.startswith(("IQ2", "IQ3", "IQ4", "MXFP4", "Q8"))
+    return format.name.startswith(("IQ2", "IQ3", "IQ4", "Q8"))
 
 
 def as_integers(blocks: Tensor, format: BlockFormat) -> Tensor:
