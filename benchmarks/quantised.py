@@ -27,6 +27,7 @@ COMMON = [
     *("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ1_S", "MXFP4"),
 ]
 RARE = ["IQ2_XXS", "IQ2_XS", "IQ3_XXS", "IQ4_NL", "IQ3_S", "IQ2_S", "IQ4_XS", "IQ1_M", "Q2_0"]
+POPULAR = ["Q4_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"]
 # ggml multiplies their offsets by q8_1's s, and rounds that to float16.
 USING_SUMS = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "IQ1_S"]
 LARGE, MIDDLE = "rows=28672,k=8192", "rows=12288,k=4096"
@@ -35,6 +36,10 @@ MATVEC = "quant_matvec[format={},{},cols={}]"
 EXPERTS = (
     f"expert_grouped[gate_format={{}},down_format={DOWN},hidden={HIDDEN},ff={FF},groups={GROUPS},"
     "spare_groups=0,spare_rows=0,entries={count},tokens={count}]"
+)
+LARGE_EXPERT = (
+    "expert_grouped[gate_format={0},down_format={0},hidden=8192,ff=14336,groups=1,"
+    "spare_groups=0,spare_rows=0,entries=1,tokens=1]"
 )
 
 
@@ -152,6 +157,13 @@ def show(
         print(f"Geometric mean at {count}: {ratio:.2f}× ggml's speed, {over:.2f}× the floor")
 
 
+def print_floor_shares(formats: Mapping[str, Judged]) -> None:
+    print_header("Format", "Time", "Floor / ours")
+    for format, (time, floor) in formats.items():
+        print_row(format, f"{time:.1f}", f"{floor / time:.0%}")
+    print(f"\nGeometric mean: {geometric_mean(f / t for t, f in formats.values()):.0%}")
+
+
 def products(ggml: Ggml, shape: str, *kernels: str) -> None:
     checked = judged(MATVEC.format("{}", shape, 1), COMMON + RARE, *kernels)
     for formats in (COMMON, RARE):
@@ -159,10 +171,7 @@ def products(ggml: Ggml, shape: str, *kernels: str) -> None:
         show(f"{shape}, at 1 to 8 columns", floors, partial(matvec, ggml, shape, range(1, 9)))
     if triton := checked.get("triton"):
         print(f"\nThe Triton kernel at {shape}, at one column\n")
-        print_header("Format", "Time", "Floor / ours")
-        for format, (time, floor) in triton.items():
-            print_row(format, f"{time:.1f}", f"{floor / time:.0%}")
-        print(f"\nGeometric mean: {geometric_mean(f / t for t, f in triton.values()):.0%}")
+        print_floor_shares(triton)
 
 
 def experts(ggml: Ggml) -> None:
@@ -175,12 +184,19 @@ def experts(ggml: Ggml) -> None:
         show("The expert layer, at 1, 4 and 8 entries a group", floors, measure)
 
 
+def triton_experts(_: Ggml) -> None:
+    print(
+        "\nThe Triton expert layer, for one entry, with gate and up together at the large shape\n"
+    )
+    print_floor_shares(judged(LARGE_EXPERT, POPULAR, "triton")["triton"])
+
+
 def prompts(ggml: Ggml) -> None:
-    formats, counts = ("Q4_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"), (16, 32, 64, 128, 512)
-    judged(MATVEC.format("{}", MIDDLE, 64), formats, "cuda")
+    counts = (16, 32, 64, 128, 512)
+    judged(MATVEC.format("{}", MIDDLE, 64), POPULAR, "cuda")
     print(f"\n{MIDDLE}, at a prompt's widths\n")
     print_header("Format", *(head for n in counts for head in (f"{n}: ours", "Ratio")))
-    for format in formats:
+    for format in POPULAR:
         times = matvec(ggml, MIDDLE, counts, format).values()
         print_row(format, *(f"{t.ours:.1f} | {t.ratio:.2f}×" for t in times))
 
@@ -189,6 +205,7 @@ TABLES: dict[str, Callable[[Ggml], None]] = {
     "large": lambda ggml: products(ggml, LARGE, "cuda", "triton"),
     "middle": lambda ggml: products(ggml, MIDDLE, "cuda"),
     "experts": experts,
+    "triton-experts": triton_experts,
     "prompts": prompts,
 }
 
