@@ -253,7 +253,8 @@ __device__ void add_slices(const float* slices, float* y, unsigned* finished, in
     const long long at = (long long)first * rows + first_row + threadIdx.x;
     const float* slice = slices + at;
     float totals[PANEL_COLUMNS] = {};
-#pragma unroll 4
+    // Four slices at once would take so many registers that an SM held one block fewer.
+#pragma unroll 2
     for (int left = gridDim.y; left > 0; --left, slice += (long long)cols * rows)
 #pragma unroll
       for (int i = 0; i < PANEL_COLUMNS; ++i) totals[i] += __ldcg(slice + min(i, cols - 1 - first) * rows);

@@ -13,8 +13,9 @@ from hwbench_portable.quant_formats import FORMATS, Q8_1
 
 # These mirror panels.cuh and quant_matmul.cu.
 _PANEL_COLUMNS, _UNIT_PARTS, _THREADS = 16, 8, 128
-# For each count of panels in a tile, the blocks that an SM holds at once.
-_RESIDENT_BLOCKS = {2: 3, 4: 2}
+_PANELS = (2, 4)
+# A lane holds a unit in registers. Up to this size, an SM has room for three blocks of two panels.
+_SMALL_UNIT_BYTES = 160
 _SLICES = (1, 2, 3, 4, 6, 8, 16)
 
 
@@ -23,7 +24,7 @@ def multiply_prompt(
 ) -> None:
     (cols, rows), parts = y.shape, x.shape[1] // Q8_1.block_bytes
     row_tiles, units = ceil_div(rows, _THREADS), ceil_div(parts, _UNIT_PARTS)
-    panels, slice_units = tiling(row_tiles, units, cols, device.multiprocessors)
+    panels, slice_units = tiling(format, row_tiles, units, cols, device.multiprocessors)
     tiles, slices = ceil_div(cols, panels * _PANEL_COLUMNS), ceil_div(units, slice_units)
     if tiles * panels > 65535 or tiles * row_tiles >= 2**31:
         raise NotImplementedError("it has too many columns for one launch")
@@ -46,7 +47,9 @@ def multiply_prompt(
 
 
 @lru_cache(maxsize=4096)
-def tiling(row_tiles: int, units: int, cols: int, multiprocessors: int) -> tuple[int, int]:
+def tiling(
+    format: str, row_tiles: int, units: int, cols: int, multiprocessors: int
+) -> tuple[int, int]:
     """The panels in a tile and the units in a slice that should take the least time."""
 
     def cost(choice: tuple[int, int]) -> float:
@@ -54,12 +57,13 @@ def tiling(row_tiles: int, units: int, cols: int, multiprocessors: int) -> tuple
         slices = ceil_div(units, slice_units)
         blocks = row_tiles * ceil_div(cols, panels * _PANEL_COLUMNS) * slices
         rounds = ceil_div(blocks, multiprocessors)
-        # A block that has its SM to itself waits nearly as long as it works.
-        waiting = 0.7 * (rounds % _RESIDENT_BLOCKS[panels] == 1)
-        # Decoding costs as much as one more panel, and starting as much as one more unit.
-        return (rounds + waiting) * ((panels + 1) * (slice_units + 1) + 2 * panels * (slices > 1))
+        resident = 2 + (panels == 2 and formats.unit_bytes(format) <= _SMALL_UNIT_BYTES)
+        # A block that has its SM to itself waits half as long as it works.
+        waiting = 0.5 * (rounds % resident == 1)
+        # Decoding costs as much as two more panels, and joining slices as two units of each.
+        return (rounds + waiting) * ((panels + 2) * slice_units + 2 * panels * (slices > 1))
 
-    return min(product(_RESIDENT_BLOCKS, [ceil_div(units, n) for n in _SLICES]), key=cost)
+    return min(product(_PANELS, [ceil_div(units, n) for n in _SLICES]), key=cost)
 
 
 @cache
