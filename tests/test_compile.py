@@ -16,7 +16,6 @@ from hwbench_cuda.kernels import (
     dequantize,
     expert_grouped,
     expert_matmul,
-    few_columns,
     few_rows,
     fp8_matmul,
     logits,
@@ -33,6 +32,7 @@ from hwbench_cuda.kernels import (
 )
 from hwbench_cuda.kernels.formats import block_alignment
 from hwbench_cuda.kernels.product_plan import Product, alignment_of, plan
+from hwbench_cuda.kernels.streamed_plan import plan_stream, unit_alignment
 from hwbench_cuda.launch import SM_90A_OPTIONS
 from hwbench_portable.compiler import cache_folder
 from hwbench_portable.quant_formats import FORMATS
@@ -78,17 +78,20 @@ def quantised_builds(architecture, format):
         product = Product(format, 8192, 8192, columns, alignment_of(format, *starts))
         return plan(program, product, per_column, 108, SHARED_BYTES[architecture]).program
 
+    def streamed(program, columns, *starts):
+        product = Product(format, 28672, 8192, columns, unit_alignment(format, *starts))
+        return plan_stream(program, product, 108, SHARED_BYTES[architecture]).program
+
     least = block_alignment(format)
-    one_column = built(quant_matvec.PROGRAM, 1, False)
-    if few_columns.takes(format, 1):
-        one_column = few_columns.program_for(format, 1, least, stages_x=True)
     return [
         [built(quant_matvec.PROGRAM, 8, False, least), dequantize.program_for(format)],
         [built(expert_grouped.program_for(is_down=False, mostly_one=True), 8, False)],
-        [one_column, built(quant_matvec.PROGRAM, 8, True)],
+        [streamed(quant_matvec.STREAMED, 2, least), built(quant_matvec.PROGRAM, 8, True)],
         quant_matmul.programs_for(format, 4, least, per_column=False),
         [built(expert_grouped.program_for(is_down=True, mostly_one=False), 8, True)],
         quant_matmul.programs_for(format, 2, least, per_column=True),
+        [streamed(quant_matvec.STREAMED, 1), built(quant_matvec.PROGRAM, 1, False)],
+        [streamed(expert_grouped.streamed_program_for(down, down), 1) for down in (False, True)],
         [quantize_q8_1.PLAIN, quantize_q8_1.GATED, built(quant_matvec.PROGRAM, 4, False)],
     ]
 

@@ -16,7 +16,7 @@ from support import (
 )
 
 pytestmark = pytest.mark.cuda
-EXPERT = "expert_grouped[hidden=256,ff=64,groups=1,entries=3]"
+EXPERTS = [f"expert_grouped[hidden=256,ff=64,groups=1,entries=3,tokens={n}]" for n in (1, 8)]
 
 
 def kernel(op, name="cuda"):
@@ -45,6 +45,7 @@ def test_the_pair_is_bitwise_equal(format, tmp_path):
         f"expert_grouped[gate_format={format},down_format=Q2_0]",
         # Few enough entries for the path that takes groups of one.
         f"expert_grouped[gate_format={format},groups=2]",
+        f"expert_grouped[gate_format={format},down_format={format},ff=256,groups=3,tokens=1]",
     ]
     pair = ("--bitwise", "--kernel", "cuda", "--kernel", "cuda-per-column")
     options = [*pair, "--test", "precision", "--jobs", 1, "--json", tmp_path / "out.json"]
@@ -64,6 +65,12 @@ def test_the_pair_is_bitwise_equal(format, tmp_path):
         "quant_matvec[format=Q8_0,rows=40,k=163872,cols=3]",
         "quant_matvec[format=Q4_K,rows=40,k=28672,cols=16]",
         "quant_matvec[format=Q5_0,rows=20000,k=96,cols=200]",
+        # Streamed: many rounds of blocks, a step of one row, and a row too long for a step.
+        "quant_matvec[format=Q8_0,rows=4000001,k=32,cols=2]",
+        "quant_matvec[format=Q6_K,rows=300,k=53248,cols=1]",
+        "quant_matvec[format=Q4_K,rows=40,k=102400,cols=1]",
+        "expert_grouped[hidden=32,ff=32,groups=300,entries=1,tokens=1,gate_format=IQ4_NL]",
+        "expert_grouped[hidden=256,ff=14336,groups=2,entries=1,tokens=1,spare_groups=0]",
         "expert_grouped[hidden=32,ff=32,groups=300,entries=1,gate_format=IQ4_NL]",
         "expert_grouped[hidden=28672,ff=32,groups=2,entries=7,spare_groups=0]",
     ],
@@ -75,15 +82,24 @@ def test_what_needs_fewer_columns_fewer_warps_or_more_launches(case):
         assert result.status in allowed, result.reason
 
 
+@pytest.mark.parametrize("format", ["Q4_K", "Q6_K", "MXFP4", "IQ2_XS"])
+@pytest.mark.parametrize("cols", [1, 2])
+def test_rows_that_do_not_lie_back_to_back(format, cols):
+    case = f"quant_matvec[format={format},rows=67,k=2560,cols={cols},layout=sliced]"
+    result = evaluate(case, "cuda", bench("cuda"))
+    assert result.status == "passed", result.reason
+
+
 def test_columns_too_long_for_shared_memory_are_declined():
     result = evaluate("quant_matvec[rows=2,k=262144]", "cuda", bench("cuda"))
     assert result.status == "unsupported"
     assert "do not fit in shared memory" in result.reason
 
 
+@pytest.mark.parametrize("case", EXPERTS)
 @pytest.mark.parametrize("name", ["cuda", "cuda-per-column"])
-def test_the_expert_kernel_waits_for_no_count_and_touches_no_stray_row(name):
-    given = arguments_of(EXPERT, bench("cuda"))
+def test_the_expert_kernel_waits_for_no_count_and_touches_no_stray_row(name, case):
+    given = arguments_of(case, bench("cuda"))
     spoilt, dropped, good = given["dest"][:3].tolist()
     before = given["out"].clone()
     wanted = kernel("expert_grouped", name)(**given | {"out": before.clone()})
@@ -98,8 +114,9 @@ def test_the_expert_kernel_waits_for_no_count_and_touches_no_stray_row(name):
     assert torch.equal(out[good], wanted[good])
 
 
-def test_a_captured_expert_layer_follows_the_counts_on_the_device():
-    given = arguments_of(EXPERT, bench("cuda"))
+@pytest.mark.parametrize("case", EXPERTS)
+def test_a_captured_expert_layer_follows_the_counts_on_the_device(case):
+    given = arguments_of(case, bench("cuda"))
     before, graph = given["out"].clone(), torch.cuda.CUDAGraph()
     wanted = kernel("expert_grouped")(**given | {"out": before.clone()})
     with torch.cuda.graph(graph):
@@ -119,10 +136,10 @@ def test_compute_sanitizer_finds_nothing(tool, first):
     for format in list(FORMATS)[first : first + 3]:
         values = FORMATS[format].block_values
         shapes = [(32, 2560, 16), (19, 9216 + values, 1), (1, values, 8), (161, 768 + values, 33)]
-        shapes += [(200, 12 * values, cols) for cols in (2, 3)]
+        shapes += [(200, 12 * values, cols) for cols in (2, 3)] + [(1, values, 1), (9001, 2048, 1)]
         cases = [f"quant_matvec[format={format},rows={n},k={k},cols={m}]" for n, k, m in shapes]
-        for groups in (2, 9):
-            cases.append(f"expert_grouped[hidden=1280,ff=64,groups={groups},gate_format={format}]")
+        for more in ("groups=2", "groups=9", "groups=3,tokens=1"):
+            cases.append(f"expert_grouped[hidden=1280,ff=64,{more},gate_format={format}]")
         calls.append((f"dequantize[format={format},rows=3,k={3 * values}]", "cuda"))
         calls += [(case, name) for case in cases for name in ("cuda", "cuda-per-column")]
     assert sum(clean_calls(tool, calls).values()) == len(calls)

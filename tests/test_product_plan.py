@@ -7,7 +7,8 @@ import pytest
 from hwbench_cuda.kernels.formats import block_alignment
 from hwbench_cuda.kernels.product_plan import Product, alignment_of, plan
 from hwbench_cuda.kernels.quant_matmul import shared_bytes, tiling
-from hwbench_cuda.kernels.quant_matvec import PROGRAM
+from hwbench_cuda.kernels.quant_matvec import PROGRAM, STREAMED
+from hwbench_cuda.kernels.streamed_plan import plan_stream
 from hwbench_portable.quant_formats import FORMATS
 
 # Multiprocessors and shared memory of an H100, an A100 and an RTX 3090.
@@ -32,6 +33,29 @@ def test_a_plan_fits_the_chip_and_covers_the_work(chip):
         assert plain.blocks * plain.threads >= 2 * rows
 
 
+@pytest.mark.parametrize("chip", CHIPS)
+def test_a_streamed_plan_fits_the_chip_and_gives_each_unit_a_thread(chip):
+    draw = random.Random(0)
+    for _ in range(500):
+        format = draw.choice(list(FORMATS.values()))
+        k = format.block_values * draw.randint(1, 28672 // format.block_values)
+        rows, units = int(2 ** draw.uniform(0, 24)), -(-k // 256)
+        product = Product(format.name, rows, k, draw.randint(1, 2), 2, draw.choice([1, 3, 200]))
+        chosen = plan_stream(STREAMED, product, *chip)
+        if chosen is None:
+            assert chip == CHIPS[-1]
+            continue
+        _, parts, block_rows, step_rows, over_units = chosen.streaming["numbers"][0].tolist()
+        assert chosen.shared_bytes <= chip[1]
+        assert (chosen.blocks - 1) * block_rows < rows <= chosen.blocks * block_rows
+        assert 32 * parts == k and 0 < step_rows * units <= chosen.threads
+        assert all(n * over_units >> 20 == n // units for n in range(chosen.threads + 1))
+
+
+def test_a_row_with_more_units_than_threads_is_not_streamed():
+    assert plan_stream(STREAMED, Product("Q2_0", 9, 131072, 1, 2), *CHIPS[0]) is None
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_large_layer_takes_eight_columns_in_one_pass_on_an_h100(format):
     assert plan(PROGRAM, Product(format, 28672, 8192, 8, 2), False, *CHIPS[0]).columns == 8
@@ -43,8 +67,8 @@ def test_a_prompts_tile_fits_the_smallest_chip(format):
 
 
 def test_k_is_cut_into_slices_only_where_blocks_are_few():
-    assert tiling(row_tiles=96, units=16, cols=512, multiprocessors=132) == (4, 16)
-    assert tiling(row_tiles=32, units=48, cols=32, multiprocessors=132)[1] <= 12
+    assert tiling("Q4_K", row_tiles=96, units=16, cols=512, multiprocessors=132) == (4, 16)
+    assert tiling("Q4_K", row_tiles=32, units=48, cols=32, multiprocessors=132)[1] <= 12
 
 
 def test_columns_that_cannot_fit_are_declined():

@@ -147,16 +147,16 @@ __device__ inline auto IQ4_XS(const Unit& unit, int n, const Tables&) {
 }
 
 // d; 32 low bytes of indices; for each part, a half of 4×3 high bits, a 3-bit scale and the sign of a
-// small offset. The levels have the offset added, and count in eighths.
+// small offset. Each sign has four levels, which have the offset added and count in eighths.
 __device__ inline Side<1> IQ1_S(const Unit& unit, int n, const Tables& tables) {
   const unsigned low = unit.word(2 + 4 * n, 8), halves = unit.word(34 + n / 2 * 4);
-  // For two parts at once: a byte for each of the side's octets, with its three bits and the sign.
-  const unsigned own = halves >> 3 * unit.side, signs = (halves >> 15 & 0x00010001) * 0x0808;
-  const unsigned high = masked_or(own << 2, 0x07000700, masked_or(own, 0x00070007, signs));
+  // For two parts at once: a byte for each of the side's octets, with its three bits.
+  const unsigned own = halves >> 3 * unit.side, high = masked_or(own << 2, 0x07000700, own & 0x00070007);
+  const unsigned levels = halves & 0x8000u << n % 2 * 16 ? LEVELS_1 : LEVELS_0;
   const unsigned indices = pick(low, high, n % 2 ? 0x7260 : 0x5240);
   Side<1> side{{}, {unit.half(0) / 8 * odd_number(halves, n % 2 * 16 + 12, 7)}};
 #pragma unroll
-  for (int j = 0; j < 2; ++j) set_picked(side, j, tables.codebook.by_half(indices, j));
+  for (int i = 0; i < 4; ++i) side.codes[i] = pick(levels, 0, half_of(tables.codebook.by_half(indices, i / 2), i % 2));
   return side;
 }
 

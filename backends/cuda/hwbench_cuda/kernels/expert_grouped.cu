@@ -1,15 +1,8 @@
 // Either product of expert_grouped, for the group that blockIdx.y names. The build also defines
-// PER_COLUMN, MOST_GROUPS, MOSTLY_ONE, and IS_DOWN, which reads x by entry and writes y by `dest`.
-//
-// Checking the indices on the host would stall the device. So a token outside x gives a row of NaN,
-// and an entry whose dest is outside out is dropped.
+// PER_COLUMN, MOSTLY_ONE, and IS_DOWN, which reads x by entry and writes y by `dest`.
+#include "expert_blobs.cuh"
 #include "per_column.cuh"
 #include "tiled.cuh"
-
-// By value, so that no copy to the device comes first.
-struct Blobs {
-  const Byte* at[MOST_GROUPS];
-};
 
 // Towards the L2, a line for each thread.
 __device__ inline void prefetch(const void* first, long long bytes, unsigned thread) {
@@ -32,8 +25,7 @@ struct Entries {
   __device__ Target target(int column) const {
     const int entry = first + column;
     if (!IS_DOWN) return {all_y + entry * y_stride, false};
-    const int row = dest[entry], token = tokens[entry];
-    return {row >= 0 && row < out_rows ? all_y + row * y_stride : nullptr, token < 0 || token >= token_rows};
+    return target_in(all_y, y_stride, out_rows, dest[entry], tokens[entry], token_rows);
   }
 };
 

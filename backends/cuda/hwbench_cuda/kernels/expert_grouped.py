@@ -1,6 +1,11 @@
-"""expert_grouped in three launches: gate and up, silu and quantise, down. It reads no count."""
+"""expert_grouped: one launch for gate and up, and one for down. It reads no count.
 
+For several tokens, a launch between those two quantises silu(gate)·up.
+"""
+
+from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,11 +13,12 @@ from torch import Tensor
 
 from hwbench_cuda.device import CudaDevice
 from hwbench_cuda.kernels.formats import on_multiples, tables
-from hwbench_cuda.kernels.product_plan import MOST_COLUMNS, Product, alignment_of, plan
+from hwbench_cuda.kernels.product_plan import MOST_COLUMNS, Plan, Product, alignment_of, plan
 from hwbench_cuda.kernels.quantize_q8_1 import GATED, quantised
+from hwbench_cuda.kernels.streamed_plan import StreamedPlan, plan_stream, unit_alignment
 from hwbench_cuda.launch import Program, run
 from hwbench_portable.quant_formats import (
-    Q8_1,
+    FORMATS,
     expert_indices,
     expert_shape,
     format_named,
@@ -28,6 +34,58 @@ _ADDRESSES = np.dtype([("at", np.uint64, _MOST_GROUPS)])
 def program_for(is_down: bool, mostly_one: bool) -> Program:
     macros = {"MOST_GROUPS": _MOST_GROUPS, "IS_DOWN": int(is_down), "MOSTLY_ONE": int(mostly_one)}
     return Program("expert_grouped", tuple(macros.items()))
+
+
+@cache
+def streamed_program_for(is_down: bool, likely_live: bool) -> Program:
+    return Program.of(
+        "streamed_experts", most_groups=_MOST_GROUPS, is_down=is_down, likely_live=likely_live
+    )
+
+
+class _Matrix(NamedTuple):
+    """Gate and up together, or down, as they lie in each blob."""
+
+    is_down: bool
+    format: str
+    offset: int
+    rows: int
+    k: int
+
+
+@dataclass(frozen=True)
+class _Layer:
+    device: CudaDevice
+    addresses: list[int]
+    indices: list[Tensor]
+    entries: int
+    matrices: tuple[_Matrix, _Matrix]
+
+    @property
+    def busy(self) -> int:
+        """No more groups than there are entries can have any."""
+        return min(len(self.addresses), self.entries, _MOST_GROUPS)
+
+    def starts_of(self, matrix: _Matrix) -> tuple[int, ...]:
+        return matrix.offset, FORMATS[matrix.format].row_bytes(matrix.k), *self.addresses
+
+    def launch(
+        self,
+        chosen: Plan | StreamedPlan,
+        matrix: _Matrix,
+        source: Tensor,
+        y: Tensor,
+        *sizes: int | np.ndarray,
+    ) -> None:
+        tensors = *self.indices, source, y, tables(matrix.format, self.device.torch_device)
+        for first in range(0, len(self.addresses), _MOST_GROUPS):
+            batch, packed = self.addresses[first : first + _MOST_GROUPS], np.zeros(1, _ADDRESSES)
+            packed["at"][0, : len(batch)] = batch
+            run(
+                *(self.device, chosen.program, (chosen.blocks, len(batch)), chosen.threads),
+                *(*tensors, first, matrix.offset, *sizes, packed),
+                shared_bytes=chosen.shared_bytes,
+            )
 
 
 def expert_grouped(
@@ -53,34 +111,57 @@ def expert_grouped(
     blobs = [on_multiples(blob, 2) for blob in blobs[: len(starts) - 1]]
     if not blobs:
         return out
-    entries, addresses = min(len(tokens), len(dest)), [blob.data_ptr() for blob in blobs]
-    # No more groups than there are entries can have any.
-    busy = min(len(blobs), entries, _MOST_GROUPS)
+    matrices = (
+        _Matrix(False, gate_format, 0, 2 * ff, hidden),
+        _Matrix(True, down_format, 2 * ff * gate.row_bytes(hidden), hidden, ff),
+    )
+    addresses, entries = [blob.data_ptr() for blob in blobs], min(len(tokens), len(dest))
+    layer = _Layer(device, addresses, indices, entries, matrices)
+    x, target = on_multiples(x, 4), out if out.stride(1) == 1 else out.contiguous()
+    if len(x) > 1 or not _try_streaming(layer, x, target):
+        _multiply_tiled(layer, x, target, per_column)
+    return out if target is out else out.copy_(target)
+
+
+def _try_streaming(layer: _Layer, x: Tensor, out: Tensor) -> bool:
+    groups, chip = len(layer.addresses), (layer.device.multiprocessors, layer.device.shared_bytes)
+
+    def planned(matrix: _Matrix) -> StreamedPlan | None:
+        alignment = unit_alignment(matrix.format, *layer.starts_of(matrix))
+        product = Product(matrix.format, matrix.rows, matrix.k, 1, alignment, layer.busy)
+        program = streamed_program_for(matrix.is_down, likely_live=groups <= layer.entries)
+        return plan_stream(program, product, *chip)
+
+    gate_up, down = layer.matrices
+    first, second = planned(gate_up), planned(down)
+    if not first or not second:
+        return False
+    both = out.new_empty((groups, gate_up.rows))
+    for chosen, matrix, source, y in ((first, gate_up, x, both), (second, down, both, out)):
+        sizes = y.stride(0), len(out), layer.entries, chosen.streaming
+        layer.launch(chosen, matrix, source, y, *sizes)
+    return True
+
+
+def _multiply_tiled(layer: _Layer, x: Tensor, out: Tensor, per_column: bool) -> None:
+    device, entries = layer.device, layer.entries
     # A group seldom has more entries than there are tokens, and takes further passes if it does.
     columns = min(len(x), MOST_COLUMNS)
     # A path for one entry is only built in where it is likely: from a cold cache, code that lay
     # past a kernel's first 64 KB ran at half speed.
-    mostly_one = columns > 1 and entries < 2 * len(blobs) and not per_column
+    mostly_one = columns > 1 and entries < 2 * len(layer.addresses) and not per_column
 
-    def multiply(is_down: bool, format: str, offset: int, source: Tensor, y: Tensor) -> None:
-        rows, parts = y.shape[1], source.shape[1] // Q8_1.block_bytes
-        k = parts * Q8_1.block_values
-        alignment = alignment_of(format, offset, format_named(format).row_bytes(k), *addresses)
-        product = Product(format, rows, k, columns, alignment, busy)
-        # In a packed format that path sums in another order, which would then depend on the group.
-        program = program_for(is_down, mostly_one and not format_named(format).packed)
+    def multiply(matrix: _Matrix, source: Tensor, y: Tensor) -> None:
+        is_down, format, _, rows, k = matrix
+        alignment = alignment_of(format, *layer.starts_of(matrix))
+        product = Product(format, rows, k, columns, alignment, layer.busy)
+        # A packed format's tensor-core path takes one column no faster than four.
+        program = program_for(is_down, mostly_one and not FORMATS[format].packed)
         chosen = plan(program, product, per_column, device.multiprocessors, device.shared_bytes)
-        tensors = *indices, source, y, tables(format, device.torch_device)
         strides, counts = (source.stride(0), y.stride(0)), (len(x), len(out), entries)
-        sizes = offset, *strides, *counts, rows, parts, *chosen.sharing
-        for first in range(0, len(blobs), _MOST_GROUPS):
-            batch, packed = addresses[first : first + _MOST_GROUPS], np.zeros(1, _ADDRESSES)
-            packed["at"][0, : len(batch)] = batch
-            launch = device, chosen.program, (chosen.blocks, len(batch)), chosen.threads
-            run(*launch, *tensors, first, *sizes, packed, shared_bytes=chosen.shared_bytes)
+        layer.launch(chosen, matrix, source, y, *strides, *counts, rows, k // 32, *chosen.sharing)
 
-    both, target = out.new_empty((entries, 2 * ff)), out if out.stride(1) == 1 else out.contiguous()
-    multiply(False, gate_format, 0, on_multiples(x, 4), both)
-    middle = quantised(device, GATED, both, entries, ff)
-    multiply(True, down_format, 2 * ff * gate.row_bytes(hidden), middle, target)
-    return out if target is out else out.copy_(target)
+    gate_up, down = layer.matrices
+    both = out.new_empty((entries, gate_up.rows))
+    multiply(gate_up, x, both)
+    multiply(down, quantised(device, GATED, both, entries, down.k), out)

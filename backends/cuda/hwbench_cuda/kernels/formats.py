@@ -12,6 +12,8 @@ from torch import Tensor
 from hwbench_portable.quant_formats import FORMATS, IQ1_DELTA, Q8_1, codebook, sign_patterns
 
 UNIT_VALUES = 256
+# One for each bank. Fewer than 16 of a codebook would cost more to make than they spare.
+SIGN_COPIES, _CODEBOOK_COPIES = 32, (32, 16)
 _Numbers = NDArray[np.int64]
 _NIBBLES = 16 ** np.arange(8)
 # A pick with this bit set takes from the second four levels.
@@ -50,11 +52,13 @@ def _signed_picks(entries: _Numbers, stored: int) -> LookupTables:
     )
 
 
-def _offset_picks(entries: _Numbers) -> LookupTables:
+def _offset_picks(entries: _Numbers, sign_in_index: bool) -> LookupTables:
     # In units of the offset, every value is a whole number.
     levels, picks = _picks(entries * round(1 / IQ1_DELTA))
     lowered = picks + _SECOND_LEVELS * _NIBBLES.sum()
-    return LookupTables(np.r_[levels + 1, levels - 1], np.r_[picks, lowered])
+    return LookupTables(
+        np.r_[levels + 1, levels - 1], np.r_[picks, lowered] if sign_in_index else picks
+    )
 
 
 def _bytes(entries: _Numbers) -> _Numbers:
@@ -78,8 +82,8 @@ _FROM_CODEBOOK: dict[str, Callable[[_Numbers], LookupTables]] = {
     "IQ3_S": lambda entries: LookupTables(codebook=_bytes(entries)),
     "IQ4_NL": _levels,
     "IQ4_XS": _levels,
-    "IQ1_M": _offset_picks,
-    "IQ1_S": _offset_picks,
+    "IQ1_M": lambda entries: _offset_picks(entries, sign_in_index=True),
+    "IQ1_S": lambda entries: _offset_picks(entries, sign_in_index=False),
     "MXFP4": _levels,
 }
 
@@ -100,6 +104,18 @@ def tables(name: str, device: str) -> Tensor:
 
 def unit_bytes(name: str) -> int:
     return FORMATS[name].row_bytes(UNIT_VALUES)
+
+
+def table_bytes(name: str, codebook_copies: int) -> int:
+    """In shared memory."""
+    own = decoding(name)
+    return 4 * (len(own.codebook) * codebook_copies + len(own.signs) * SIGN_COPIES)
+
+
+def codebook_copies(name: str, spare_bytes: int) -> int:
+    """The most that fit, in a block that has this much to spare with one."""
+    one = 4 * len(decoding(name).codebook)
+    return next((n for n in _CODEBOOK_COPIES if 0 < one * (n - 1) <= spare_bytes), 1)
 
 
 def macros(name: str, codebook_copies: int = 1, sign_copies: int = 1) -> dict[str, int | str]:

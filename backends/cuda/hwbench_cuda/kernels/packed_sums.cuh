@@ -1,84 +1,83 @@
-// From a part's integer sums to a float total, in a packed format. Both products share this, down to
+// From a part's integer sums to a float total, in a packed format. Every product shares this, down to
 // the roundings. Minimums are multiplied by the sum of x's codes, which is exact, and not by q8_1's s.
 #include "slices.cuh"
 
 constexpr int SUMS = Decoded::SCALES == 2 ? 2 : 1, X_FIELDS = Decoded::MINIMUMS ? 2 : 1;
 
+// With one small scale and minimum to a part, nothing is converted. The sum starts at 1.5·2^23, and so is also a
+// float. The other two are read as subnormal floats, whose 2^-149 is undone by a factor of x and one of the unit.
+constexpr bool AS_FLOATS = Decoded::SCALES == 1;
+constexpr int SUM_START = AS_FLOATS ? 0x4B400000 : 0;
+constexpr float X_FACTOR = AS_FLOATS ? 0x1p96f : 1, UNIT_FACTOR = AS_FLOATS ? 0x1p53f : 1;
+
 // What a product needs of a q8_1 block beside its codes: d, and for minimums the sum of its values.
 // For two minimums that is the sums of each half's codes, as 16-bit integers.
 __device__ inline void find_x_fields(unsigned short d, const unsigned (&codes)[8], float* fields) {
-  fields[0] = from_half(d) * Decoded::STEP;
+  fields[0] = from_half(d) * (Decoded::STEP * X_FACTOR);
   if (!Decoded::MINIMUMS) return;
   int halves[2] = {};
 #pragma unroll
   for (int i = 0; i < 8; ++i) halves[i / 4] = __dp4a(int(codes[i]), 0x01010101, halves[i / 4]);
-  fields[X_FIELDS - 1] = Decoded::MINIMUMS == 1 ? from_half(d) * (halves[0] + halves[1])
+  fields[X_FIELDS - 1] = Decoded::MINIMUMS == 1 ? fields[0] * (halves[0] + halves[1])
                                                 : __uint_as_float(pick(halves[0], halves[1], 0x5410));
 }
 static_assert(!Decoded::MINIMUMS || Decoded::STEP == 1, "x's d also scales the minimums");
+
+// Adds a slice's products with its two words of x to the part's sums.
+__device__ inline void add_slice(int (&sums)[SUMS], const Decoded& slice, const unsigned* x) {
+#pragma unroll
+  for (int i = 0; i < 2; ++i) sums[i % SUMS] = __dp4a(int(slice.codes[i]), int(x[i]), sums[i % SUMS]);
+}
 
 // Of one row and one column.
 struct Total {
   float all = 0, of_codes = 0, of_minimums = 0;
 
-  // `first` and `last` are among the parts of a unit that this total gets. One that does not count
-  // was decoded from stale bytes.
-  __device__ void add(bool first, bool last, const Decoded& part, const int (&sums)[SUMS], const float* x, bool counts) {
+  // A part that does not count was decoded from stale bytes.
+  __device__ void add(int n, const Decoded& part, const int (&sums)[SUMS], const float* x, bool counts) {
     const float d = x[0], x_sum = x[X_FIELDS - 1];
     if constexpr (Decoded::SCALES == 0) {
       add_product_if(counts, __fmul_rn(sums[0], d), part.d, all);
       if (Decoded::MINIMUMS) add_product_if(counts, x_sum, part.dmin, all);
     } else {
-      int whole = 0;
-#pragma unroll
-      for (int s = 0; s < SUMS; ++s) whole += sums[s] * part.scales[s];
-      of_codes = __fmaf_rn(whole, d, first ? 0 : of_codes);
-      if (Decoded::MINIMUMS == 1) of_minimums = __fmaf_rn(int(part.minimums), x_sum, first ? 0 : of_minimums);
-      if (Decoded::MINIMUMS == 2)
-        of_minimums = __fmaf_rn(__dp2a_lo(__float_as_int(x_sum), int(part.minimums), 0), d, first ? 0 : of_minimums);
-      if (!last) return;
-      add_product_if(counts, of_codes, part.d, all);
-      if (Decoded::MINIMUMS) add_product_if(counts, of_minimums, part.dmin, all);
+      if (n == 0) of_codes = of_minimums = 0;
+      if constexpr (AS_FLOATS) {
+        const float scale = __int_as_float(part.scales[0]), less_start = unflushed_fma(scale, -0x1.8p23f, -0.f);
+        of_codes = unflushed_fma(unflushed_fma(__int_as_float(sums[0]), scale, less_start), d, of_codes);
+        of_minimums = unflushed_fma(__uint_as_float(part.minimums), x_sum, of_minimums);
+      } else {
+        of_codes = __fmaf_rn(sums[0] * part.scales[0] + sums[1] * part.scales[1], d, of_codes);
+        if (Decoded::MINIMUMS) of_minimums = __fmaf_rn(__dp2a_lo(__float_as_int(x_sum), int(part.minimums), 0), d, of_minimums);
+      }
+      if (n < UNIT_PARTS - 1) return;
+      add_product_if(counts, of_codes, part.d * UNIT_FACTOR, all);
+      if (Decoded::MINIMUMS) add_product_if(counts, of_minimums, part.dmin * UNIT_FACTOR, all);
     }
   }
 };
 
-// The plain kernel's. Where the other takes ONE_COLUMN at a time, four of its lanes share a unit's parts.
+// The plain kernel's.
 struct PlainTotal {
-  static constexpr int LANES = ONE_COLUMN ? 4 : 1;
-  Total of_lanes[LANES];
+  Total total;
+
+  __device__ float all() const { return total.all; }
 
   // For a unit of which `parts` exist.
   __device__ void add_unit(const Byte* weights, int parts, const Byte* x, const Tables&) {
-#pragma unroll
-    for (int lane = 0; lane < LANES; ++lane) {
 #pragma unroll 1
-      for (int n = lane; n < min(parts, UNIT_PARTS); n += LANES)
-        add_part(of_lanes[lane], weights, n, reinterpret_cast<const unsigned*>(x + n * Q8_1_BYTES));
+    for (int n = 0; n < min(parts, UNIT_PARTS); ++n) {
+      const auto* block = reinterpret_cast<const unsigned*>(x + n * Q8_1_BYTES);
+      unsigned codes[8];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) codes[i] = block[1 + i];
+      float fields[X_FIELDS];
+      find_x_fields(block[0], codes, fields);
+      shuffle<Order, false>(codes);
+      Decoded slice;
+      int sums[SUMS] = {SUM_START};
+#pragma unroll
+      for (int t = 0; t < 4; ++t) add_slice(sums, slice = FORMAT(GlobalUnit{weights, t}, n), codes + 2 * t);
+      total.add(n, slice, sums, fields, true);
     }
-  }
-
-  __device__ float all() const {
-    const auto two = [&](int lane) { return __fadd_rn(of_lanes[lane % LANES].all, of_lanes[(lane + 1) % LANES].all); };
-    return ONE_COLUMN ? __fadd_rn(two(0), two(2)) : of_lanes[0].all;
-  }
-
- private:
-  __device__ static void add_part(Total& total, const Byte* weights, int n, const unsigned* block) {
-    unsigned codes[8];
-#pragma unroll
-    for (int i = 0; i < 8; ++i) codes[i] = block[1 + i];
-    float fields[X_FIELDS];
-    find_x_fields(block[0], codes, fields);
-    shuffle<Order, false>(codes);
-    Decoded slice;
-    int sums[SUMS] = {};
-#pragma unroll
-    for (int t = 0; t < 4; ++t) {
-      slice = FORMAT(GlobalUnit{weights, t}, n);
-#pragma unroll
-      for (int i = 0; i < 2; ++i) sums[i % SUMS] = __dp4a(int(slice.codes[i]), int(codes[2 * t + i]), sums[i % SUMS]);
-    }
-    total.add(n < LANES, n >= UNIT_PARTS - LANES, slice, sums, fields, true);
   }
 };

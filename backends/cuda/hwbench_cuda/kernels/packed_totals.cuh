@@ -27,6 +27,7 @@ template <int COLUMNS> class Totals {
         for (int eight = 0; eight < EIGHTS; ++eight) {
           const uint4& two_slices = groups[2 * eight + given / WIDTH][n].codes[u][t / 2][given % WIDTH];
           int sums[SUMS][4] = {};
+          if (SUM_START) start_sums(sums[0]);
           multiply(rows, reinterpret_cast<const uint2*>(&two_slices)[t % 2], sums);
           const Fields x = reinterpret_cast<const Fields&>(*groups[2 * eight + taken / WIDTH][n].fields(u, taken % WIDTH));
 #pragma unroll
@@ -34,7 +35,7 @@ template <int COLUMNS> class Totals {
             int own[SUMS];
 #pragma unroll
             for (int s = 0; s < SUMS; ++s) own[s] = sums[s][i * 2 / EACH];
-            totals[u][4 * eight + i].add(n == 0, n == UNIT_PARTS - 1, rows[i / EACH], own, x.of[i % EACH],
+            totals[u][4 * eight + i].add(n, rows[i / EACH], own, x.of[i % EACH],
                                          BLOCKS_A_UNIT == 1 || counts(n, parts - u * UNIT_PARTS));
           }
         }

@@ -28,3 +28,23 @@ template <class Order, bool BACK> __device__ inline void shuffle(unsigned (&word
 #pragma unroll
   for (int i = 0; i < 8; ++i) words[i] = moved[i];
 }
+
+// From shared memory at a multiple of ALIGNED, in the widest loads that this allows. Under 4, it touches one word more.
+template <int ALIGNED, int COUNT> __device__ inline void read_words(unsigned (&words)[COUNT], const Byte* at) {
+  if constexpr (ALIGNED < 4) {
+    const unsigned over = __cvta_generic_to_shared(at) % 4;
+    const unsigned* whole = reinterpret_cast<const unsigned*>(at - over);
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) words[i] = __funnelshift_r(whole[i], whole[i + 1], 8 * over);
+  } else {
+    struct alignas(ALIGNED) Several {
+      unsigned words[ALIGNED / 4];
+    };
+#pragma unroll
+    for (int i = 0; i < COUNT; i += ALIGNED / 4) {
+      const Several several = *reinterpret_cast<const Several*>(at + 4 * i);
+#pragma unroll
+      for (int j = 0; j < ALIGNED / 4; ++j) words[i + j] = several.words[j];
+    }
+  }
+}

@@ -1,16 +1,10 @@
-// What the two mat-vec kernels share, so that they give the same bits.
+// What tiled.cuh and per_column.cuh share, so that they give the same bits.
 //
 // A tile is 16 rows, and is cut along k into chunks of two units. A block takes some tiles, and their
 // chunks go to its warps in runs. Within a run, a row has a total for the chunks' first units and one
 // for their second, and each adds up its parts in order. Those two are added, and then the runs.
 // `Columns` gives count, x(column) and target(column).
-#include "parts.cuh"
-#include "tables.cuh"
-#if PACKED
-#include "packed_sums.cuh"
-#else
-#include "sums.cuh"
-#endif
+#include "unit_sums.cuh"
 
 constexpr int TILE_ROWS = 16, CHUNK_UNITS = 2;
 constexpr int CHUNK_PARTS = CHUNK_UNITS * UNIT_PARTS, CHUNK_BYTES = CHUNK_UNITS * UNIT_BYTES;
@@ -29,14 +23,4 @@ struct Sharing {
   int tiles, run, longer;
 
   __device__ int start_of(int warp) const { return warp * run + min(warp, longer); }
-};
-
-// Where a column's results go, if anywhere.
-struct Target {
-  float* y;
-  bool spoilt;
-
-  __device__ void store(int row, float total) const {
-    if (y) y[row] = spoilt ? __int_as_float(0x7FC00000) : total;
-  }
 };

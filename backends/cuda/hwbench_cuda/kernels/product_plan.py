@@ -19,8 +19,6 @@ _WARPS, _PLAIN_WARPS = 12, 4
 _PACKED_SLOTS, _PACKED_WARPS = 2, 8
 # Its warps give up room until this few are left, rather than take a second pass over the weights.
 _FEWEST_PACKED_WARPS = 6
-# One for each bank. Fewer than 16 of a codebook would cost more to make than they spare.
-_SIGN_COPIES, _CODEBOOK_COPIES = 32, (32, 16)
 
 
 @dataclass(frozen=True)
@@ -70,13 +68,12 @@ def plan(
     if product.rows >= 2**24:
         raise NotImplementedError("needs fewer than 2^24 rows")
     chunks = ceil_div(product.k, _CHUNK_UNITS * formats.UNIT_VALUES)
-    own = formats.decoding(product.format)
     packed = FORMATS[product.format].packed
     slots, most_warps = (_PACKED_SLOTS, _PACKED_WARPS) if packed else (1, _WARPS)
     slot_bytes = slots * _TILE_ROWS * _pitch(product.format)
 
     def needed(columns: int, copies: int, warps: int) -> int:
-        tables = 4 * (len(own.codebook) * copies + len(own.signs) * _SIGN_COPIES)
+        tables = formats.table_bytes(product.format, copies)
         activations = chunks * _activation_bytes(product.format, columns)
         return tables + _TARGETS_BYTES + activations + warps * slot_bytes
 
@@ -91,8 +88,7 @@ def plan(
     fitting = [n for n in widths if warps_beside(n) >= fewest]
     columns = next((n for n in fitting if n >= product.columns), fitting[-1])
     warps = warps_beside(columns)
-    useful = _CODEBOOK_COPIES if len(own.codebook) else ()
-    copies = next((n for n in useful if needed(columns, n, warps) <= shared_bytes), 1)
+    copies = formats.codebook_copies(product.format, shared_bytes - needed(columns, 1, warps))
 
     sharers = product.matrices * (
         ceil_div(product.columns, columns) if product.passes_at_once else 1
@@ -106,11 +102,10 @@ def plan(
     else:
         threads, used = 32 * most_warps, needed(columns, copies, warps)
         blocks = ceil_div(all_tiles, tiles)
-        tables = formats.macros(product.format, copies, _SIGN_COPIES)
+        tables = formats.macros(product.format, copies, formats.SIGN_COPIES)
     macros = {
         "PER_COLUMN": int(per_column),
         "THREADS": threads,
-        "ONE_COLUMN": int(packed and columns == 1),
         "SLOTS": slots,
         "PITCH": _pitch(product.format),
         # The plain kernel has no use for these two, so one build serves all their values.

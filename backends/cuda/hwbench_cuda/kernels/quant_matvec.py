@@ -4,14 +4,14 @@ import torch
 from torch import Tensor
 
 from hwbench_cuda.device import CudaDevice
-from hwbench_cuda.kernels import few_columns
+from hwbench_cuda.kernels import streamed_plan
 from hwbench_cuda.kernels.formats import block_alignment, on_multiples, tables
 from hwbench_cuda.kernels.product_plan import Product, alignment_of, plan
 from hwbench_cuda.kernels.quant_matmul import multiply_prompt
 from hwbench_cuda.launch import Program, ceil_div, run
 from hwbench_portable.quant_formats import Q8_1, format_named, matvec_shape, require_present
 
-PROGRAM = Program("quant_matvec")
+PROGRAM, STREAMED = Program("quant_matvec"), Program("streamed_matvec")
 # With more, a pass over the weights for every eight is slower than the kernel for prompts.
 _MOST_IN_PASSES = 24
 # Offsets within a tile have 32 bits.
@@ -30,12 +30,37 @@ def quant_matvec(
     if not weights.shape[1] <= weights.stride(0) < _MOST_STRIDE:
         weights = weights.clone(memory_format=torch.contiguous_format)
     y = x.new_empty((cols, rows), dtype=torch.float32)
-    if few_columns.takes(format, cols):
-        multiply = few_columns.multiply_few
-    else:
-        multiply = _multiply_in_passes if cols <= _MOST_IN_PASSES else multiply_prompt
-    multiply(device, weights, x, y, format, per_column)
+    if cols > _MOST_IN_PASSES:
+        multiply_prompt(device, weights, x, y, format, per_column)
+    elif not _try_streaming(device, weights, x, y, format, per_column):
+        _multiply_in_passes(device, weights, x, y, format, per_column)
     return y
+
+
+def _try_streaming(
+    device: CudaDevice, weights: Tensor, x: Tensor, y: Tensor, format: str, per_column: bool
+) -> bool:
+    (cols, rows), parts = y.shape, x.shape[1] // Q8_1.block_bytes
+    if cols > streamed_plan.MOST_COLUMNS or not weights.is_contiguous():
+        return False
+    alignment = streamed_plan.unit_alignment(format, weights.data_ptr(), weights.shape[1])
+
+    def planned(columns: int) -> streamed_plan.StreamedPlan | None:
+        product = Product(format, rows, parts * Q8_1.block_values, columns, alignment)
+        chip = device.multiprocessors, device.shared_bytes
+        return streamed_plan.plan_stream(STREAMED, product, *chip)
+
+    # Both kernels have to take the same path, or they would sum in different orders.
+    chosen = planned(cols)
+    if chosen and per_column:
+        chosen = planned(1)
+    if chosen:
+        run(
+            *(device, chosen.program, (chosen.blocks, cols if per_column else 1), chosen.threads),
+            *(weights, x, y, tables(format, device.torch_device), x.stride(0), chosen.streaming),
+            shared_bytes=chosen.shared_bytes,
+        )
+    return chosen is not None
 
 
 def _multiply_in_passes(

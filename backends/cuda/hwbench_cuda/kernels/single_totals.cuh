@@ -24,14 +24,7 @@ class SingleTotals {
       decoded = FORMAT(unit, n, tables);
       const uint4 four = x.codes[u][side][0];
       const unsigned codes[] = {four.x, four.y, four.z, four.w};
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        int& sum = sums[i * SCALES / 4];
-        if (side == 0 && i % (4 / SCALES) == 0) sum = SUM_START;
-#pragma unroll
-        for (int term = 0; term < Decoded::TERMS; ++term)
-          sum = __dp4a(int(decoded.term(term)[i]), int(codes[i]), sum);
-      }
+      add_side(sums, decoded, side, codes);
     }
     total.add(n, decoded, sums, *x.fields(u, 0), counts(n, parts - u * UNIT_PARTS));
   }

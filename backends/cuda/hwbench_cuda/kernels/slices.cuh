@@ -1,4 +1,4 @@
-// The packed formats' decoders on an NVIDIA GPU, and the two ways in which they read a unit.
+// The packed formats' decoders on an NVIDIA GPU, and the ways in which they read a unit.
 // The build defines FORMAT, UNIT_BYTES, and for MXFP4 LEVELS_0 and LEVELS_1, all from formats.py.
 #include "parts.cuh"
 
@@ -54,6 +54,19 @@ template <int ALIGNED> struct SharedUnit {
     const unsigned* words = reinterpret_cast<const unsigned*>(start + offset % 4 - over) + later + offset / 4;
     return ALIGNED >= 4 && over == 0 ? words[0] : __funnelshift_r(words[0], words[1], 8 * over);
   }
+};
+
+// A unit in registers, and then one word of anything. Offsets must be known at compile time.
+struct HeldUnit {
+  const unsigned* words;
+  int t;
+
+  __device__ unsigned byte(int offset) const { return byte_of(words[offset / 4], offset % 4); }
+  __device__ float half(int offset) const { return from_half(word(offset)); }
+  __device__ unsigned word(int offset) const {
+    return __funnelshift_r(words[offset / 4], words[offset / 4 + 1], offset % 4 * 8);
+  }
+  __device__ unsigned own(int offset) const { return word(offset + 4 * t); }
 };
 
 using Decoded = decltype(FORMAT(GlobalUnit{}, 0));

@@ -2,9 +2,6 @@
 // aligned runs of 16 bytes, so each keeps the skew that it has in memory.
 #include "staging.cuh"
 
-__device__ inline int skew_of(const Byte* at) {
-  return ALIGNMENT == 16 ? 0 : reinterpret_cast<unsigned long long>(at) % 16;
-}
 __device__ inline const Byte* rounded_down(const Byte* at) {
   return ALIGNMENT == 16 ? at : reinterpret_cast<const Byte*>(reinterpret_cast<unsigned long long>(at) & ~15ull);
 }

@@ -1,6 +1,6 @@
-// Brings the tables and the activations into shared memory, without waiting for them.
-#include "async_copies.cuh"
+// Brings the activations into shared memory, without waiting for them.
 #include "product.cuh"
+#include "staged_tables.cuh"
 
 constexpr int WARPS = THREADS / 32;
 
@@ -9,42 +9,6 @@ extern __shared__ __align__(16) Byte room[];
 
 // The compiler cannot see through a shuffle, so it keeps the value rather than work it out again.
 __device__ inline unsigned kept(unsigned value) { return __shfl_xor_sync(~0u, value, 0); }
-
-// By way of a shuffle, from which the compiler learns that all the lanes agree.
-__device__ inline int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
-
-// Each entry comes from memory once, and the thread that fetched it makes its copies.
-template <int ENTRIES, int COPIES> struct StagedTable {
-  Byte* entries;
-
-  __device__ void fetch(const Byte* from) const {
-    if (COPIES == 1) share<ENTRIES / 4>([&](unsigned i) { fetch_16(entries + 16 * i, from + 16 * i); });
-    else share<ENTRIES>([&](unsigned i) { fetch_word(quad(i, 0), from + 4 * i); });
-  }
-
-  __device__ void finish() const {
-    if (COPIES == 1) return;
-    share<ENTRIES>([&](unsigned i) {
-      const unsigned entry = quad(i, 0)->x;
-#pragma unroll
-      for (int q = 0; q < QUADS; ++q) *quad(i, q) = {entry, entry, entry, entry};
-    });
-  }
-
- private:
-  static constexpr int QUADS = (COPIES + 3) / 4;
-
-  template <int COUNT, class Work> __device__ static void share(Work work) {
-#pragma unroll
-    for (int first = 0; first < COUNT; first += THREADS)
-      if (first + int(threadIdx.x) < COUNT) work(first + threadIdx.x);
-  }
-
-  // Neighbouring threads start at different banks.
-  __device__ uint4* quad(unsigned i, int q) const {
-    return reinterpret_cast<uint4*>(entries) + i * QUADS + (q + i * QUADS / 8) % QUADS;
-  }
-};
 
 // Part n of a chunk's two units, for WIDTH columns. Its size is an odd multiple of 16, so that the
 // next n lies in other banks.

@@ -15,6 +15,17 @@ __device__ inline void find_x_fields(unsigned short d, const unsigned (&)[8], fl
   fields[0] = x_scale(d);
 }
 
+// Adds a side's products with its four words of x to the part's sums, which side 0 starts.
+__device__ inline void add_side(int (&sums)[SCALES], const Decoded& decoded, int side, const unsigned* x) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    int& sum = sums[i * SCALES / 4];
+    if (side == 0 && i % (4 / SCALES) == 0) sum = SUM_START;
+#pragma unroll
+    for (int term = 0; term < Decoded::TERMS; ++term) sum = __dp4a(int(decoded.term(term)[i]), int(x[i]), sum);
+  }
+}
+
 // Of one row and one column.
 struct Total {
   float all = 0, of_unit = 0;

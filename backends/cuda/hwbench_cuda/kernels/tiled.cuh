@@ -9,7 +9,6 @@
 constexpr int MOST_COLUMNS = 16;
 
 #if PACKED
-#include "packed_single_totals.cuh"
 #include "packed_totals.cuh"
 #else
 #include "dense_totals.cuh"
@@ -30,15 +29,13 @@ __device__ void multiply_tiled(const Matrix& matrix, const Byte* table_bytes, co
   constexpr int RESULTS = Totals<COLUMNS>::RESULTS;
   const int chunks = matrix.chunks(), warp = warp_index();
   Target* targets = reinterpret_cast<Target*>(room + Tables::BYTES);
-  const StagedTable<CODEBOOK_ENTRIES, CODEBOOK_COPIES> codebook{room};
-  const StagedTable<SIGN_ENTRIES, SIGN_COPIES> signs{room + Tables::CODEBOOK_BYTES};
+  const StagedTables tables(room);
   auto* groups = reinterpret_cast<typename Staged::Group*>(targets + MOST_COLUMNS);
   const Staged staged{groups, matrix.parts, chunks};
   Byte* slots = reinterpret_cast<Byte*>(groups + chunks * Staged::GROUPS);
 
   // Loads come back in order, so those that every warp waits for go first.
-  codebook.fetch(table_bytes);
-  signs.fetch(table_bytes + 4 * CODEBOOK_ENTRIES);
+  tables.fetch(table_bytes);
   close_batch();
   staged.fetch(columns);
   close_batch();
@@ -60,8 +57,7 @@ __device__ void multiply_tiled(const Matrix& matrix, const Byte* table_bytes, co
   if (const int column = THREADS - 1 - threadIdx.x; column < MOST_COLUMNS)
     targets[column] = column < columns.count ? columns.target(column) : Target{};
   await<SLOTS + 1>();
-  codebook.finish();
-  signs.finish();
+  tables.finish();
   await<SLOTS>();
   staged.finish();
   __syncthreads();

@@ -10,6 +10,12 @@ template <int COUNT> struct Results {
   float of[COUNT];
 };
 
+__device__ inline void start_sums(int (&sums)[4]) {
+  // The indices are 0. They keep the start in four registers, which would else be set for each product.
+  const int y = threadIdx.y, z = threadIdx.z;
+  sums[0] = SUM_START + y, sums[1] = SUM_START - y, sums[2] = SUM_START + z, sums[3] = SUM_START - z;
+}
+
 __device__ inline void add_products(int (&sums)[4], const unsigned* upper, const unsigned* lower,
                                     const unsigned* x) {
   asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, "
@@ -17,6 +23,3 @@ __device__ inline void add_products(int (&sums)[4], const unsigned* upper, const
       : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
       : "r"(upper[0]), "r"(lower[0]), "r"(upper[1]), "r"(lower[1]), "r"(x[0]), "r"(x[1]));
 }
-
-// Whether part n of a unit is among the `parts` that a row has from that unit on. Blocks count whole.
-__device__ inline bool counts(int n, int parts) { return n / BLOCK_PARTS * BLOCK_PARTS < parts; }

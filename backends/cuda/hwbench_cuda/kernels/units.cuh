@@ -41,16 +41,11 @@ class Unit {
         words[i] = HEAD ? whole[i] : __funnelshift_r(whole[i], whole[i + 1], 8 * over);
       words[WORDS] = HEAD ? whole[WORDS] : 0;
     } else {
-      struct alignas(STEP) Several {
-        unsigned words[STEP / 4];
-      };
+      unsigned read[BYTES / 4];
+      read_words<STEP>(read, at);
       skew = words[WORDS] = 0;
 #pragma unroll
-      for (int i = 0; i < BYTES / 4; i += STEP / 4) {
-        const Several several = *reinterpret_cast<const Several*>(at + 4 * i);
-#pragma unroll
-        for (int j = 0; j < STEP / 4; ++j) words[i + j] = several.words[j];
-      }
+      for (int i = 0; i < BYTES / 4; ++i) words[i] = read[i];
     }
   }
 

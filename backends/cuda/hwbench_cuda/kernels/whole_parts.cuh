@@ -22,18 +22,6 @@ struct WholePart {
 };
 
 #if PACKED
-struct HeldUnit {
-  const unsigned* words;
-  int t;
-
-  __device__ unsigned byte(int offset) const { return byte_of(words[offset / 4], offset % 4); }
-  __device__ float half(int offset) const { return from_half(word(offset)); }
-  __device__ unsigned word(int offset) const {
-    return __funnelshift_r(words[offset / 4], words[offset / 4 + 1], offset % 4 * 8);
-  }
-  __device__ unsigned own(int offset) const { return word(offset + 4 * t); }
-};
-
 __device__ inline WholePart whole_part(const unsigned* words, int n, const Tables&) {
   WholePart part;
   Decoded slice;
