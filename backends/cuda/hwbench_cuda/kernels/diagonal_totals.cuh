@@ -5,6 +5,12 @@
 // back sums of its own unit, and no scale or code ever has to cross between lanes.
 #include "totals.cuh"
 
+__device__ inline void start_sums(int (&sums)[4]) {
+  // The indices are 0. They keep the start in four registers, which would else be set for each product.
+  const int y = threadIdx.y, z = threadIdx.z;
+  sums[0] = SUM_START + y, sums[1] = SUM_START - y, sums[2] = SUM_START + z, sums[3] = SUM_START - z;
+}
+
 // One part of four columns, as the mma takes it. Only the lanes with g / 4 = t / 2 ever
 // load, so the others keep their zeros at no cost.
 struct Diagonal {

@@ -32,8 +32,6 @@ __device__ inline void add_unit(Total (&totals)[COLUMNS], const Byte* unit, int 
     Decoded slice;
     int sums[COLUMNS][SUMS] = {};
 #pragma unroll
-    for (int c = 0; c < COLUMNS; ++c) sums[c][0] = SUM_START;
-#pragma unroll
     for (int t = 0; t < 4; ++t) {
       slice = FORMAT(HeldUnit{words, t}, n);
 #pragma unroll

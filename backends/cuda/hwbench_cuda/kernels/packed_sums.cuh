@@ -4,21 +4,15 @@
 
 constexpr int SUMS = Decoded::SCALES == 2 ? 2 : 1, X_FIELDS = Decoded::MINIMUMS ? 2 : 1;
 
-// With one small scale and minimum to a part, nothing is converted. The sum starts at 1.5·2^23, and so is also a
-// float. The other two are read as subnormal floats, whose 2^-149 is undone by a factor of x and one of the unit.
-constexpr bool AS_FLOATS = Decoded::SCALES == 1;
-constexpr int SUM_START = AS_FLOATS ? 0x4B400000 : 0;
-constexpr float X_FACTOR = AS_FLOATS ? 0x1p96f : 1, UNIT_FACTOR = AS_FLOATS ? 0x1p53f : 1;
-
 // What a product needs of a q8_1 block beside its codes: d, and for minimums the sum of its values.
 // For two minimums that is the sums of each half's codes, as 16-bit integers.
 __device__ inline void find_x_fields(unsigned short d, const unsigned (&codes)[8], float* fields) {
-  fields[0] = from_half(d) * (Decoded::STEP * X_FACTOR);
+  fields[0] = from_half(d) * Decoded::STEP;
   if (!Decoded::MINIMUMS) return;
   int halves[2] = {};
 #pragma unroll
   for (int i = 0; i < 8; ++i) halves[i / 4] = __dp4a(int(codes[i]), 0x01010101, halves[i / 4]);
-  fields[X_FIELDS - 1] = Decoded::MINIMUMS == 1 ? fields[0] * (halves[0] + halves[1])
+  fields[X_FIELDS - 1] = Decoded::MINIMUMS == 1 ? from_half(d) * (halves[0] + halves[1])
                                                 : __uint_as_float(pick(halves[0], halves[1], 0x5410));
 }
 static_assert(!Decoded::MINIMUMS || Decoded::STEP == 1, "x's d also scales the minimums");
@@ -41,17 +35,16 @@ struct Total {
       if (Decoded::MINIMUMS) add_product_if(counts, x_sum, part.dmin, all);
     } else {
       if (n == 0) of_codes = of_minimums = 0;
-      if constexpr (AS_FLOATS) {
-        const float scale = __int_as_float(part.scales[0]), less_start = unflushed_fma(scale, -0x1.8p23f, -0.f);
-        of_codes = unflushed_fma(unflushed_fma(__int_as_float(sums[0]), scale, less_start), d, of_codes);
-        of_minimums = unflushed_fma(__uint_as_float(part.minimums), x_sum, of_minimums);
-      } else {
-        of_codes = __fmaf_rn(sums[0] * part.scales[0] + sums[1] * part.scales[1], d, of_codes);
-        if (Decoded::MINIMUMS) of_minimums = __fmaf_rn(__dp2a_lo(__float_as_int(x_sum), int(part.minimums), 0), d, of_minimums);
-      }
+      int whole = 0;
+#pragma unroll
+      for (int s = 0; s < SUMS; ++s) whole += sums[s] * part.scales[s];
+      of_codes = __fmaf_rn(whole, d, of_codes);
+      if (Decoded::MINIMUMS == 1) of_minimums = __fmaf_rn(int(part.minimums), x_sum, of_minimums);
+      if (Decoded::MINIMUMS == 2)
+        of_minimums = __fmaf_rn(__dp2a_lo(__float_as_int(x_sum), int(part.minimums), 0), d, of_minimums);
       if (n < UNIT_PARTS - 1) return;
-      add_product_if(counts, of_codes, part.d * UNIT_FACTOR, all);
-      if (Decoded::MINIMUMS) add_product_if(counts, of_minimums, part.dmin * UNIT_FACTOR, all);
+      add_product_if(counts, of_codes, part.d, all);
+      if (Decoded::MINIMUMS) add_product_if(counts, of_minimums, part.dmin, all);
     }
   }
 };
@@ -74,7 +67,7 @@ struct PlainTotal {
       find_x_fields(block[0], codes, fields);
       shuffle<Order, false>(codes);
       Decoded slice;
-      int sums[SUMS] = {SUM_START};
+      int sums[SUMS] = {};
 #pragma unroll
       for (int t = 0; t < 4; ++t) add_slice(sums, slice = FORMAT(GlobalUnit{weights, t}, n), codes + 2 * t);
       total.add(n, slice, sums, fields, true);

@@ -27,7 +27,6 @@ template <int COLUMNS> class Totals {
         for (int eight = 0; eight < EIGHTS; ++eight) {
           const uint4& two_slices = groups[2 * eight + given / WIDTH][n].codes[u][t / 2][given % WIDTH];
           int sums[SUMS][4] = {};
-          if (SUM_START) start_sums(sums[0]);
           multiply(rows, reinterpret_cast<const uint2*>(&two_slices)[t % 2], sums);
           const Fields x = reinterpret_cast<const Fields&>(*groups[2 * eight + taken / WIDTH][n].fields(u, taken % WIDTH));
 #pragma unroll

@@ -10,12 +10,6 @@ template <int COUNT> struct Results {
   float of[COUNT];
 };
 
-__device__ inline void start_sums(int (&sums)[4]) {
-  // The indices are 0. They keep the start in four registers, which would else be set for each product.
-  const int y = threadIdx.y, z = threadIdx.z;
-  sums[0] = SUM_START + y, sums[1] = SUM_START - y, sums[2] = SUM_START + z, sums[3] = SUM_START - z;
-}
-
 __device__ inline void add_products(int (&sums)[4], const unsigned* upper, const unsigned* lower,
                                     const unsigned* x) {
   asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, "

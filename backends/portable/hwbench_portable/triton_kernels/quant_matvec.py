@@ -154,7 +154,9 @@ def multiply(
     tile_cols = _COLS if cols > 1 else 1
     # A chip that runs one program a core has no registers to fit, and room for a larger tile.
     roomy = device.limits["programs"] <= device.limits["cores"]
-    tile_rows = _ROWS * (2 if roomy else 1)
+    # More rows also share the sums of x that the K formats' minimums need.
+    shares_sums = cols == 1 and format.has_minimums and format.block_values > Q8_1.block_values
+    tile_rows = _ROWS * (2 if roomy or shares_sums else 1)
     shares, share_octets = _sharing(format, tile_cols)
     scale_octets = min(format.scale_values // 8, share_octets)
     _kernel[grid_of(device, triton.cdiv(rows, tile_rows) * triton.cdiv(cols, tile_cols))](
