@@ -79,7 +79,7 @@ def test_embeddings_gradient_with_long_and_short_runs(kernels_that_pass, counted
     "more", ["heads=4,kv_heads=1,grad=true", "heads=3,kv_heads=1,causal=false"]
 )
 @pytest.mark.parametrize(("one_loop", "programs"), [(True, 1000), (False, 5)])
-def test_short_attention_with_packed_heads(kernels_that_pass, more, one_loop, programs):
-    short = ShortAttention(AttentionTile(32, 16, 4, 2), 64, heads=2, sequences=2, one_loop=one_loop)
+def test_short_attention_with_sequences_in_turns(kernels_that_pass, more, one_loop, programs):
+    short = ShortAttention(AttentionTile(32, 16, 4, 2), 64, sequences=2, one_loop=one_loop)
     case = f"attention[batch=3,seq=21,head_dim=16,{more}]"
     assert kernels_that_pass(case, attention_short=short, programs=programs)[0] == "forward_kernel"

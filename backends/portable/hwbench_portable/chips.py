@@ -82,14 +82,10 @@ class ShortAttention(NamedTuple):
     tile: AttentionTile
     up_to: int
     """The longest sequence that it is for."""
-    heads: int = 1
-    """A power of two: the most query heads of one kv head that share a tile."""
     sequences: int = 1
     """How many take turns, so that all of their longest tiles start first."""
     one_loop: bool = False
     """Whether the masked keys share the others' loop, whose pipeline then fills only once."""
-    registers: int | None = None
-    """Triton's `maxnreg`, where the chip has it."""
 
 
 class PagedTiles(NamedTuple):

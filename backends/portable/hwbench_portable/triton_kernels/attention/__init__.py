@@ -31,18 +31,14 @@ def _forward(device: Device, causal: bool, q: Tensor, k: Tensor, v: Tensor) -> t
     batch, seq, heads, _ = q.shape
     o, log_totals = q.new_empty(q.shape), q.new_empty((batch, heads, seq), dtype=torch.float32)
     plan = _forward_plan(device, q)
-    # A head that is loaded in slices has a tile to itself.
-    packed = math.gcd(plan.heads, heads // k.shape[2]) if plan.tile.depth >= _WIDEST else 1
-    tiles = batch * heads // packed * triton.cdiv(seq, plan.tile.queries // packed)
+    tiles = batch * heads * triton.cdiv(seq, plan.tile.queries)
     kernel = partial(
         forward_kernel[grid_of(device, tiles)],
-        PACKED=packed,
         TOGETHER=plan.sequences,
         ONE_LOOP=plan.one_loop,
         ONE_TILE=tiles <= device.limits["programs"],
-        **({"maxnreg": plan.registers} if plan.registers else {}),
     )
-    _launch(device, kernel, plan.tile, causal, [q], [k, v], o, log_totals, packed=packed)
+    _launch(device, kernel, plan.tile, causal, [q], [k, v], o, log_totals)
     return o, q, k, v, o, log_totals
 
 
@@ -93,13 +89,12 @@ def _launch(
     by_query: list[Tensor],
     by_key: list[Tensor],
     *rest: Tensor,
-    packed: int = 1,
 ) -> None:
     batch, seq, heads, dim = by_query[0].shape
     width = max(16, triton.next_power_of_2(dim))
     use_tma = has_tma(device) and dim == width and by_key[0].element_size() == 2
     kernel(
-        *(_descriptor(x, tile.queries, width) if use_tma and packed == 1 else x for x in by_query),
+        *(_descriptor(x, tile.queries, width) if use_tma else x for x in by_query),
         *(_descriptor(x, tile.keys, width) if use_tma else x for x in by_key),
         *(*rest, batch, seq, heads, by_key[0].shape[2], 1 / math.sqrt(dim)),
         *(causal, use_tma, dim, width, tile.queries, tile.keys, tile.depth),

@@ -38,27 +38,23 @@ def forward_kernel(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     DEPTH: tl.constexpr,
-    PACKED: tl.constexpr,
     TOGETHER: tl.constexpr,
     ONE_LOOP: tl.constexpr,
     ONE_TILE: tl.constexpr,
 ) -> None:
     to_log2 = scale * LOG2_E
-    POSITIONS: tl.constexpr = QUERIES // PACKED
-    Q_BY_TMA: tl.constexpr = USE_TMA and PACKED == 1
-    packs, rows = heads // PACKED, tl.arange(0, QUERIES)
-    count = batches * packs * tl.cdiv(seq, POSITIONS)
+    count = batches * heads * tl.cdiv(seq, QUERIES)
     # With ONE_TILE this loop folds away. What is hoisted out of it would hold many registers.
     for turn in range(1 if ONE_TILE else tl.cdiv(count - tl.program_id(0), tl.num_programs(0))):
         index = tl.program_id(0) + turn * tl.num_programs(0)
-        batch, first, pack = query_tile(index, batches, seq, packs, POSITIONS, TOGETHER)
-        head, query = pack * PACKED, first + rows // PACKED
+        batch, first, head = query_tile(index, batches, seq, heads, QUERIES, TOGETHER)
+        query = first + tl.arange(0, QUERIES)
         kv_head = head // (heads // kv_heads)
-        queries = load(q, batch, first, head, seq, heads, Q_BY_TMA, DIM, WIDTH, QUERIES, PACKED)
+        queries = load(q, batch, first, head, seq, heads, USE_TMA, DIM, WIDTH, QUERIES)
         highest = tl.full((QUERIES,), float("-inf"), tl.float32)
         total = tl.zeros((QUERIES,), tl.float32)
         mixed = tl.zeros((QUERIES, WIDTH), tl.float32)
-        clear, end = key_span(first, seq, CAUSAL, POSITIONS, KEYS)
+        clear, end = key_span(first, seq, CAUSAL, QUERIES, KEYS)
         # Only the last few tiles pay for a mask: in a second copy of the loop, or under a branch.
         for masked in tl.static_range(1 if ONE_LOOP else 0, 2):
             begin = clear if masked and not ONE_LOOP else 0
@@ -94,6 +90,6 @@ def forward_kernel(
                 mixed = tl.dot(
                     powers.to(values.dtype), values, mixed * fade[:, None], input_precision="ieee"
                 )
-        store(o, mixed * (1.0 / total)[:, None], batch, first, head, seq, heads, DIM, PACKED)
-        at = statistics_at(batch, head + rows % PACKED, seq, heads) + query
+        store(o, mixed * (1.0 / total)[:, None], batch, first, head, seq, heads, DIM)
+        at = statistics_at(batch, head, seq, heads) + query
         tl.store(log_totals + at, highest + tl.log2(total), mask=query < seq)

@@ -1,7 +1,6 @@
 """Tiles of a contiguous [batch, seq, heads, DIM] tensor: ROWS positions of one head.
 
 A tile is WIDTH wide, which is DIM padded to a power of two. What lies outside reads as zero.
-A packed tile has PACKED neighbouring heads at each of ROWS / PACKED positions.
 """
 
 import triton
@@ -21,13 +20,11 @@ def _addressed(
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
-    PACKED: tl.constexpr = 1,
 ) -> tl.tensor:
     rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
     # Only the tile's corner needs 64 bits.
     corner = x + ((tl.cast(batch, tl.int64) * seq + start) * heads + head) * DIM
-    offsets = (rows // PACKED * heads + rows % PACKED) * DIM + columns
-    return corner + offsets, (rows // PACKED < seq - start) & (columns < DIM)
+    return corner + (rows * heads * DIM + columns), (rows < seq - start) & (columns < DIM)
 
 
 @triton.jit
@@ -42,13 +39,12 @@ def load(
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
-    PACKED: tl.constexpr = 1,
 ) -> tl.tensor:
     """With USE_TMA, x is a tensor descriptor, and TMA loads the tile."""
     if USE_TMA:
         tile = tl.reshape(x.load([batch, start, head * DIM]), (ROWS, WIDTH))
     else:
-        pointers, inside = _addressed(x, batch, start, head, seq, heads, DIM, WIDTH, ROWS, PACKED)
+        pointers, inside = _addressed(x, batch, start, head, seq, heads, DIM, WIDTH, ROWS)
         tile = tl.load(pointers, mask=inside, other=0.0)
     return tile
 
@@ -93,10 +89,9 @@ def store(
     seq: tl.tensor,
     heads: tl.tensor,
     DIM: tl.constexpr,
-    PACKED: tl.constexpr = 1,
 ) -> None:
     pointers, inside = _addressed(
-        x, batch, start, head, seq, heads, DIM, tile.shape[1], tile.shape[0], PACKED
+        x, batch, start, head, seq, heads, DIM, tile.shape[1], tile.shape[0]
     )
     tl.store(pointers, tile.to(x.dtype.element_ty), mask=inside)
 
