@@ -146,6 +146,47 @@ def test_a_run_ends_with_the_share_checked_and_a_decoding_step(split_model):
     assert "only 5 of its 9 mat-vecs add up to 20.0 µs" in step
 
 
+def test_an_interrupted_run_counts_no_tensor_that_is_half_checked(split_model):
+    report = hwbench.run(backend="cpu", gguf=split_model[0][0], test="precision")
+    report.results = [result for result in report.results if result.op == "dequantize"]
+    report.interrupted = True
+    assert ": 0% of 0.2 MB checked, 0 of 7 tensors" in next(model_summaries(report))
+
+
+@pytest.mark.parametrize("filling", [0, 255])
+def test_weights_on_which_any_kernel_would_pass_are_not_counted(tmp_path, filling):
+    blocks = ggml_blocks("IQ4_NL")[0].numpy()
+    tensors = {
+        "whole": (IQ4_NL, (10, 512), blocks),
+        "blank": (IQ4_NL, (5, 1024), np.full_like(blocks, filling)),
+    }
+    report = hwbench.run(backend="cpu", gguf=save(tmp_path / "m.gguf", tensors), test="precision")
+    (share,) = model_summaries(report)
+    assert ": 50% of" in share and "1 of 2 tensors" in share
+    assert "Not counted" in share and share.endswith("tensor=blank].")
+
+
+def test_parts_that_do_not_belong_together_are_refused(split_model, tmp_path):
+    first, second, third = map(Path, split_model[0])
+    own = second.read_bytes()
+    second.write_bytes(third.read_bytes())
+    with pytest.raises(hwbench.UsageError, match="named as part 2, but holds part 3"):
+        Selection(gguf=str(first))
+    second.write_bytes(own)
+    others = {name: (F32, (8,), np.ones(8, np.float32)) for name in "abc"}
+    save(tmp_path / "other.gguf", others, split_max_tensors=1)
+    Path("other-00003-of-00003.gguf").replace(third)
+    with pytest.raises(hwbench.UsageError, match="has 7 tensors, and they hold 5"):
+        Selection(gguf=str(first))
+
+
+def test_a_decoding_step_has_no_norm_that_is_stored_as_a_matrix(tmp_path):
+    names = ("ssm_in.weight", "ssm_norm.weight", "ssm_d")
+    tensors = {f"blk.0.{name}": (F32, (8, 16), np.ones((8, 16), np.float32)) for name in names}
+    (model,) = Selection(gguf=str(save(tmp_path / "m.gguf", tensors))).models
+    assert [group.products_a_step for group in model.groups] == [1]
+
+
 @pytest.mark.parametrize(("tensor", "format"), [("blk.0.up", "IQ2_XS"), ("blk.1.down", "Q2_0")])
 def test_the_kernel_gets_the_bytes_of_the_file(model, tensor, format):
     case = case_of(f"dequantize[gguf=model.gguf,tensor={tensor}]")

@@ -3,6 +3,7 @@
 import math
 import re
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -91,7 +92,24 @@ def parts_of(path: Path) -> list[Path]:
         parts.append(path.with_name(f"{named[1]}-{number:05d}-of-{count:05d}{named[2]}"))
         if not parts[-1].exists():
             raise UsageError(f"{path} is one of {count} parts, and {parts[-1].name} is missing")
+    _require_one_model([read_gguf(part) for part in parts])
     return parts
+
+
+def _require_one_model(parts: Sequence[GgufFile]) -> None:
+    """Parts from two downloads or two splits would else pass for a smaller model."""
+    for number, part in enumerate(parts, 1):
+        if (stated := part.counts.get("split.no", number - 1) + 1) != number:
+            raise UsageError(f"{part.path} is named as part {number}, but holds part {stated}")
+    names = [name for part in parts for name in part.tensors]
+    found = len(set(names))
+    for part in parts:
+        stated = part.counts.get("split.tensors.count", found)
+        if not stated == found == len(names):
+            raise UsageError(
+                f"the parts of {parts[0].path} do not belong together: {part.path.name} says that "
+                f"the model has {stated} tensors, and they hold {len(names)} with {found} names"
+            )
 
 
 def stamp(path: Path) -> tuple[int, int]:

@@ -12,8 +12,16 @@ from hwbench.plan.gguf_cases import inputs_of, parameters_for, settled
 from hwbench.results.records import ModelWeights, TensorGroup
 
 _MOST_NAMED = 3
-# llama.cpp looks rows up in these, adds them or convolves with them.
-_NOT_MULTIPLIED = ("_embd.weight", "token_types.weight", ".bias", "conv1d.weight", "ssm_a")
+# llama.cpp looks rows up in these, adds them, scales by them or convolves with them.
+_NOT_MULTIPLIED = (
+    "_embd.weight",
+    "token_types.weight",
+    ".bias",
+    "conv1d.weight",
+    "norm.weight",
+    "ssm_a",
+    "ssm_d",
+)
 
 
 class ModelPlan:

@@ -15,18 +15,32 @@ def model_summaries(report: Report) -> Iterator[str]:
         if result.timing and result.status == "passed":
             timed[report.device_of(result).device][result.case].append(result)
     for model in report.environment.models:
-        yield _share_checked(model, by_case)
+        yield _share_checked(model, by_case, report.interrupted)
         for device, results in timed.items():
             if step := _decoding_step(model, results):
                 yield f"One decoding step{f' on {device}' * (len(timed) > 1)}: {step}"
 
 
-def _share_checked(model: ModelWeights, by_case: Mapping[str, Sequence[Result]]) -> str:
+def _share_checked(
+    model: ModelWeights, by_case: Mapping[str, Sequence[Result]], interrupted: bool
+) -> str:
+    def tried(group: TensorGroup) -> list[Sequence[Result]]:
+        # Only in a run that ended was a case with no result left out on purpose.
+        return [by_case.get(case, ()) for case in group.cases if interrupted or case in by_case]
+
+    def shows_nothing(group: TensorGroup) -> list[Result]:
+        return [result for results in tried(group) for result in results if result.also_passes]
+
     def is_checked(group: TensorGroup) -> bool:
-        tried = [by_case[case] for case in group.cases if case in by_case]
-        return bool(tried) and all(any(r.is_checked for r in results) for results in tried)
+        verdicts = [any(result.is_checked for result in results) for results in tried(group)]
+        return bool(verdicts) and all(verdicts) and not shows_nothing(group)
 
     checked = list(filter(is_checked, model.groups))
+    hollow = "".join(
+        f" Not counted, since {result.also_passes} would pass: {result.case}."
+        for group in model.groups
+        for result in shows_nothing(group)[-1:]
+    )
     covered, whole = (sum(g.stored_bytes for g in groups) for groups in (checked, model.groups))
     tensors, all_tensors = (sum(g.tensors for g in groups) for groups in (checked, model.groups))
     # Rounded down, so that 100% means all.
@@ -34,7 +48,7 @@ def _share_checked(model: ModelWeights, by_case: Mapping[str, Sequence[Result]])
     return (
         f"{model.file}{f' ({model.parts} parts)' * (model.parts > 1)}: {share:g}% of "
         f"{whole / 1e6:,.1f} MB checked, {tensors} of {all_tensors} tensors, by the first of each "
-        "shape and format."
+        f"shape and format.{hollow}"
     )
 
 
