@@ -225,6 +225,7 @@ def test_bfloat16_queries_outside_float16_meet_an_fp8_cache(backend, size):
         (ATTENTION, "kv_lengths", lambda x: x[1:], "sequences is 2 in kv_lengths"),
         (ATTENTION, "page_table", lambda x: x[:, :0], "page_table must not be empty"),
         (ATTENTION, "window", lambda _: -1, "window must be"),
+        (ATTENTION, "window", lambda _: 2**63, "window must be"),
         (ATTENTION, "scale", lambda _: math.nan, "scale must be a finite number"),
     ],
     ids=lambda value: value[:24] if isinstance(value, str) else "",
@@ -239,6 +240,13 @@ def test_one_tensor_cannot_be_both_that_are_written(backend):
     given = backend.arguments(f"{NORM}]")
     with pytest.raises(hwbench.UsageError, match="must be apart"):
         backend.ops.add_rms_norm(**given | {"residual": given["x"]})
+    rows = torch.cat([given["x"], given["residual"]])
+    with pytest.raises(hwbench.UsageError, match="must be apart"):
+        backend.ops.add_rms_norm(**given | {"x": rows[:-1], "residual": rows[1:]})
+    wanted = given["x"].float() + given["residual"]
+    x, residual = torch.stack([given["x"], given["residual"]], 1).unbind(1)
+    backend.ops.add_rms_norm(**given | {"x": x, "residual": residual})
+    assert torch.equal(residual, wanted.to(residual))
 
 
 def test_fp8_rounds_once_beside_a_tie(backend):

@@ -6,7 +6,9 @@ They read no tensor's values, which would wait for the device: the kernels guard
 import math
 from collections.abc import Sequence
 from numbers import Real
+from types import SimpleNamespace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -66,8 +68,21 @@ class Operands:
             sides = zip(tensor.shape, tensor.stride(), strict=True)
             if tensor.numel() and any(size > 1 and not stride for size, stride in sides):
                 raise UsageError(f"{name} is changed in place, so it must not be expanded")
-        if one.numel() and not one.is_meta and one.data_ptr() == other.data_ptr():
+        if one.numel() and not one.is_meta and _overlap(one, other):
             raise UsageError(f"{first} and {second} are changed in place, so they must be apart")
+
+
+def _overlap(one: Tensor, other: Tensor) -> bool:
+    """Views of one storage may interleave, as k and v often do. NumPy only compares addresses."""
+
+    def placed(x: Tensor) -> np.ndarray:
+        strides = tuple(stride * x.itemsize for stride in x.stride())
+        layout = {"shape": tuple(x.shape), "strides": strides, "typestr": f"|V{x.itemsize}"}
+        interface = {"version": 3, "data": (x.data_ptr(), True), **layout}
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+    is_shared = one.untyped_storage().data_ptr() == other.untyped_storage().data_ptr()
+    return is_shared and np.shares_memory(placed(one), placed(other))
 
 
 def require_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> None:
@@ -124,8 +139,8 @@ def require_paged_attention(
         raise UsageError(f"page_table must not be empty, and is {list(page_table.shape)}")
     if not isinstance(scale, Real) or not -math.inf < scale < math.inf:
         raise UsageError(f"scale must be a finite number, not {scale!r}")
-    if not isinstance(window, int) or isinstance(window, bool) or window < 0:
-        raise UsageError(f"window must be a whole number, or 0 for none, not {window!r}")
+    if not isinstance(window, int) or isinstance(window, bool) or not 0 <= window < 2**31:
+        raise UsageError(f"window must be a whole number under 2^31, or 0 for none, not {window!r}")
 
 
 def decline_fp8(device: Device, cache: Tensor) -> None:
