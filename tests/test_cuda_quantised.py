@@ -39,13 +39,14 @@ def test_an_infinite_scale_decodes_to_infinities(format):
 @pytest.mark.parametrize("format", FORMATS)
 def test_the_pair_is_bitwise_equal(format, tmp_path):
     cases = [
-        *(f"quant_matvec[format={format},rows=67,k=2560,cols={n}]" for n in (1, 2, 3, 8, 11, 33)),
+        *(f"quant_matvec[format={format},rows=67,k=2560,cols={n}]" for n in (2, 3, 8, 11, 33)),
+        # Rows that do not lie back to back are not streamed.
+        *(f"quant_matvec[format={format},rows=67,k=2560,cols={n},layout=sliced]" for n in (1, 2)),
         # Runs that span several tiles, and end in the middle of one.
         f"quant_matvec[format={format},rows=23001,k=2560,cols=8]",
         f"expert_grouped[gate_format={format},down_format=Q2_0]",
         # Few enough entries for the path that takes groups of one.
         f"expert_grouped[gate_format={format},groups=2]",
-        f"expert_grouped[gate_format={format},down_format={format},ff=256,groups=3,tokens=1]",
     ]
     pair = ("--bitwise", "--kernel", "cuda", "--kernel", "cuda-per-column")
     options = [*pair, "--test", "precision", "--jobs", 1, "--json", tmp_path / "out.json"]
@@ -82,12 +83,14 @@ def test_what_needs_fewer_columns_fewer_warps_or_more_launches(case):
         assert result.status in allowed, result.reason
 
 
-@pytest.mark.parametrize("format", ["Q4_K", "Q6_K", "MXFP4", "IQ2_XS"])
-@pytest.mark.parametrize("cols", [1, 2])
-def test_rows_that_do_not_lie_back_to_back(format, cols):
-    case = f"quant_matvec[format={format},rows=67,k=2560,cols={cols},layout=sliced]"
-    result = evaluate(case, "cuda", bench("cuda"))
-    assert result.status == "passed", result.reason
+@pytest.mark.parametrize("format", FORMATS)
+def test_one_token_is_streamed_through_both_ops(format):
+    for case in (
+        f"quant_matvec[format={format},rows=9001,k=2560]",
+        f"expert_grouped[gate_format={format},down_format={format},ff=256,groups=3,tokens=1]",
+    ):
+        result = evaluate(case, "cuda", bench("cuda"))
+        assert result.status == "passed", result.reason
 
 
 def test_columns_too_long_for_shared_memory_are_declined():
@@ -138,6 +141,7 @@ def test_compute_sanitizer_finds_nothing(tool, first):
         shapes = [(32, 2560, 16), (19, 9216 + values, 1), (1, values, 8), (161, 768 + values, 33)]
         shapes += [(200, 12 * values, cols) for cols in (2, 3)] + [(1, values, 1), (9001, 2048, 1)]
         cases = [f"quant_matvec[format={format},rows={n},k={k},cols={m}]" for n, k, m in shapes]
+        cases += [f"quant_matvec[format={format},k=512,cols={n},layout=sliced]" for n in (1, 2)]
         for more in ("groups=2", "groups=9", "groups=3,tokens=1"):
             cases.append(f"expert_grouped[hidden=1280,ff=64,{more},gate_format={format}]")
         calls.append((f"dequantize[format={format},rows=3,k={3 * values}]", "cuda"))

@@ -1,6 +1,6 @@
 """expert_grouped: one launch for gate and up, and one for down. It reads no count.
 
-For several tokens, a launch between those two quantises silu(gate)·up.
+Unless one token is streamed, a launch between those two quantises silu(gate)·up.
 """
 
 from dataclasses import dataclass

@@ -10,7 +10,7 @@ struct HeldColumn {
 
   __device__ void load(const Byte* at) {
     unsigned words[4 * RUNS];
-    read_words<16>(words, at);
+    read_words<16, 4 * RUNS>(words, at);
 #pragma unroll
     for (int n = 0; n < UNIT_PARTS; ++n) {
 #pragma unroll
@@ -25,8 +25,9 @@ struct HeldColumn {
 #if PACKED
 __device__ inline void add_unit(Total (&totals)[COLUMNS], const Byte* unit, int parts, const HeldColumn (&x)[COLUMNS],
                                 const Tables&) {
-  unsigned words[(UNIT_BYTES + 15) / 16 * 4 + 4];
-  read_words<ALIGNMENT>(words, unit);
+  constexpr int WORDS = (UNIT_BYTES + 3) / 4;
+  unsigned words[WORDS + 1] = {};
+  read_words<ALIGNMENT, WORDS>(words, unit);
 #pragma unroll
   for (int n = 0; n < UNIT_PARTS; ++n) {
     Decoded slice;

@@ -30,7 +30,7 @@ template <class Order, bool BACK> __device__ inline void shuffle(unsigned (&word
 }
 
 // From shared memory at a multiple of ALIGNED, in the widest loads that this allows. Under 4, it touches one word more.
-template <int ALIGNED, int COUNT> __device__ inline void read_words(unsigned (&words)[COUNT], const Byte* at) {
+template <int ALIGNED, int COUNT> __device__ inline void read_words(unsigned* words, const Byte* at) {
   if constexpr (ALIGNED < 4) {
     const unsigned over = __cvta_generic_to_shared(at) % 4;
     const unsigned* whole = reinterpret_cast<const unsigned*>(at - over);

@@ -28,7 +28,7 @@ class Product:
     k: int
     columns: int
     alignment: int
-    """From `alignment_of`."""
+    """What the units start on: from `alignment_of`, or for a stream `unit_alignment`."""
     matrices: int = 1
     """How many of this shape share the launch."""
     passes_at_once: bool = False

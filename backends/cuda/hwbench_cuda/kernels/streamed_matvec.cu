@@ -1,4 +1,4 @@
-// quant_matvec for COLUMNS columns, which are one or two. blockIdx.y counts groups of that many.
+// quant_matvec for COLUMNS columns, which are one or two. In cuda-per-column, blockIdx.y counts the columns.
 #include "streamed.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)

@@ -43,7 +43,7 @@ def unit_alignment(format: str, *starts: int) -> int:
 def plan_stream(
     program: Program, product: Product, multiprocessors: int, shared_bytes: int
 ) -> StreamedPlan | None:
-    """None if a row has more units than a block can have threads."""
+    """None if a row has more units than a block has threads, or shared memory is short."""
     units, unit_bytes = ceil_div(product.k, formats.UNIT_VALUES), formats.unit_bytes(product.format)
     result_bytes = 4 * (product.columns * units | 1)
 

@@ -41,11 +41,8 @@ class Unit {
         words[i] = HEAD ? whole[i] : __funnelshift_r(whole[i], whole[i + 1], 8 * over);
       words[WORDS] = HEAD ? whole[WORDS] : 0;
     } else {
-      unsigned read[BYTES / 4];
-      read_words<STEP>(read, at);
+      read_words<STEP, BYTES / 4>(words, at);
       skew = words[WORDS] = 0;
-#pragma unroll
-      for (int i = 0; i < BYTES / 4; ++i) words[i] = read[i];
     }
   }
 
