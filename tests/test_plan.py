@@ -25,7 +25,7 @@ def cases(*suites):
     [
         (Settings("cpu"), ["smoke"], ["torch"]),
         (Settings("cuda", "sim"), ["smoke"], ["triton"]),
-        (Settings("rocm"), ["smoke", "models"], ["torch", "triton"]),
+        (Settings("rocm"), ["smoke", "typical"], ["torch", "triton"]),
     ],
 )
 def test_default_suites_and_kernels(settings, suites, kernels):
@@ -105,3 +105,8 @@ def test_the_op_is_told_from_the_parameters_or_the_name(source):
 def test_kernel_files_that_do_not_load(source, name, message):
     with pytest.raises(UsageError, match=message):
         load_kernel(UserFiles("cpu"), str(source.parent / name))
+
+
+@pytest.mark.parametrize("op", registry().ops.values(), ids=lambda op: op.name)
+def test_the_typical_cases_are_some_of_the_models(op):
+    assert set() < set(suite_cases(op, "typical")) <= set(suite_cases(op, "models"))

@@ -39,7 +39,11 @@ Timeout = Annotated[float, Option(metavar="SECONDS", help="For one kernel on one
 Ops = Annotated[list[str] | None, Option("--op", metavar="OP", help="Only this op. Repeatable.")]
 Suites = Annotated[
     list[str] | None,
-    Option("--suite", metavar="SUITE", help="smoke, edge, models, sweep or FILE.yaml. Repeatable."),
+    Option(
+        "--suite",
+        metavar="SUITE",
+        help="smoke, edge, typical, models, sweep or FILE.yaml. Repeatable.",
+    ),
 ]
 Html = Annotated[Path | None, Option(metavar="FILE", help="Write a page that needs no network.")]
 Markdown = Annotated[Path | None, Option(metavar="FILE", help="Write Markdown for a pull request.")]

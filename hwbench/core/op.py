@@ -135,6 +135,7 @@ class Op:
     """For a matrix product: the dtype (or "tf32") whose matrix rate limits it."""
     suites: Mapping[str, Sequence[Mapping[str, Any]]]
     """The parameters of the cases in `smoke` and `models`, and of the op's own `edge` cases.
+    `typical` names the few of `models` that a default run takes, and is otherwise all of them.
     An edge case that gives no size is tried at odd, round and long ones."""
     edge_sizes: Mapping[str, Sequence[int]]
     """Awkward values of each size. The first ones, and the largest, carry layouts and values."""

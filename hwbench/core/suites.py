@@ -10,11 +10,11 @@ from hwbench.core.hard_cases import Parameters, hard_cases
 from hwbench.core.op import Op
 from hwbench.core.parameters import make_case
 
-SUITES = ("smoke", "edge", "models", "sweep")
+SUITES = ("smoke", "edge", "typical", "models", "sweep")
 
 
 def suite_cases(op: Op, suite: str) -> list[Case]:
-    own = op.suites.get(suite, ())
+    own = op.suites.get(suite, op.suites.get("models", ()) if suite == "typical" else ())
     if suite != "edge":
         return list(dict.fromkeys(make_case(op, parameters) for parameters in own))
     cases = []

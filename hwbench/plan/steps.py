@@ -161,4 +161,4 @@ def _default_suites(selection: Selection, settings: Settings, backend: Backend) 
         return ["smoke"]
     if any(map(is_user_kernel, selection.kernels)) and settings.test != "performance":
         return ["smoke", "edge"]
-    return ["smoke", "models"] if backend.accelerator and not settings.simulated else ["smoke"]
+    return ["smoke", "typical"] if backend.accelerator and not settings.simulated else ["smoke"]

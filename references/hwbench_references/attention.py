@@ -308,6 +308,10 @@ OP = Op(
             _sized(2, 37, 2, 2, 128, dtype="bfloat16", causal=False),
             _sized(2, 19, 2, 1, 16, dtype="float32", grad=True),
         ],
+        "typical": [
+            _sized(4, 512, 32, 8, 128, **DECODING),
+            _sized(1, TRAINING_TOKENS, 16, 8, 128, **TRAINING),
+        ],
         "models": [
             _sized(batch, seq, m.heads, m.kv_heads, m.head_dim, **step)
             for m in MODELS

@@ -132,6 +132,7 @@ OP = Op(
             {**SMALL, "dtype": "float16", "values": "tiny"},
             {**SMALL, "max_norm": 0.0},
         ],
+        "typical": [_gradients.MODELS],
         "models": [_gradients.MODELS, {**_gradients.MODELS, "dtype": "bfloat16"}],
         "edge": [
             {**SMALL, "max_norm": 7.5},

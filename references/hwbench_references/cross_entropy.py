@@ -14,7 +14,7 @@ from hwbench_references._arithmetic import (
     very_low,
     with_backward,
 )
-from hwbench_references._models import MODELS, TRAINING, TRAINING_TOKENS
+from hwbench_references._models import MODELS, QWEN3_8B, TRAINING, TRAINING_TOKENS
 
 IGNORED = -100
 
@@ -162,6 +162,9 @@ OP = Op(
             {},
             {"rows": 8, "vocab": 1000, "dtype": "bfloat16"},
             {"rows": 5, "vocab": 257, "dtype": "float32", "grad": True},
+        ],
+        "typical": [
+            {"rows": TRAINING_TOKENS, "vocab": QWEN3_8B.vocab, "ignored": False, **TRAINING}
         ],
         "models": [
             {"rows": TRAINING_TOKENS, "vocab": m.vocab, "ignored": False, **TRAINING}

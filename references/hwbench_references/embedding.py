@@ -8,7 +8,15 @@ from torch import Tensor
 
 from hwbench import Case, Input, Op, Output
 from hwbench_references._arithmetic import drawn_below, with_backward
-from hwbench_references._models import DECODING, DECODING_TOKENS, MODELS, TRAINING, TRAINING_TOKENS
+from hwbench_references._models import (
+    DECODING,
+    DECODING_TOKENS,
+    MODELS,
+    QWEN3_06B,
+    STEPS,
+    TRAINING,
+    TRAINING_TOKENS,
+)
 
 
 def reference(table: Tensor, ids: Tensor) -> Tensor:
@@ -102,6 +110,10 @@ OP = Op(
             {},
             {"vocab": 50, "dim": 100, "tokens": 33, "dtype": "bfloat16"},
             {"vocab": 12, "dim": 33, "tokens": 20, "dtype": "float32", "grad": True},
+        ],
+        "typical": [
+            {"vocab": QWEN3_06B.vocab, "dim": QWEN3_06B.dim, "tokens": tokens, **step}
+            for tokens, step in STEPS
         ],
         "models": [
             *(

@@ -282,6 +282,10 @@ _COMMON_PAIRS = (
     *(("Q2_K", "Q5_0"), ("IQ1_S", "MXFP4"), ("Q4_1", "Q8_0")),
 )
 
+# Qwen3-30B-A3B in Q4_K_M.
+_QWEN3 = {"gate_format": "Q4_K", "down_format": "Q6_K", "hidden": 2048, "ff": 768}
+_ONE_TOKEN = {**_QWEN3, "groups": 8, "entries": 1, "tokens": 1}
+
 OP = Op(
     name="expert_grouped",
     summary="One mixture-of-experts layer on ggml blocks: silu(gate·x)·(up·x), as q8_1, times down",
@@ -309,12 +313,10 @@ OP = Op(
             {**_SMALL, "groups": 2, "gate_format": gate, "down_format": down}
             for gate, down in (("IQ2_XXS", "Q2_0"), ("IQ3_S", "IQ4_NL"), ("IQ1_M", "Q2_0"))
         ],
+        "typical": [_ONE_TOKEN],
         "models": [
-            # Qwen3-30B-A3B in Q4_K_M, for one token and for a batch.
-            *(
-                {"gate_format": "Q4_K", "down_format": "Q6_K", "hidden": 2048, "ff": 768, **load}
-                for load in ({"groups": 8, "entries": 1, "tokens": 1}, {})
-            ),
+            _ONE_TOKEN,
+            _QWEN3,
             {"gate_format": "IQ3_S", "down_format": "IQ4_NL", "groups": 4},
         ],
         "sweep": [

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hwbench import Case, Input, Op, Output
 from hwbench_references._arithmetic import cut_mantissa, matrix_dtype, three_tf32_products
-from hwbench_references._models import MODELS, STEPS
+from hwbench_references._models import MODELS, QWEN3_8B, STEPS
 
 _GGML_DTYPES = {0: "float32", 1: "float16", 30: "bfloat16"}
 
@@ -167,6 +167,9 @@ OP = Op(
             {},
             {"m": 33, "n": 72, "k": 200, "dtype": "bfloat16"},
             {"m": 65, "n": 47, "k": 129, "dtype": "float32"},
+        ],
+        "typical": [
+            {"m": rows, "n": QWEN3_8B.ffn, "k": QWEN3_8B.dim, **step} for rows, step in STEPS
         ],
         "models": [
             *({"m": rows, "n": m.ffn, "k": m.dim, **step} for m in MODELS for rows, step in STEPS),

@@ -306,6 +306,10 @@ OP = Op(
             {"tokens": 7, "experts": 5, "hidden": 80, "ff": 48, "top_k": 3, "routing": "dropped"},
             {**_FP8, "ff": 256},
         ],
+        "typical": [
+            {**QWEN3_30B_A3B, "tokens": 1},
+            {**QWEN3_30B_A3B, "tokens": 256, "format": "fp8"},
+        ],
         "models": [
             *({**QWEN3_30B_A3B, "tokens": tokens} for tokens in (1, 16, 2048)),
             *({**QWEN3_30B_A3B, "tokens": tokens, "format": "fp8"} for tokens in (1, 16, 256)),

@@ -261,6 +261,11 @@ OP = Op(
             {"dtype": "bfloat16"},
             _sized(3, 150, 40, 14, 2, 128, dtype="bfloat16", mixed=True, window=90),
         ],
+        "typical": [
+            _served(16, 1024),
+            _served(1, 32768, cache_format="fp8"),
+            _served(1, 2048, 2048),
+        ],
         "models": [
             *(
                 _served(batch, length, ragged=length == 16384, cache_format=cache_format)

@@ -145,6 +145,11 @@ OP = Op(
         ],
         # One token in the formats that most models use, and in one with a codebook. Then a large
         # model, a batch and a prompt.
+        "typical": [
+            *({"format": format, **_MIDDLE} for format in ("Q4_K", "Q8_0", "IQ4_XS")),
+            {"format": "Q6_K", **_LARGE, "cols": 8},
+            {"format": "Q4_K", **_MIDDLE, "cols": 128},
+        ],
         "models": [
             *(
                 {"format": format, **_MIDDLE}

@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 
 from hwbench import Case, Input, Op, Output
-from hwbench_references._models import DECODING, DECODING_TOKENS, MODELS, TRAINING, TRAINING_TOKENS
+from hwbench_references._models import (
+    DECODING,
+    DECODING_TOKENS,
+    MODELS,
+    QWEN3_8B,
+    TRAINING,
+    TRAINING_TOKENS,
+)
 
 _AXES = ("batch", "seq", "heads", "head_dim")
 
@@ -128,6 +135,10 @@ OP = Op(
             {"seq": 16},
             {"batch": 1, "seq": 33, "heads": 3, "head_dim": 64, "dtype": "bfloat16"},
             {"seq": 7, "heads": 2, "head_dim": 16, "dtype": "float32", "grad": True},
+        ],
+        "typical": [
+            {"batch": batch, "seq": seq, "heads": QWEN3_8B.heads, "theta": QWEN3_8B.theta, **step}
+            for batch, seq, step in ((DECODING_TOKENS, 1, DECODING), (1, TRAINING_TOKENS, TRAINING))
         ],
         "models": [
             {"batch": batch, "seq": seq, "heads": m.heads, "theta": m.theta, **step}

@@ -270,6 +270,10 @@ OP = Op(
             {"rows": 2, "vocab": 9001},
             {"rows": 2, "vocab": 9001, "temperature": 0.4, "dtype": "float16", **_TOP_P},
         ],
+        "typical": [
+            {"rows": rows, "vocab": QWEN3_8B.vocab, "temperature": 1.0, **only}
+            for rows, only in ((1, _TOP_K), (64, _TOP_P))
+        ],
         "models": [
             {"rows": rows, "vocab": QWEN3_8B.vocab, "temperature": 1.0, **only}
             for rows in (1, 64)

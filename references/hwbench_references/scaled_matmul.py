@@ -160,6 +160,7 @@ OP = Op(
             {"m": 5, "n": 144, "k": 4096, "scale_format": "tensor"},
             {"m": 70, "n": 48, "k": 208, "scale_format": "row"},
         ],
+        "typical": [{"m": m, **UP} for m in (16, 4096)],
         "models": [
             *({"m": m, **UP} for m in (1, 16, 128, 4096)),
             *({"m": 16, **layer} for layer in (DOWN, LATENT)),

@@ -14,7 +14,7 @@ from hwbench_references._arithmetic import (
     very_low,
     with_backward,
 )
-from hwbench_references._models import DECODING_TOKENS, MODELS, TRAINING, TRAINING_TOKENS
+from hwbench_references._models import DECODING_TOKENS, MODELS, QWEN3_8B, TRAINING, TRAINING_TOKENS
 
 
 def reference(x: Tensor) -> Tensor:
@@ -144,6 +144,10 @@ OP = Op(
             {},
             {"rows": 8, "cols": 1000, "dtype": "bfloat16"},
             {"rows": 5, "cols": 257, "dtype": "float32"},
+        ],
+        "typical": [
+            {"rows": DECODING_TOKENS, "cols": QWEN3_8B.vocab, "dtype": "float32"},
+            {"rows": 4 * TRAINING_TOKENS, "cols": TRAINING_TOKENS, **TRAINING},
         ],
         "models": [
             {"rows": 4096, "cols": 4096, "dtype": "bfloat16"},

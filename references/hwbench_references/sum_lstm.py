@@ -153,6 +153,7 @@ OP = Op(
             {"batch": 4, "dim": 1000, "dtype": "bfloat16"},
             {"batch": 3, "dim": 257, "dtype": "float32"},
         ],
+        "typical": [{"batch": 1}, {"batch": 4096}],
         "models": [{"batch": 1}, {"batch": 256}, {"batch": 4096}],
         "edge": [
             {"batch": 1, "dim": 32771, "dtype": "float16"},

@@ -338,6 +338,7 @@ OP = Op(
     matrix_dtype=lambda case: case["dtype"],
     suites={
         "smoke": [{}, {"height": 10, "width": 14, "shift_y": 2, "shift_x": 6}],
+        "typical": [{"height": 540, "width": 960, "shift_y": 4, "shift_x": 4}],
         "models": [
             {"height": 540, "width": 960},
             {"height": 540, "width": 960, "shift_y": 4, "shift_x": 4},
