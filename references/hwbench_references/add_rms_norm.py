@@ -95,9 +95,7 @@ OP = Op(
             {"rows": 5, "cols": 2048, "dtype": "bfloat16"},
             {"rows": 5, "cols": 257, "dtype": "float32"},
         ],
-        "typical": [
-            {"rows": rows, "cols": 4096, "dtype": "bfloat16"} for rows in (DECODING_TOKENS, 8192)
-        ],
+        "typical": [{"rows": 8192, "cols": 4096, "dtype": "bfloat16"}],
         "models": [
             {"rows": rows, "cols": cols, "dtype": "bfloat16"}
             for cols in _WIDTHS

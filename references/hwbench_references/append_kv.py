@@ -177,10 +177,7 @@ OP = Op(
     flops=lambda case: 2 * _elements_moved(case) * is_fp8(case),
     suites={
         "smoke": [{}, {"tokens": 37, "kv_heads": 4, "dtype": "bfloat16"}],
-        "typical": [
-            {"tokens": tokens, "cache_format": cache_format, "dtype": "bfloat16", "skips": False}
-            for tokens, cache_format in ((DECODING_TOKENS, "plain"), (8192, "fp8"))
-        ],
+        "typical": [{"tokens": 8192, "cache_format": "fp8", "dtype": "bfloat16", "skips": False}],
         "models": [
             {"tokens": tokens, "kv_heads": kv_heads, "cache_format": cache_format}
             | {"dtype": "bfloat16", "skips": False}

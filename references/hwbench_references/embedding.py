@@ -13,7 +13,6 @@ from hwbench_references._models import (
     DECODING_TOKENS,
     MODELS,
     QWEN3_06B,
-    STEPS,
     TRAINING,
     TRAINING_TOKENS,
 )
@@ -112,8 +111,7 @@ OP = Op(
             {"vocab": 12, "dim": 33, "tokens": 20, "dtype": "float32", "grad": True},
         ],
         "typical": [
-            {"vocab": QWEN3_06B.vocab, "dim": QWEN3_06B.dim, "tokens": tokens, **step}
-            for tokens, step in STEPS
+            {"vocab": QWEN3_06B.vocab, "dim": QWEN3_06B.dim, "tokens": TRAINING_TOKENS, **TRAINING}
         ],
         "models": [
             *(

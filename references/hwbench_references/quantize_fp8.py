@@ -150,7 +150,7 @@ OP = Op(
     flops=lambda case: 3 * case["rows"] * case["k"],
     suites={
         "smoke": [{}, {"rows": 3, "k": 384, "values": "halfway"}, {"rows": 5, "values": "zeros"}],
-        "typical": [{"rows": rows, "k": UP["k"]} for rows in (1, 4096)],
+        "typical": [{"rows": 4096, "k": UP["k"]}],
         "models": [{"rows": rows, "k": at["k"]} for rows in (1, 128, 4096) for at in (UP, LATENT)],
         "edge": [{"rows": 1, "k": BLOCK}],
     },

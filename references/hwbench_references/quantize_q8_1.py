@@ -122,7 +122,7 @@ OP = Op(
     flops=lambda case: 3 * case["rows"] * case["k"],
     suites={
         "smoke": [{}, {"rows": 3, "k": 96, "values": "halfway"}, {"k": 160, "values": "zeros"}],
-        "typical": [{"rows": rows, "k": 8192} for rows in (1, 2048)],
+        "typical": [{"rows": 2048, "k": 8192}],
         "models": [{"rows": rows, "k": k} for rows in (1, 8, 2048) for k in (2560, 8192)],
         "edge": [{"rows": 1, "k": 32}],
     },

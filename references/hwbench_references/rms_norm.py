@@ -149,7 +149,7 @@ OP = Op(
             {"rows": 8, "cols": 1000, "dtype": "bfloat16"},
             {"rows": 5, "cols": 257, "dtype": "float32"},
         ],
-        "typical": [{"rows": rows, "cols": QWEN3_8B.dim, **step} for rows, step in STEPS],
+        "typical": [{"rows": TRAINING_TOKENS, "cols": QWEN3_8B.dim, **TRAINING}],
         "models": [
             *({"rows": rows, "cols": m.dim, **step} for m in MODELS for rows, step in STEPS),
             {"rows": TRAINING_TOKENS * QWEN3_8B.heads, "cols": QWEN3_8B.head_dim, **TRAINING},

@@ -137,8 +137,8 @@ OP = Op(
             {"seq": 7, "heads": 2, "head_dim": 16, "dtype": "float32", "grad": True},
         ],
         "typical": [
-            {"batch": batch, "seq": seq, "heads": QWEN3_8B.heads, "theta": QWEN3_8B.theta, **step}
-            for batch, seq, step in ((DECODING_TOKENS, 1, DECODING), (1, TRAINING_TOKENS, TRAINING))
+            {"batch": 1, "seq": TRAINING_TOKENS, "heads": QWEN3_8B.heads, "theta": QWEN3_8B.theta}
+            | TRAINING
         ],
         "models": [
             {"batch": batch, "seq": seq, "heads": m.heads, "theta": m.theta, **step}

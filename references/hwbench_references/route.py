@@ -177,10 +177,7 @@ OP = Op(
             {},
             {"tokens": 5, "experts": 60, "top_k": 6, "renormalise": False, "values": "tied"},
         ],
-        "typical": [
-            {"tokens": tokens, "experts": QWEN3_30B_A3B["experts"], "dtype": "bfloat16"}
-            for tokens in (1, 2048)
-        ],
+        "typical": [{"tokens": 2048, "experts": QWEN3_30B_A3B["experts"], "dtype": "bfloat16"}],
         "models": [
             {"tokens": tokens, "experts": model["experts"], "top_k": model["top_k"], "dtype": dtype}
             for model, dtype in ((QWEN3_30B_A3B, "bfloat16"), (DEEPSEEK_V3, "float32"))

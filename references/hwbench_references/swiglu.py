@@ -8,7 +8,7 @@ from torch.nn.functional import gelu, silu
 
 from hwbench import Case, Input, Op, Output
 from hwbench_references._arithmetic import LOG2_E, cut_mantissa
-from hwbench_references._models import MODELS, QWEN3_8B, STEPS
+from hwbench_references._models import MODELS, QWEN3_8B, STEPS, TRAINING, TRAINING_TOKENS
 
 
 def reference(gate: Tensor, up: Tensor) -> Tensor:
@@ -105,7 +105,7 @@ OP = Op(
             {"rows": 8, "cols": 1000, "dtype": "bfloat16"},
             {"rows": 5, "cols": 257, "dtype": "float32", "grad": True},
         ],
-        "typical": [{"rows": rows, "cols": QWEN3_8B.ffn, **step} for rows, step in STEPS],
+        "typical": [{"rows": TRAINING_TOKENS, "cols": QWEN3_8B.ffn, **TRAINING}],
         "models": [{"rows": rows, "cols": m.ffn, **step} for m in MODELS for rows, step in STEPS],
         "edge": [
             {"rows": 2, "cols": 65537, "dtype": "bfloat16"},
