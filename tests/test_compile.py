@@ -4,7 +4,6 @@ import ctypes
 import os
 import re
 from contextlib import contextmanager
-from hashlib import sha256
 from importlib.metadata import PackageNotFoundError, files, version
 from importlib.resources import files as package_files
 from itertools import chain, product
@@ -30,11 +29,11 @@ from hwbench_cuda.kernels import (
     sum_lstm,
     tiled_attention,
 )
-from hwbench_cuda.kernels.formats import block_alignment
+from hwbench_cuda.kernels.formats import block_alignment, unit_alignment
 from hwbench_cuda.kernels.product_plan import Product, alignment_of, plan
-from hwbench_cuda.kernels.streamed_plan import plan_stream, unit_alignment
+from hwbench_cuda.kernels.streamed_plan import plan_stream
 from hwbench_cuda.launch import SM_90A_OPTIONS
-from hwbench_portable.compiler import cache_folder
+from hwbench_portable.compiler import cached_build
 from hwbench_portable.quant_formats import FORMATS
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
@@ -181,10 +180,7 @@ def logs_of(nvrtc, record, check, programs, options):
 
 
 def compiler_log(nvrtc, source, flags):
-    """Kept under a hash of all that went into the build."""
-    key = repr((version("nvidia-cuda-nvrtc"), source, flags)).encode()
-    kept = cache_folder("nvrtc") / f"{sha256(key).hexdigest()}.log"
-    if not kept.exists():
+    def build(path):
         program, log = ctypes.c_void_p(), ctypes.create_string_buffer(1 << 20)
         nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"k.cu", 0, None, None)
         encoded = (ctypes.c_char_p * len(flags))(*(flag.encode() for flag in flags))
@@ -192,7 +188,7 @@ def compiler_log(nvrtc, source, flags):
         nvrtc.nvrtcGetProgramLog(program, log)
         nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
         assert status == 0, (flags, log.value.decode())
-        draft = kept.with_suffix(f".{os.getpid()}")
-        draft.write_bytes(log.value)
-        draft.replace(kept)
-    return kept.read_text()
+        path.write_bytes(log.value)
+
+    key = (version("nvidia-cuda-nvrtc"), source, flags)
+    return cached_build("nvrtc", key, ".log", build).read_text()

@@ -15,14 +15,18 @@ from hwbench_portable.quant_formats import FORMATS
 CHIPS = [(132, 232448), (108, 166912), (82, 101376)]
 
 
+def format_and_k(draw):
+    format = draw.choice(list(FORMATS.values()))
+    return format.name, format.block_values * draw.randint(1, 28672 // format.block_values)
+
+
 @pytest.mark.parametrize("chip", CHIPS)
 def test_a_plan_fits_the_chip_and_covers_the_work(chip):
     draw = random.Random(0)
     for _ in range(500):
-        format = draw.choice(list(FORMATS.values()))
-        k = format.block_values * draw.randint(1, 28672 // format.block_values)
+        format, k = format_and_k(draw)
         rows, columns = int(2 ** draw.uniform(0, 18)), draw.randint(1, 20)
-        product = Product(format.name, rows, k, columns, 2, draw.choice([1, 3, 200]), rows % 2 == 0)
+        product = Product(format, rows, k, columns, 2, draw.choice([1, 3, 200]), rows % 2 == 0)
         fast, plain = (plan(PROGRAM, product, per_column, *chip) for per_column in (False, True))
         tiles, run, longer = fast.sharing
         assert plain.sharing == fast.sharing
@@ -37,10 +41,9 @@ def test_a_plan_fits_the_chip_and_covers_the_work(chip):
 def test_a_streamed_plan_fits_the_chip_and_gives_each_unit_a_thread(chip):
     draw = random.Random(0)
     for _ in range(500):
-        format = draw.choice(list(FORMATS.values()))
-        k = format.block_values * draw.randint(1, 28672 // format.block_values)
+        format, k = format_and_k(draw)
         rows, units = int(2 ** draw.uniform(0, 24)), -(-k // 256)
-        product = Product(format.name, rows, k, draw.randint(1, 2), 2, draw.choice([1, 3, 200]))
+        product = Product(format, rows, k, draw.randint(1, 2), 2, draw.choice([1, 3, 200]))
         chosen = plan_stream(STREAMED, product, *chip)
         if chosen is None:
             assert chip == CHIPS[-1]

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from hwbench_cuda.device import CudaDevice
-from hwbench_cuda.kernels.formats import on_multiples, tables
+from hwbench_cuda.kernels.formats import on_multiples, tables, unit_alignment
 from hwbench_cuda.kernels.product_plan import MOST_COLUMNS, Plan, Product, alignment_of, plan
 from hwbench_cuda.kernels.quantize_q8_1 import GATED, quantised
-from hwbench_cuda.kernels.streamed_plan import StreamedPlan, plan_stream, unit_alignment
+from hwbench_cuda.kernels.streamed_plan import StreamedPlan, plan_stream
 from hwbench_cuda.launch import Program, run
 from hwbench_portable.quant_formats import (
     FORMATS,

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
+from math import gcd
 
 import numpy as np
 import torch
@@ -104,6 +105,11 @@ def tables(name: str, device: str) -> Tensor:
 
 def unit_bytes(name: str) -> int:
     return FORMATS[name].row_bytes(UNIT_VALUES)
+
+
+def unit_alignment(name: str, *starts: int) -> int:
+    """What every unit starts on, up to 16, given the addresses and strides of rows."""
+    return gcd(unit_bytes(name), *starts, 16)
 
 
 def table_bytes(name: str, codebook_copies: int) -> int:

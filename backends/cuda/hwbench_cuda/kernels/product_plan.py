@@ -56,7 +56,7 @@ def alignment_of(format: str, *starts: int) -> int:
     if FORMATS[format].packed:
         common, useful = gcd(_CHUNK_UNITS * formats.unit_bytes(format), *starts), (16, 4)
     else:
-        common, useful = gcd(formats.unit_bytes(format), *starts), (16, 8)
+        common, useful = formats.unit_alignment(format, *starts), (16, 8)
     return next((n for n in useful if common % n == 0), formats.block_alignment(format))
 
 

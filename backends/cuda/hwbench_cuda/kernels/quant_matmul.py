@@ -2,7 +2,6 @@
 
 from functools import cache, lru_cache
 from itertools import product
-from math import gcd
 
 from torch import Tensor
 
@@ -28,7 +27,7 @@ def multiply_prompt(
     tiles, slices = ceil_div(cols, panels * _PANEL_COLUMNS), ceil_div(units, slice_units)
     if tiles * panels > 65535 or tiles * row_tiles >= 2**31:
         raise NotImplementedError("it has too many columns for one launch")
-    alignment = gcd(formats.unit_bytes(format), weights.data_ptr(), weights.stride(0), 16)
+    alignment = formats.unit_alignment(format, weights.data_ptr(), weights.stride(0))
     arrange, multiply = programs_for(format, panels, alignment, per_column)
     padded_parts = units * _UNIT_PARTS
     arranged = x.new_empty((tiles * padded_parts * panels, _panel_bytes(format)))

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from hwbench_cuda.device import CudaDevice
 from hwbench_cuda.kernels import streamed_plan
-from hwbench_cuda.kernels.formats import block_alignment, on_multiples, tables
+from hwbench_cuda.kernels.formats import block_alignment, on_multiples, tables, unit_alignment
 from hwbench_cuda.kernels.product_plan import Product, alignment_of, plan
 from hwbench_cuda.kernels.quant_matmul import multiply_prompt
 from hwbench_cuda.launch import Program, ceil_div, run
@@ -43,7 +43,7 @@ def _try_streaming(
     (cols, rows), parts = y.shape, x.shape[1] // Q8_1.block_bytes
     if cols > streamed_plan.MOST_COLUMNS or not weights.is_contiguous():
         return False
-    alignment = streamed_plan.unit_alignment(format, weights.data_ptr(), weights.shape[1])
+    alignment = unit_alignment(format, weights.data_ptr(), weights.shape[1])
 
     def planned(columns: int) -> streamed_plan.StreamedPlan | None:
         product = Product(format, rows, parts * Q8_1.block_values, columns, alignment)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
-from math import gcd
 
 import numpy as np
 
@@ -32,11 +31,6 @@ class StreamedPlan:
     shared_bytes: int
     streaming: np.ndarray
     """The kernel's argument."""
-
-
-def unit_alignment(format: str, *starts: int) -> int:
-    """What every unit starts on, given the addresses and lengths of rows."""
-    return gcd(formats.unit_bytes(format), *starts, 16)
 
 
 @lru_cache(maxsize=4096)
