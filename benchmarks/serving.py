@@ -81,15 +81,49 @@ def append_kv_peers(given: Arguments) -> Sides:
         yield "flashinfer", partial(flashinfer.append_paged_kv_cache, *rows, caches, *table)
 
 
+def page_lists(table: Tensor, lengths: Tensor, page_size: int) -> tuple[Tensor, Tensor, Tensor]:
+    """FlashInfer's form of a page table: the lists' starts, their pages, and each last one's keys."""
+    counts = (lengths + page_size - 1) // page_size
+    starts = torch.cat([counts.new_zeros(1), counts.cumsum(0).int()])
+    pages = table[torch.arange(table.shape[1], device=table.device) < counts[:, None]]
+    return starts, pages, (lengths - 1) % page_size + 1
+
+
+def workspace() -> Tensor:
+    return torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device="cuda")
+
+
+class Pod:
+    """It takes the prefills and the sequences that decode apart. Parting and joining are not timed."""
+
+    def __init__(self, given: Arguments, caches: tuple[Tensor, ...], **options: Any) -> None:
+        q, counts = given["q"], given["q_starts"].diff()
+        page_size, kv_heads, width = caches[0].shape[1:]
+        self.prefilled = (counts > 1).repeat_interleave(counts)
+        self.operands = (q[self.prefilled], caches, q[~self.prefilled], caches)
+        plan: list[Tensor] = []
+        for chosen in (counts > 1, counts == 1):
+            plan.append(torch.cat([counts.new_zeros(1), counts[chosen].cumsum(0).int()]))
+            plan += page_lists(given["page_table"][chosen], given["kv_lengths"][chosen], page_size)
+        self.wrapper = flashinfer.BatchPODWithPagedKVCacheWrapper(workspace(), "NHD")
+        self.wrapper.plan(*plan, q.shape[1], kv_heads, width, page_size, **options)
+
+    def __call__(self) -> tuple[Tensor, Tensor]:
+        return self.wrapper.run(*self.operands, causal_p=True)
+
+    def joined(self, parts: tuple[Tensor, Tensor]) -> Tensor:
+        o = torch.cat(parts)
+        o[self.prefilled], o[~self.prefilled] = parts
+        return o
+
+
 def paged_attention_peers(given: Arguments) -> Sides:
     q, lengths, table = given["q"], given["kv_lengths"], given["page_table"]
     # Not all of its kernels keep an unused slot's NaN out.
     caches = tuple(given[name].float().nan_to_num().to(given[name].dtype) for name in CACHES)
     page_size, kv_heads, width = caches[0].shape[1:]
-    counts = (lengths + page_size - 1) // page_size
-    starts = torch.cat([counts.new_zeros(1), counts.cumsum(0).int()])
-    pages = table[torch.arange(table.shape[1], device=q.device) < counts[:, None]]
-    plan = (starts, pages, (lengths - 1) % page_size + 1, q.shape[1], kv_heads, width, page_size)
+    starts, pages, last_keys = page_lists(table, lengths, page_size)
+    plan = (starts, pages, last_keys, q.shape[1], kv_heads, width, page_size)
     options = {"sm_scale": given["scale"], "q_data_type": q.dtype, "kv_data_type": caches[0].dtype}
     options["window_left"] = given["window"] - 1
     # It may spend a launch on a scale that it is given, even of 1.
@@ -98,9 +132,6 @@ def paged_attention_peers(given: Arguments) -> Sides:
     def side(wrapper: Any) -> Callable[[], Any]:
         # With no `out`, the prefill wrapper would launch a kernel to clear one.
         return partial(wrapper.run, q, caches, out=torch.empty_like(q), **scales)
-
-    def workspace() -> Tensor:
-        return torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=q.device)
 
     if len(q) == len(lengths):
         for name, tensor_cores in (("flashinfer", False), ("flashinfer-tensor-cores", True)):
@@ -118,6 +149,8 @@ def paged_attention_peers(given: Arguments) -> Sides:
     sizes = (q.shape[1], kv_heads, width, width, page_size)
     together.plan(given["q_starts"], starts, pages, lengths, *sizes, True, given["scale"])
     yield "flashinfer-batch-attention", side(together)
+    if (given["q_starts"].diff() == 1).any():
+        yield "flashinfer-pod", Pod(given, caches, **options)
     # Its FlashAttention-3 needs Hopper.
     for backend in ("fa2", "fa3")[: 1 + (torch.cuda.get_device_capability() == (9, 0))]:
         prefill = flashinfer.BatchPrefillWithPagedKVCacheWrapper(
@@ -149,6 +182,8 @@ def agreeing_sides(
     def answer(run: Callable[[], Any]) -> list[Tensor]:
         restore()
         returned = run()
+        if isinstance(run, Pod):
+            returned = run.joined(returned)
         if not changed:
             return [(returned if isinstance(returned, Tensor) else returned[0]).float()]
         return [given[name].float() - values.float() for name, values in before.items()]
