@@ -97,3 +97,19 @@ def test_cudas_dequantize_yields_on_large_matrices_and_codebooks():
     blocks = [torch.empty(rows, 1440, dtype=torch.uint8, device="meta") for rows in (67, 8192)]
     assert [native.yields(blocks=x, format="Q4_K") for x in blocks] == [False, True]
     assert native.yields(blocks=blocks[0], format="IQ2_XXS")
+
+
+def test_cudas_sampling_yields_on_many_short_rows():
+    kernels = registry().kernels(registry().backend("cuda"))
+    yields = {k.op: k.yields for k in kernels if k.name == "cuda"}
+
+    def choices(*shape):
+        logits = torch.empty(shape, device="meta")
+        plain = {"logits": logits, "uniform": None, "temperature": 1.0, "top_k": 0, "top_p": 1.0}
+        changes = ({"temperature": 0}, {}, {"top_p": 0.9}, {"top_k": logits})
+        return [yields["argmax"](logits=logits), *(yields["sample"](**plain | c) for c in changes)]
+
+    assert choices(16384, 16) == [True, True, True, True, False]
+    assert choices(16384, 256) == [True, True, True, False, False]
+    assert choices(1, 256) == [False, False, True, False, False]
+    assert not any(choices(16384, 151936) + choices(16))

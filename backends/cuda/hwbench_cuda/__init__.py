@@ -8,6 +8,7 @@ from typing import Any
 import hwbench
 import hwbench_portable
 from hwbench_cuda.targets import CARDS, chip, limits
+from hwbench_cuda.yielding import YIELDS
 
 _PRODUCTS = ("quant_matvec", "expert_grouped")
 HOPPER_OPS = ("attention", "paged_attention", "scaled_matmul", "w4a16_matmul", "moe")
@@ -21,19 +22,6 @@ _NATIVE_OPS = (
     *_PRODUCTS,
     *HOPPER_OPS,
 )
-# The CUDA C++ dequantize starts sooner than Triton's and streams a little slower. With a codebook
-# it takes 5 µs longer to start.
-_MOST_DEQUANTIZED_BYTES = 1 << 20
-
-
-def _triton_dequantizes_faster(blocks: Any, format: Any) -> bool:
-    from hwbench_portable.quant_formats import FORMATS
-
-    is_packed = any(name == format and layout.packed for name, layout in FORMATS.items())
-    return not is_packed or getattr(blocks, "nbytes", 0) > _MOST_DEQUANTIZED_BYTES
-
-
-_YIELDS = {"dequantize": _triton_dequantizes_faster}
 
 
 class Cuda(hwbench.Backend):
@@ -72,7 +60,7 @@ def hwbench_kernels(backend: hwbench.Backend) -> list[hwbench.Kernel]:
     return [
         *(
             hwbench.Kernel(
-                op=op, name="cuda", load=partial(_load, op), priority=30, yields=_YIELDS.get(op)
+                op=op, name="cuda", load=partial(_load, op), priority=30, yields=YIELDS.get(op)
             )
             for op in _NATIVE_OPS
         ),
