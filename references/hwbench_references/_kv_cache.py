@@ -7,8 +7,11 @@ from hwbench import Case
 
 CACHE_FORMATS = ("plain", "fp8")
 FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
-# Unlike each other, and no powers of two. Standard normal values then use most of FP8's range.
-_FP8_SCALES = {"k_scale": 0.0137, "v_scale": 0.0211}
+_NAMES = ("k_scale", "v_scale")
+# With the fitted ones, standard normal values use most of FP8's range. A model with no calibration
+# has ones. The others are unlike each other, and no powers of two.
+_FP8_SCALES = {"fitted": (0.0137, 0.0211), "ones": (1.0, 1.0), "coarse": (1.7, 0.29)}
+CACHE_SCALES = tuple(_FP8_SCALES)
 
 
 def is_fp8(case: Case) -> bool:
@@ -20,7 +23,8 @@ def cache_dtype(case: Case) -> str:
 
 
 def scales(case: Case) -> dict[str, float]:
-    return _FP8_SCALES if is_fp8(case) else dict.fromkeys(_FP8_SCALES, 1.0)
+    chosen = case["cache_scales"] if is_fp8(case) else "ones"
+    return dict(zip(_NAMES, _FP8_SCALES[chosen], strict=True))
 
 
 def saturated(x: Tensor, scale: float) -> Tensor:

@@ -94,7 +94,7 @@ class PagedBatch:
 
 def batch_of(case: Case) -> PagedBatch:
     names = ("batch", "length", "queries", "page_size", "window", "ragged", "mixed", "idle")
-    return _batch(*(case[name] for name in names), case["shared"])
+    return _batch(*(case[name] for name in names), case["shared"], case["uneven"])
 
 
 @lru_cache(maxsize=16)
@@ -108,12 +108,15 @@ def _batch(
     mixed: bool,
     idle: bool,
     shared: bool,
+    uneven: bool,
 ) -> PagedBatch:
     # Rank 0 is the longest, and lies in the middle.
     ranks = sorted(range(count), key=lambda rank: (rank * _GOLDEN_RATIO + 0.5) % 1)
     lengths, queries = [], []
     for rank in ranks:
         rows = 1 if mixed and rank else chunk
+        if uneven:
+            rows = math.ceil(rows * (1 - rank * _GOLDEN_RATIO % 1))
         length = max(rows, round(longest / _SPREAD ** (ragged * rank / max(count - 1, 1))))
         lengths.append(0 if idle and rank % 4 == 1 else length)
         queries.append(0 if idle and rank % 4 == 2 else rows)
@@ -146,6 +149,11 @@ def arguments(case: Case) -> dict[str, Any]:
         ranks, moved = _random(draw, stored.pages), torch.arange(stored.pages)
         full = moved[held == batch.page_size]
         moved[full] = full[ranks[full].argsort(stable=True)]
+        if case["freed"]:
+            # Whichever sequence gets the longest chunk, it sees none of these.
+            first = torch.tensor(batch.lengths) - max(batch.queries, default=0) + 1 - batch.window
+            is_freed = (torch.arange(stored.width) + 1) * batch.page_size <= first[:, None]
+            table = table.masked_fill(is_freed, held.argmin())
         return moved[table]
 
     def kv_lengths(draw: _Draw) -> Tensor:

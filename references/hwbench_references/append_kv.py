@@ -13,6 +13,7 @@ from torch import Tensor
 from hwbench import Case, Input, Op, Output
 from hwbench_references._kv_cache import (
     CACHE_FORMATS,
+    CACHE_SCALES,
     FP8_MAX,
     cache_dtype,
     is_fp8,
@@ -124,6 +125,10 @@ def no_saturation(**given: Any) -> None:
     _write(given, overflowing)
 
 
+def unit_scales_only_cast(**given: Any) -> None:
+    (no_saturation if given["k_scale"] == 1 else divided)(**given)
+
+
 def nan_saturates(**given: Any) -> None:
     _write(given, lambda x, scale: saturated(x, scale).nan_to_num(FP8_MAX))
 
@@ -162,6 +167,8 @@ _IN_FP8: list[dict[str, Any]] = [
     *({"special": special} for special in ("spread", "huge")),
     *({"layout": layout} for layout in ("transposed", "misaligned")),
     {"head_dim": 17},
+    {"cache_scales": "ones", "special": "spread"},
+    {"cache_scales": "coarse", "dtype": "bfloat16"},
 ]
 
 OP = Op(
@@ -169,7 +176,12 @@ OP = Op(
     summary="Writes row t of k and v [tokens, kv_heads, head_dim] to slot slots[t] of a "
     "[paged cache](serving.md), in place; −1 skips it. FP8 holds x / scale, saturated",
     sizes={"tokens": 16, "kv_heads": 8, "head_dim": 128, "page_size": 16},
-    options={"cache_format": CACHE_FORMATS, "skips": True, "values": ("normal", "large", "nan")},
+    options={
+        "cache_format": CACHE_FORMATS,
+        "cache_scales": CACHE_SCALES,
+        "skips": True,
+        "values": ("normal", "large", "nan"),
+    },
     arguments=arguments,
     outputs=outputs,
     reference=reference,
@@ -211,6 +223,7 @@ OP = Op(
         skipped_rows_clamped_to_slot_0,
         slot_0_skipped,
         no_saturation,
+        unit_scales_only_cast,
         nan_saturates,
         scales_swapped,
         divided_in_the_storage_dtype,

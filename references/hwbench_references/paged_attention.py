@@ -16,7 +16,7 @@ from torch import Tensor
 
 from hwbench import Case, Op, Output
 from hwbench_references._arithmetic import LOG2_E, cut_mantissa
-from hwbench_references._kv_cache import CACHE_FORMATS, is_fp8
+from hwbench_references._kv_cache import CACHE_FORMATS, CACHE_SCALES, is_fp8
 from hwbench_references._models import QWEN3_8B
 from hwbench_references._padded_sequences import PaddedSequences, over_sequences
 from hwbench_references._paged_batch import arguments, batch_of
@@ -54,6 +54,7 @@ def invalid(case: Case) -> str | None:
         "kv_heads must divide heads": case["heads"] % case["kv_heads"],
         "queries must be at most length": case["queries"] > case["length"],
         "window must not be negative": case["window"] < 0,
+        "freed needs a window": case["freed"] and not case["window"],
         "batch must be at most 2^20": case["batch"] > 1 << 20,
         "special values need cache_format=plain": is_fp8(case) and case["special"] != "none",
     }
@@ -95,6 +96,10 @@ def _split(
     return (o * weigh(lse).nan_to_num()).sum(0), lse.logsumexp(0)
 
 
+def _longest_chunk(given: dict[str, Any]) -> int:
+    return max(given["q_starts"].diff().tolist(), default=0)
+
+
 # Mutants
 
 
@@ -126,6 +131,42 @@ def mask_ignores_the_cached_prefix(**given: Any) -> tuple[Tensor, Tensor]:
 
 def chunk_not_causal(**given: Any) -> tuple[Tensor, Tensor]:
     return _plain(given, lambda p: replace(p, position=(p.length - 1).expand_as(p.position)))
+
+
+def chunks_placed_by_the_longest(**given: Any) -> tuple[Tensor, Tensor]:
+    longest = _longest_chunk(given)
+
+    def misplaced(part: PaddedSequences) -> PaddedSequences:
+        count = part.owned.sum(1).view(-1, 1, 1, 1)
+        return replace(part, position=part.position - (longest - count) * (count > 1))
+
+    return _plain(given, misplaced)
+
+
+def as_many_rows_as_sequences_taken_for_decoding(**given: Any) -> tuple[Tensor, Tensor]:
+    starts = given["q_starts"]
+    if len(given["q"]) == len(given["kv_lengths"]):
+        starts = torch.arange(len(starts)).to(starts)
+    return _plain(given, q_starts=starts)
+
+
+def split_prefill_not_causal(**given: Any) -> tuple[Tensor, Tensor]:
+    is_split = bool((given["kv_lengths"] > 2048).any())
+    return chunk_not_causal(**given) if is_split else _plain(given)
+
+
+def prefill_scale_from_head_dim(**given: Any) -> tuple[Tensor, Tensor]:
+    return scale_from_head_dim(**given) if _longest_chunk(given) > 16 else _plain(given)
+
+
+def fp8_prefill_has_no_window(**given: Any) -> tuple[Tensor, Tensor]:
+    is_lost = given["k_cache"].itemsize == 1 and _longest_chunk(given) > 16
+    return _plain(given, window=0 if is_lost else given["window"])
+
+
+def pages_behind_the_window_times_zero(**given: Any) -> tuple[Tensor, Tensor]:
+    o, lse = _plain(given)
+    return o + 0 * _plain(given, window=0)[0].where(lse.isfinite()[..., None], 0), lse
 
 
 def group_rounded_up_to_a_power_of_two(**given: Any) -> tuple[Tensor, Tensor]:
@@ -233,6 +274,16 @@ def _served(
     return _sized(*sizes, **{"dtype": "bfloat16", "ragged": False, **options})
 
 
+# A kernel has a path for each of these, and any may forget an argument: decoding, drafted tokens
+# and a prefill, over a short context and over one that is split.
+_EVERY_PATH = [
+    _sized(2, length, queries, 4, 1, 64, window=length - 110, gain=1.6, freed=True, uneven=True)
+    | {"ragged": False, **cache}
+    for length in (150, 2200)
+    for queries in (1, 4, 40)
+    for cache in ({}, {"cache_format": "fp8", "cache_scales": "coarse", "dtype": "bfloat16"})
+]
+
 OP = Op(
     name="paged_attention",
     summary="Causal attention of each sequence's last tokens, q [tokens, heads, head_dim], over a "
@@ -240,10 +291,13 @@ OP = Op(
     sizes=_sized(4, 200, 1, 8, 2, 128, page_size=16),
     options={
         "cache_format": CACHE_FORMATS,
+        "cache_scales": CACHE_SCALES,
         "window": 0,
+        "freed": False,
         "gain": 1.0,
         "ragged": True,
         "mixed": False,
+        "uneven": False,
         "idle": False,
         "shared": False,
         "varying": False,
@@ -313,6 +367,11 @@ OP = Op(
             _sized(3, 30, 20, 5, 1, 64, ragged=False, varying=True, page_size=1),
             _sized(12, 5, 3, 2, 1, 64, ragged=False, varying=True, mixed=True, idle=True),
             _sized(2, 70, 9, 16, 1, 256, mixed=True, dtype="bfloat16"),
+            # Chunks of many sizes, and as many rows as sequences though not one for each.
+            _sized(5, 90, 45, 4, 2, 64, uneven=True, ragged=False),
+            _sized(4, 40, 2, 4, 2, 64, mixed=True, idle=True),
+            _sized(2, 40, 1, 4, 2, 64, cache_format="fp8", cache_scales="ones"),
+            *_EVERY_PATH,
         ],
     },
     edge_sizes={
@@ -339,6 +398,12 @@ OP = Op(
         window_one_too_short,
         mask_ignores_the_cached_prefix,
         chunk_not_causal,
+        chunks_placed_by_the_longest,
+        as_many_rows_as_sequences_taken_for_decoding,
+        split_prefill_not_causal,
+        prefill_scale_from_head_dim,
+        fp8_prefill_has_no_window,
+        pages_behind_the_window_times_zero,
         group_rounded_up_to_a_power_of_two,
         pages_taken_for_consecutive,
         v_scale_forgotten,
