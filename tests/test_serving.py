@@ -3,6 +3,7 @@
 import math
 from itertools import accumulate
 
+import numpy as np
 import pytest
 import torch
 
@@ -209,6 +210,7 @@ def test_bfloat16_queries_outside_float16_meet_an_fp8_cache(backend, size):
         (NORM, "residual", lambda x: x[:2], "rows is 2 in residual, and 3 in x"),
         (NORM, "weight", torch.Tensor.float, "weight must be torch.float16, not torch.float32"),
         (NORM, "x", lambda x: x[:1].expand(3, -1), "x is changed in place"),
+        (NORM, "x", lambda x: x.as_strided(x.shape, (8, 1)), "must not .* overlap itself"),
         (NORM, "x", lambda x: x[None], r"x must be \[rows, cols\]"),
         (NORM, "eps", lambda _: -1, "eps must be"),
         (APPEND, "slots", lambda x: x[:3], "tokens is 3 in slots, and 4 in k"),
@@ -218,6 +220,7 @@ def test_bfloat16_queries_outside_float16_meet_an_fp8_cache(backend, size):
         (APPEND, "v_cache", lambda x: x[1:], "pages is 3 in v_cache, and 4 in k_cache"),
         (APPEND, "k_scale", lambda _: 0.5, "k_scale must be 1 for a cache that is not FP8"),
         (f"{APPEND},cache_format=fp8", "v_scale", lambda _: 0, "v_scale must be a positive"),
+        (APPEND, "k_scale", torch.tensor, "k_scale must be a Python number, not a Tensor"),
         (ATTENTION, "q", lambda x: x[:, :3], "3 heads are no multiple of the caches' 2"),
         (ATTENTION, "q", lambda x: x[..., :8], "head_dim is 16 in k_cache, and 8 in q"),
         (ATTENTION, "q", torch.Tensor.float, "k_cache must be torch.float32 or torch.float8"),
@@ -247,6 +250,40 @@ def test_one_tensor_cannot_be_both_that_are_written(backend):
     x, residual = torch.stack([given["x"], given["residual"]], 1).unbind(1)
     backend.ops.add_rms_norm(**given | {"x": x, "residual": residual})
     assert torch.equal(residual, wanted.to(residual))
+
+
+def test_numpys_numbers_count_as_pythons(backend):
+    given = arguments_of(f"{ATTENTION},cache_format=fp8]")
+    numbers = {"k_scale": np.float16(1e-4), "scale": np.float16(30.1), "window": np.int64(9)}
+    wanted, _ = called(
+        backend, "paged_attention", given | {n: x.item() for n, x in numbers.items()}
+    )
+    assert all(map(torch.equal, called(backend, "paged_attention", given | numbers)[0], wanted))
+
+
+@pytest.mark.parametrize(("case", "name"), [(NORM, "x"), (NORM, "residual"), (APPEND, "v_cache")])
+def test_autograd_learns_of_what_is_changed_in_place(backend, case, name):
+    given, op = backend.arguments(f"{case}]"), getattr(backend.ops, case.partition("[")[0])
+    loss = (torch.ones_like(given[name], requires_grad=True) * given[name]).sum()
+    op(**given)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    with torch.inference_mode():
+        op(**given | {name: given[name].clone()})
+
+
+def test_add_rms_norm_under_autograd_changes_both_tensors_or_neither():
+    backend = hwbench.open_backend("cpu")
+    given = backend.arguments(f"{NORM}]")
+    given["weight"].requires_grad_()
+    before = given["residual"].clone()
+    with pytest.raises(RuntimeError, match="view"):
+        backend.ops.add_rms_norm(**given | {"x": torch.stack([given["x"]] * 2).unbind()[0]})
+    assert torch.equal(given["residual"], before)
+    backend.ops.add_rms_norm(**given)
+    given["x"].sum().backward()
+    normed = torch.nn.functional.rms_norm(given["residual"], [16], eps=given["eps"])
+    torch.testing.assert_close(given["weight"].grad, normed.sum(0), atol=1e-2, rtol=1e-2)
 
 
 def test_fp8_rounds_once_beside_a_tie(backend):

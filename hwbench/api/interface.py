@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
+
 from hwbench.api.watching import note_call
 from hwbench.core.arithmetic import Arithmetic
 from hwbench.core.backend import Kernel
@@ -13,6 +15,7 @@ from hwbench.core.device import Device
 from hwbench.core.errors import Declined, Unavailable, UsageError, unknown
 from hwbench.core.lists import flattened, substituted
 from hwbench.core.op import Op
+from hwbench.core.overwrites import overwritten_by
 from hwbench.core.parameters import make_case
 from hwbench.core.phases import is_decline
 from hwbench.core.settings import Settings
@@ -88,13 +91,18 @@ class Ops:
             except Unavailable as missing:
                 return missing
             fills = fills_outputs(function, definition)
-            if backward_of(function):
-                return partial(_called_with_backward, self._device, definition, function, fills)
-            return partial(_called, self._device, definition, function, fills)
+            how = _called_with_backward if backward_of(function) else _called
+            called = partial(how, self._device, definition, function, fills)
+            changed = {*definition.output_names, *overwritten_by(function)} & {*names}
+            return partial(_telling_autograd, called, changed) if changed else called
 
         def call(*positional: Any, **arguments: Any) -> Any:
             if positional or arguments.keys() != set(names):
                 raise UsageError(f"{op} takes the keywords {', '.join(names)}")
+            # NumPy's narrow numbers would round whatever is worked out from them.
+            arguments = {
+                n: x.item() if isinstance(x, np.number) else x for n, x in arguments.items()
+            }
             declined = []
             for kernel in _in_order(kernels, arguments):
                 function = load(kernel)
@@ -128,6 +136,17 @@ def _in_order(kernels: list[Kernel], arguments: dict[str, Any]) -> list[Kernel]:
         else:
             ordered.append(kernel)
     return ordered + yielding
+
+
+def _telling_autograd(call: Callable[..., Any], changed: set[str], /, **arguments: Any) -> Any:
+    """Autograd does not see a kernel write, and would take the new values for those it saved."""
+    import torch
+
+    written = flattened({name: arguments[name] for name in changed}).values()
+    versions = [(x, x._version) for x in written if torch.is_tensor(x) and not x.is_inference()]
+    returned = call(**arguments)
+    torch.autograd.graph.increment_version([x for x, before in versions if x._version == before])
+    return returned
 
 
 def _called(

@@ -55,7 +55,7 @@ class Operands:
         if not k_cache.numel():
             raise UsageError(f"the caches must not be empty, and are {list(k_cache.shape)}")
         for name, scale in scales.items():
-            if not isinstance(scale, Real) or not 0 < scale < math.inf:
+            if not 0 < _number(name, scale) < math.inf:
                 raise UsageError(f"{name} must be a positive number, not {scale!r}")
             if scale != 1 and k_cache.dtype != FP8:
                 raise UsageError(f"{name} must be 1 for a cache that is not FP8, not {scale!r}")
@@ -65,11 +65,29 @@ class Operands:
             return
         one, other = self._tensors[first], self._tensors[second]
         for name, tensor in ((first, one), (second, other)):
-            sides = zip(tensor.shape, tensor.stride(), strict=True)
-            if tensor.numel() and any(size > 1 and not stride for size, stride in sides):
-                raise UsageError(f"{name} is changed in place, so it must not be expanded")
+            if not tensor.is_contiguous() and _folds_onto_itself(tensor):
+                raise UsageError(
+                    f"{name} is changed in place, so it must not be expanded or overlap itself"
+                )
         if one.numel() and not one.is_meta and _overlap(one, other):
             raise UsageError(f"{first} and {second} are changed in place, so they must be apart")
+
+
+def _number(name: str, value: object) -> float:
+    if not isinstance(value, Real):
+        advice = ": keep its `.item()`" * isinstance(value, Tensor)
+        raise UsageError(f"{name} must be a Python number, not a {type(value).__name__}{advice}")
+    return float(value)
+
+
+def _folds_onto_itself(x: Tensor) -> bool:
+    """In any slice or permutation, an axis steps over all that the finer ones span."""
+    span = 0
+    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
+        if size > 1 and stride <= span:
+            return True
+        span += (size - 1) * stride
+    return False
 
 
 def _overlap(one: Tensor, other: Tensor) -> bool:
@@ -91,7 +109,7 @@ def require_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float
     operands.add("residual", residual, ("rows", "cols"), (x.dtype,))
     operands.add("weight", weight, ("cols",), (x.dtype,))
     operands.require_writable("x", "residual")
-    if not isinstance(eps, Real) or not 0 <= eps < math.inf:
+    if not 0 <= _number("eps", eps) < math.inf:
         raise UsageError(f"eps must be a number that is not negative, not {eps!r}")
 
 
@@ -137,7 +155,7 @@ def require_paged_attention(
         raise UsageError(f"q_starts must have {len(kv_lengths) + 1} entries, not {len(q_starts)}")
     if len(q) and not page_table.numel():
         raise UsageError(f"page_table must not be empty, and is {list(page_table.shape)}")
-    if not isinstance(scale, Real) or not -math.inf < scale < math.inf:
+    if not -math.inf < _number("scale", scale) < math.inf:
         raise UsageError(f"scale must be a finite number, not {scale!r}")
     if not isinstance(window, int) or isinstance(window, bool) or not 0 <= window < 2**31:
         raise UsageError(f"window must be a whole number under 2^31, or 0 for none, not {window!r}")
