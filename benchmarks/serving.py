@@ -82,7 +82,7 @@ def append_kv_peers(given: Arguments) -> Sides:
 
 
 def page_lists(table: Tensor, lengths: Tensor, page_size: int) -> tuple[Tensor, Tensor, Tensor]:
-    """FlashInfer's form of a page table: the lists' starts, their pages, and each last one's keys."""
+    """FlashInfer's form of a table: the lists' starts, their pages, and each last page's keys."""
     counts = (lengths + page_size - 1) // page_size
     starts = torch.cat([counts.new_zeros(1), counts.cumsum(0).int()])
     pages = table[torch.arange(table.shape[1], device=table.device) < counts[:, None]]
@@ -94,7 +94,7 @@ def workspace() -> Tensor:
 
 
 class Pod:
-    """It takes the prefills and the sequences that decode apart. Parting and joining are not timed."""
+    """It takes prefills and decoding steps apart. Parting and joining them is not timed."""
 
     def __init__(self, given: Arguments, caches: tuple[Tensor, ...], **options: Any) -> None:
         q, counts = given["q"], given["q_starts"].diff()

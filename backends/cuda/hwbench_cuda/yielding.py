@@ -1,7 +1,7 @@
 """The calls on which `backend.ops` takes Triton's kernel before the CUDA C++ one, as measured on
 an H200. Arguments are not checked yet: whichever kernel comes first names what is wrong."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 # The CUDA C++ dequantize starts sooner than Triton's and streams a little slower. With a codebook
@@ -18,7 +18,7 @@ def _dequantize(blocks: Any, format: Any) -> bool:
 
 def _has_short_rows(logits: Any, more_than: int, most_vocab: int) -> bool:
     """CUDA C++ gives each row a block, where Triton takes several short ones together."""
-    shape = getattr(logits, "shape", ())
+    shape: Sequence[int] = getattr(logits, "shape", ())
     return len(shape) == 2 and shape[0] > more_than and shape[1] <= most_vocab
 
 
