@@ -30,6 +30,9 @@ PATHS = {
             f"batch=3,length=2000,queries=4,heads=14,kv_heads=2,head_dim=64,{FP8_CACHE}",
             "batch=1,length=2000,queries=4,heads=7,kv_heads=1,head_dim=64,window=300",
             "batch=2,length=1500,heads=3,kv_heads=3,dtype=bfloat16,values=large,page_size=64",
+            # Shares that begin in a gap, and that hold many tiles.
+            "batch=16,length=1024,heads=32,kv_heads=8,ragged=false,dtype=bfloat16",
+            "batch=700,length=40,queries=5,heads=8,kv_heads=2,uneven=true,idle=true",
             # A short chunk on a long context.
             f"batch=3,length=3000,queries=29,heads=8,kv_heads=2,mixed=true,{FP8_CACHE}",
         )
@@ -50,6 +53,11 @@ PATHS = {
             "batch=2,length=4000,queries=150,heads=8,kv_heads=4,head_dim=64,window=2100",
             "batch=1,length=2100,queries=20,heads=4,kv_heads=1,values=large,dtype=bfloat16",
         )
+    ],
+    "append": [
+        f"append_kv[tokens={tokens},kv_heads=7,head_dim=72,page_size=5,{more}]"
+        for tokens in (33, 4301)
+        for more in ("dtype=bfloat16", f"dtype=float16,{FP8_CACHE},values=nan")
     ],
     "dense": [
         "attention[batch=3,seq=1100,heads=16,kv_heads=4,head_dim=128,dtype=bfloat16]",
@@ -198,6 +206,35 @@ def test_views_freed_pages_and_rows_that_no_sequence_owns(length, queries):
     o, lse = backend.ops.paged_attention(**given | {"q_starts": given["q_starts"] + 1})
     torch.testing.assert_close((o[1:-2], lse[1:-2]), usual)
     assert not o[[0, -2, -1]].any() and lse[[0, -2, -1]].isneginf().all()
+
+
+def test_a_line_of_steps_that_may_not_fit_32_bits(monkeypatch):
+    from hwbench_cuda.kernels import paged_attention
+
+    backend = hwbench.open_backend("cuda", kernel="cuda")
+    given = backend.arguments("paged_attention[batch=2000,length=700,heads=8,kv_heads=1]")
+    usual, build, is_long = backend.ops.paged_attention(**given), paged_attention.decode_program, []
+    monkeypatch.setattr(
+        paged_attention, "decode_program", lambda *a: is_long.append(a[-1]) or build(*a)
+    )
+    given["page_table"] = torch.nn.functional.pad(given["page_table"], (0, 1000), value=-1)
+    torch.testing.assert_close(backend.ops.paged_attention(**given), usual, rtol=0, atol=0)
+    assert is_long == [True]
+
+
+@pytest.mark.parametrize("format", ["plain", "fp8"])
+@pytest.mark.parametrize("tokens", [1, 37, 2201])
+def test_append_kv_from_a_fused_projection_to_a_head_major_cache(tokens, format):
+    backend = hwbench.open_backend("cuda", kernel="cuda")
+    case = f"append_kv[tokens={tokens},cache_format={format}]"
+    dense, given = backend.arguments(case), backend.arguments(case)
+    backend.ops.append_kv(**dense)
+    _, given["k"], given["v"] = torch.cat([given[n] for n in "kkv"], 1).chunk(3, 1)
+    both = torch.stack([given["k_cache"], given["v_cache"]], 1).transpose(2, 3).contiguous()
+    given["k_cache"], given["v_cache"] = both.transpose(2, 3).unbind(1)
+    backend.ops.append_kv(**given)
+    for name in ("k_cache", "v_cache"):
+        assert torch.equal(given[name].float(), dense[name].float())
 
 
 @pytest.mark.parametrize("format", ["bfloat16", "fp8"])

@@ -11,7 +11,7 @@ from hwbench_cuda.targets import CARDS, chip, limits
 from hwbench_cuda.yielding import YIELDS
 
 _PRODUCTS = ("quant_matvec", "expert_grouped")
-HOPPER_OPS = ("attention", "paged_attention", "scaled_matmul", "w4a16_matmul", "moe")
+HOPPER_OPS = ("attention", "paged_attention", "append_kv", "scaled_matmul", "w4a16_matmul", "moe")
 _NATIVE_OPS = (
     "sum_lstm",
     "rms_norm",

@@ -29,7 +29,7 @@ struct Shared {
 
 // Within a sequence the last tiles see the most keys, so they go first. One without tokens comes after all.
 // Where PARTS tiles share the keys of the same queries, each has outputs of its own, as for further tokens.
-__device__ inline Tile tile_at(const Batch& batch, int claimed, Locator& locator) {
+__device__ inline Tile tile_at(const Batch& batch, int claimed, Locator<long long>& locator) {
   const int index = claimed / PARTS, part = claimed % PARTS;
   const int place = index / batch.kv_heads;
   Sequence sequence;
@@ -57,7 +57,7 @@ __device__ inline Tile tile_at(const Batch& batch, int claimed, Locator& locator
 // counters[0] hands out the tiles. The last block to run out of them sets it back to 0.
 __device__ inline void claim_tiles(const Batch& batch, const TensorMap& q, Shared& shared) {
   const bool leads = threadIdx.x % 32 == 0;
-  Locator locator;
+  Locator<long long> locator;
   Cursor<1> at;
   for (int index = blockIdx.x;;) {
     const Tile tile = tile_at(batch, index, locator);

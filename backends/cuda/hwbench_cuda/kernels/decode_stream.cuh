@@ -19,7 +19,7 @@ constexpr float HEADROOM = OPERAND == F16 ? 14 : 0;
 constexpr unsigned NO_SLOT = ~0u;
 
 // A row's softmax so far, in base 2.
-struct Statistics {
+struct alignas(8) Statistics {
   float highest, total;
 };
 
@@ -32,7 +32,7 @@ struct Stream {
   __device__ void load_queries(int tile, const char* row) {
 #pragma unroll
     for (int i = 0; i < DIM / 32; ++i)
-      queries[tile][i] = __ldg(reinterpret_cast<const uint4*>(row) + (i / CHUNK_OCTETS * 4 + place) * CHUNK_OCTETS + i % CHUNK_OCTETS);
+      queries[tile][i] = reinterpret_cast<const uint4*>(row)[(i / CHUNK_OCTETS * 4 + place) * CHUNK_OCTETS + i % CHUNK_OCTETS];
     statistics[tile] = {LOWEST, 0};
   }
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hwbench_cuda.device import CudaDevice
 from hwbench_cuda.kernels import paged_plan, tiled_attention
-from hwbench_cuda.kernels.hopper import TYPES, counters, int32s
+from hwbench_cuda.kernels.hopper import MOST_INT32, TYPES, counters, int32s
 from hwbench_cuda.kernels.paged_plan import DecodeTiling
 from hwbench_cuda.launch import Program, ceil_div, run
 from hwbench_portable.operands import aligned, decline_gradients, require
@@ -28,8 +28,11 @@ def decode_program(
     group: int,
     page_size: int,
     tiling: DecodeTiling,
+    is_long: bool = False,
 ) -> Program:
+    """`is_long` is for a line of steps that may not be counted in 32 bits."""
     types = {"element": TYPES[dtype], "cache": TYPES[cache_dtype]}
+    types["place"] = "size_t" if is_long else "unsigned"
     sizes = {"dim": dim, "group": group, "page": page_size}
     return Program.of("paged_decode", "", **types, **sizes, **tiling._asdict())
 
@@ -81,7 +84,10 @@ def paged_attention(
     )
     batch = np.array([(*fields, scale * k_scale, v_scale)], tiled_attention.BATCH)
     if plan.decode:
-        _decode(device, plan.decode, batch, q, k_cache)
+        # With starts that make no sense, every sequence may own all the tokens.
+        rows = min(tokens, plan.most_decode_tokens) * heads // kv_heads
+        is_long = sequences * plan.decode.most_steps(rows, capacity + 1) > MOST_INT32
+        _decode(device, plan.decode, is_long, batch, q, k_cache)
     if plan.prefill_tiles:
         program = tiled_attention.program_for(
             q.dtype, dim, heads // kv_heads, page_size, True, window < capacity, plan.parts
@@ -99,16 +105,22 @@ def paged_attention(
 
 
 def _decode(
-    device: CudaDevice, tiling: DecodeTiling, batch: np.ndarray, q: Tensor, k_cache: Tensor
+    device: CudaDevice,
+    tiling: DecodeTiling,
+    is_long: bool,
+    batch: np.ndarray,
+    q: Tensor,
+    k_cache: Tensor,
 ) -> None:
     page_size, kv_heads, dim = k_cache.shape[1:]
     shares = max(device.multiprocessors * tiling.blocks // kv_heads, 1)
     # The source's `Piece`: padded rows, and two statistics for each.
     piece_floats = tiling.rows * (dim + 4 + 2)
+    group = q.shape[1] // kv_heads
     run(
         device,
-        decode_program(q.dtype, k_cache.dtype, dim, q.shape[1] // kv_heads, page_size, tiling),
-        *((shares * kv_heads,), 32 * tiling.warps),
+        decode_program(q.dtype, k_cache.dtype, dim, group, page_size, tiling, is_long),
+        *((kv_heads, shares), 32 * tiling.warps),
         *(batch, q.new_empty((shares, 2, kv_heads, piece_floats), dtype=torch.float32)),
         shared_bytes=4 * tiling.warps * piece_floats,
     )

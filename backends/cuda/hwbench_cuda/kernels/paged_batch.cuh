@@ -44,18 +44,18 @@ struct Batch {
 };
 
 // Lays the sequences' work in a line, and finds whose a place on it is. A whole warp moves it, only forwards.
-struct Locator {
+template <class Place> struct Locator {
   int sequence = 0;
-  long long before = 0;  // the work of the earlier sequences
+  Place before = 0;  // the work of the earlier sequences
 
-  template <class Work> __device__ bool seek(const Batch& batch, long long place, Work work_of) {
+  template <class Work> __device__ bool seek(const Batch& batch, Place place, Work work_of) {
     const int lane = threadIdx.x % 32;
     for (; sequence < batch.sequences; sequence += 32) {
-      const long long own = work_of(batch[sequence + lane]);
-      long long end = own;
+      const Place own = work_of(batch[sequence + lane]);
+      Place end = own;
 #pragma unroll
       for (int distance = 1; distance < 32; distance *= 2) {
-        const long long lower = __shfl_up_sync(ALL_LANES, end, distance);
+        const Place lower = __shfl_up_sync(ALL_LANES, end, distance);
         if (lane >= distance) end += lower;
       }
       const int passed = __popc(__ballot_sync(ALL_LANES, before + end <= place));

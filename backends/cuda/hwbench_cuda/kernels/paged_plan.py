@@ -29,6 +29,10 @@ class DecodeTiling(NamedTuple):
     blocks: int
     """That an SM holds at once."""
 
+    def most_steps(self, rows: int, keys: int) -> int:
+        """Of one sequence, with the source's gap before each tile."""
+        return ceil_div(rows, self.rows) * (ceil_div(keys, self.keys) + 3 * self.warps)
+
 
 class PagedPlan(NamedTuple):
     decode: DecodeTiling | None
