@@ -70,6 +70,7 @@ def plain_append_kv(
 
 
 def append_kv_peers(given: Arguments) -> Sides:
+    assert given["slots"].min() >= 0, "the peers cannot skip a row: use skips=false"
     yield "torch-compile", partial(compiled(plain_append_kv), **given)
     caches, slots = (given["k_cache"], given["v_cache"]), given["slots"]
     # FlashInfer copies bytes, and cannot quantise.

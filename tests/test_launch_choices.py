@@ -69,6 +69,21 @@ def test_matmul_narrows_its_tile_where_cores_would_idle(monkeypatch, shape, colu
     assert launch["arguments"]["TILE_N"] == columns
 
 
+@pytest.mark.parametrize(
+    ("parameters", "expected"),
+    [
+        ("m=257,n=136,k=384", ["_decoding_kernel", "_tma_kernel"]),
+        ("m=256,n=13,k=128,dtype=float16", ["_decoding_kernel", "_kernel"]),
+        ("m=256,n=21,k=96,format=mxfp4,values=tiny,layout=sliced", ["_decoding_kernel", "_kernel"]),
+        # float16 lacks the range of these weights.
+        ("m=256,n=21,k=96,format=mxfp4,dtype=float16", ["_kernel"]),
+        ("m=255,n=21,k=128", ["_kernel"]),
+    ],
+)
+def test_4_bit_weights_are_decoded_once_for_many_rows(kernels_that_pass, parameters, expected):
+    assert kernels_that_pass(f"w4a16_matmul[{parameters}]") == expected
+
+
 @pytest.mark.parametrize("counted", [70, 69])
 def test_embeddings_gradient_with_long_and_short_runs(kernels_that_pass, counted):
     case = "embedding[vocab=23,dim=130,tokens=70,grad=true]"

@@ -185,6 +185,9 @@ OP = Op(
             {"m": 3, "n": 13, "k": 8320},
             {"m": 3, "n": 13, "k": 8320, **_MXFP4},
             _MXFP4,
+            # A prompt, for which a kernel may take another path.
+            {"m": 259, "n": 136, "k": 128, "dtype": "float16"},
+            {"m": 259, "n": 21, "k": 96, **_MXFP4},
             *(
                 {"m": 5, "n": 21, "k": 96, **_MXFP4, **more}
                 for more in (

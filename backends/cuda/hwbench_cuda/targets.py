@@ -52,6 +52,7 @@ _HOPPER_PRODUCTS = ProductTiles(
         ProductTile(32, 64, 256, warps=4, stages=3, up_to=64),
         ProductTile(128, 128, 64, warps=8, stages=4, per_core=1),
     ),
+    decoded_from=256,
     experts=(
         ProductTile(16, 64, 128, warps=4, stages=5, up_to=8),
         ProductTile(64, 128, 64, warps=4, stages=4, up_to=48),

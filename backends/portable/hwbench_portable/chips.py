@@ -61,6 +61,8 @@ class ProductTiles(NamedTuple):
     """With fewer rows in a tile, the weights are the left operand, which wgmma needs 64 rows of."""
     least_depth: int = 512
     """The least of k that is worth a program."""
+    decoded_from: int | None = None
+    """From this many rows, w4a16_matmul decodes its weights once, and then calls matmul."""
 
     @classmethod
     def alike(cls, *tiles: ProductTile) -> "ProductTiles":

@@ -3,6 +3,8 @@
 wgmma takes only its left operand from registers, so that is where the decoded weights go. A few
 rows of a then also fill a tile 16 wide, and not one of 64. The order of k is free, so the weights
 are never interleaved: low nibbles meet a's even columns in one product, and high ones the odd.
+
+Each tile of rows decodes the weights again. So for many rows they are decoded once, into memory.
 """
 
 import torch
@@ -14,9 +16,13 @@ from hwbench import Device
 from hwbench_portable.operands import aligned, decline_gradients
 from hwbench_portable.product_operands import W4_GROUPS, require_w4a16_matmul
 from hwbench_portable.quant_formats import require_present
-from hwbench_portable.triton_kernels.launching import grid_of
+from hwbench_portable.triton_kernels.launching import grid_of, warps_for
+from hwbench_portable.triton_kernels.matmul import matmul
 from hwbench_portable.triton_kernels.products import SplitProduct, place_of
 from hwbench_portable.triton_kernels.rows import row_of, store_tile
+
+# In bytes of codes, which take four times as many once they are decoded.
+_DECODED_AT_ONCE, _MOST_DECODED = 2048, 1 << 27
 
 
 @triton.jit
@@ -50,14 +56,18 @@ def _e8m0(scales: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _weights(nibbles: tl.tensor, scales: tl.tensor, IS_INT4: tl.constexpr) -> tl.tensor:
+    """The low four bits of `nibbles`, times `scales`, in the dtype of those."""
+    levels = _int4(nibbles, scales.dtype) if IS_INT4 else _e2m1(nibbles)
+    return (levels * scales).to(scales.dtype)
+
+
+@triton.jit
 def _added(
     total: tl.tensor, nibbles: tl.tensor, scales: tl.tensor, x: tl.tensor, IS_INT4: tl.constexpr
 ) -> tl.tensor:
-    """total + weights @ x. The weights are the low four bits of `nibbles`, times `scales`."""
-    if IS_INT4:
-        weights = (_int4(nibbles, x.dtype) * scales).to(x.dtype)
-    else:
-        weights = (_e2m1(nibbles) * scales).to(tl.bfloat16)
+    """total + weights @ x."""
+    weights = _weights(nibbles, scales, IS_INT4)
     if weights.dtype == x.dtype:
         total = tl.dot(weights, x, total)
     else:
@@ -124,17 +134,50 @@ def _kernel(
         store_tile(c, part * m + across, n, columns, (across < m) & (columns < n), total)
 
 
+@triton.jit(do_not_specialize=["groups"])
+def _decoding_kernel(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    weights: tl.tensor,
+    groups: tl.tensor,
+    GROUPS: tl.constexpr,
+    GROUP: tl.constexpr,
+    IS_INT4: tl.constexpr,
+) -> None:
+    """The groups of all rows are counted together."""
+    for block in range(tl.program_id(0), tl.cdiv(groups, GROUPS), tl.num_programs(0)):
+        group = block * GROUPS + tl.arange(0, GROUPS)[:, None]
+        wide = _slice_of(codes, group, groups, 0, GROUP, GROUP).to(tl.int16)
+        factors = tl.load(scales + group, mask=group < groups, other=0)
+        if not IS_INT4:
+            factors = _e8m0(factors)
+        pairs = tl.join(_weights(wide, factors, IS_INT4), _weights(wide >> 4, factors, IS_INT4))
+        at = group * (2 * GROUP) + tl.arange(0, 2 * GROUP)[None, :]
+        tl.store(weights + at, tl.reshape(pairs, (GROUPS, 2 * GROUP)), mask=group < groups)
+
+
 def w4a16_matmul(device: Device, a: Tensor, codes: Tensor, scales: Tensor, format: str) -> Tensor:
     require_w4a16_matmul(a, codes, scales, format)
     decline_gradients(a, scales)
     require_present(device, a, codes)
     (m, k), n, is_int4 = a.shape, len(codes), format == "int4"
+    codes, group = aligned(codes).view(torch.int8), W4_GROUPS[format] // 2
+    scales = aligned(scales if is_int4 else scales.view(torch.int8))
+    least_rows = device.limits["products"].decoded_from
+    holds_weights = (is_int4 or a.dtype == torch.bfloat16) and codes.numel() <= _MOST_DECODED
+    if least_rows is not None and m >= least_rows and holds_weights:
+        weights, together = a.new_empty((n, k)), _DECODED_AT_ONCE // group
+        _decoding_kernel[grid_of(device, triton.cdiv(scales.numel(), together))](
+            *(codes, scales, weights, scales.numel(), together, group, is_int4),
+            num_warps=warps_for(device, _DECODED_AT_ONCE, per_thread=16),
+        )
+        return matmul(device, aligned(a), weights.T)
     split = SplitProduct.of(device, device.limits["products"].w4a16, a.new_empty((m, n)), k)
-    tile, scales = split.tile, aligned(scales if is_int4 else scales.view(torch.int8))
+    tile = split.tile
     _kernel[grid_of(device, split.pieces)](
-        *(aligned(a), aligned(codes).view(torch.int8), scales, split.written),
+        *(aligned(a), codes, scales, split.written),
         *(m, n, scales.shape[1], split.pieces, split.span // tile.depth),
-        *(tile.rows, tile.columns, tile.depth // 2, W4_GROUPS[format] // 2, is_int4),
+        *(tile.rows, tile.columns, tile.depth // 2, group, is_int4),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
