@@ -99,6 +99,15 @@ def test_cudas_dequantize_yields_on_large_matrices_and_codebooks():
     assert native.yields(blocks=blocks[0], format="IQ2_XXS")
 
 
+def test_cudas_w4a16_matmul_yields_on_a_long_prompt_unless_the_weights_are_huge():
+    kernels = registry().kernels(registry().backend("cuda"))
+    (native,) = [k for k in kernels if (k.op, k.name) == ("w4a16_matmul", "cuda")]
+    shapes = {(256, 12288): False, (1024, 1024): False, (2048, 12288): True, (2048, 151936): False}
+    for (m, n), expected in shapes.items():
+        a, codes = torch.empty(m, 4096, device="meta"), torch.empty(n, 2048, device="meta").byte()
+        assert native.yields(a=a, codes=codes, scales=None, format="int4") == expected
+
+
 def test_cudas_sampling_yields_on_many_short_rows():
     kernels = registry().kernels(registry().backend("cuda"))
     yields = {k.op: k.yields for k in kernels if k.name == "cuda"}

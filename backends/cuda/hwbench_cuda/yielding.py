@@ -7,6 +7,7 @@ from typing import Any
 # The CUDA C++ dequantize starts sooner than Triton's and streams a little slower. With a codebook
 # it takes 5 µs longer to start.
 _MOST_DEQUANTIZED_BYTES = 1 << 20
+_LONG_PROMPT, _LEAST_OUTPUTS = 1024, 1 << 21
 
 
 def _dequantize(blocks: Any, format: Any) -> bool:
@@ -36,8 +37,18 @@ def _sample(logits: Any, uniform: Any, temperature: Any, top_k: Any, top_p: Any)
     return _has_short_rows(logits, more_than=2048, most_vocab=128)
 
 
+def _w4a16_matmul(a: Any, codes: Any, scales: Any, format: Any) -> bool:
+    """Triton decodes the weights once, where CUDA C++ does so for each tile of rows."""
+    from hwbench_portable.product_operands import MOST_DECODED_BYTES
+
+    m, n = (next(iter(getattr(x, "shape", ())), 0) for x in (a, codes))
+    is_large = m >= _LONG_PROMPT and m * n >= _LEAST_OUTPUTS
+    return is_large and getattr(codes, "nbytes", 0) <= MOST_DECODED_BYTES
+
+
 YIELDS: dict[str, Callable[..., bool]] = {
     "dequantize": _dequantize,
     "argmax": _argmax,
     "sample": _sample,
+    "w4a16_matmul": _w4a16_matmul,
 }

@@ -9,6 +9,8 @@ from hwbench_portable.serving_operands import FLOATS, FP8, Operands
 FP8_BLOCK = 128
 """Values of a row, and rows of weights, that share a scale."""
 W4_GROUPS = {"int4": 128, "mxfp4": 32}
+# The most bytes of 4-bit codes that a kernel decodes into memory, where they take four times that.
+MOST_DECODED_BYTES = 1 << 27
 _HALVES = (torch.float16, torch.bfloat16)
 _SINGLE = (torch.float32,)
 

@@ -14,15 +14,14 @@ from torch import Tensor
 
 from hwbench import Device
 from hwbench_portable.operands import aligned, decline_gradients
-from hwbench_portable.product_operands import W4_GROUPS, require_w4a16_matmul
+from hwbench_portable.product_operands import MOST_DECODED_BYTES, W4_GROUPS, require_w4a16_matmul
 from hwbench_portable.quant_formats import require_present
 from hwbench_portable.triton_kernels.launching import grid_of, warps_for
 from hwbench_portable.triton_kernels.matmul import matmul
 from hwbench_portable.triton_kernels.products import SplitProduct, place_of
 from hwbench_portable.triton_kernels.rows import row_of, store_tile
 
-# In bytes of codes, which take four times as many once they are decoded.
-_DECODED_AT_ONCE, _MOST_DECODED = 2048, 1 << 27
+_DECODED_AT_ONCE = 2048
 
 
 @triton.jit
@@ -164,7 +163,7 @@ def w4a16_matmul(device: Device, a: Tensor, codes: Tensor, scales: Tensor, forma
     codes, group = aligned(codes).view(torch.int8), W4_GROUPS[format] // 2
     scales = aligned(scales if is_int4 else scales.view(torch.int8))
     least_rows = device.limits["products"].decoded_from
-    holds_weights = (is_int4 or a.dtype == torch.bfloat16) and codes.numel() <= _MOST_DECODED
+    holds_weights = (is_int4 or a.dtype == torch.bfloat16) and codes.numel() <= MOST_DECODED_BYTES
     if least_rows is not None and m >= least_rows and holds_weights:
         weights, together = a.new_empty((n, k)), _DECODED_AT_ONCE // group
         _decoding_kernel[grid_of(device, triton.cdiv(scales.numel(), together))](
