@@ -46,6 +46,13 @@ def test_the_simulator_opens_wherever_triton_is_installed(backend):
     assert evaluate("softmax[rows=2,cols=8]", "triton", bench(backend, "sim")).status == "passed"
 
 
+def test_torchs_attention_refuses_fewer_values_than_keys():
+    backend = hwbench.open_backend("cpu")
+    given = backend.arguments("attention[batch=1,seq=8,heads=2,kv_heads=2,head_dim=16]")
+    with pytest.raises(ValueError, match=r"not \[1, 8, 2, 16\] and \[1, 7, 2, 16\]"):
+        backend.ops.attention(**given | {"v": given["v"][:, 1:]})
+
+
 @pytest.mark.sim
 def test_second_order_gradients_are_refused():
     x = torch.ones(2, 3, requires_grad=True)

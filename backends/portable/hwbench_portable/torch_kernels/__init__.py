@@ -106,6 +106,9 @@ def rope(x: Tensor, theta: float) -> Tensor:
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    if k.shape != v.shape:
+        # torch's fused kernel for the CPU does not compare them.
+        raise ValueError(f"k and v must have one shape, not {list(k.shape)} and {list(v.shape)}")
     if not q.numel():
         # The fused kernels refuse an empty batch. The sums give k and v their gradients.
         return q + k.sum() + v.sum()
