@@ -91,6 +91,18 @@ def test_a_kernel_that_yields_goes_behind_all_but_the_baseline():
     assert Ops(hwbench.Device(), [native]).softmax(x=5) == "native"
 
 
+def test_a_backward_kernel_may_overwrite_an_input_that_was_saved_for_it():
+    @hwbench.overwrites("x")
+    def backward(x, y, grad_y):
+        return x.copy_(y * (grad_y - (y * grad_y).sum(-1, keepdim=True)))
+
+    kernel = hwbench.with_backward(lambda x: x.softmax(-1), backward)
+    ops = Ops(hwbench.Device(), [hwbench.Kernel(op="softmax", name="own", load=lambda _: kernel)])
+    x = torch.randn(2, 8, requires_grad=True)
+    found, wanted = (torch.autograd.grad(y[0, 0], x) for y in (ops.softmax(x=x * 1), x.softmax(-1)))
+    torch.testing.assert_close(found, wanted)
+
+
 def test_cudas_dequantize_yields_on_large_matrices_and_codebooks():
     kernels = registry().kernels(registry().backend("cuda"))
     (native,) = [k for k in kernels if (k.op, k.name) == ("dequantize", "cuda")]

@@ -107,7 +107,9 @@ def hopper_builds():
         tiling = paged_plan.decode_tiling(group, dim * cache.itemsize, heads)
         yield paged_attention.decode_program(bfloat16, cache, dim, group, 16, tiling)
     yield paged_attention.decode_program(half, half, 64, 7, 1, tiling, is_long=True)
-    layout = append_kv.Layout(16, 8, 128, 768, page_stride=2048, slot_stride=16, head_stride=256)
+    layout = append_kv.AppendLayout(
+        16, 8, 128, 768, page_stride=2048, slot_stride=16, head_stride=256
+    )
     for is_fp8, octets in product((False, True), (1, 1 << 20)):
         tiles = append_kv.tiling_for(octets, is_fp8, 132)
         yield append_kv.program_for(bfloat16 if octets > 1 else half, is_fp8, layout, tiles)

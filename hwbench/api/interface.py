@@ -15,7 +15,6 @@ from hwbench.core.device import Device
 from hwbench.core.errors import Declined, Unavailable, UsageError, unknown
 from hwbench.core.lists import flattened, substituted
 from hwbench.core.op import Op
-from hwbench.core.overwrites import overwritten_by
 from hwbench.core.parameters import make_case
 from hwbench.core.phases import is_decline
 from hwbench.core.settings import Settings
@@ -82,6 +81,7 @@ class Ops:
         kernels = [kernel for kernel in self._kernels if kernel.op == op]
         definition = registry().op(op)
         names = definition.argument_names
+        changed = {*definition.output_names} & {*names}
 
         @cache
         def load(kernel: Kernel) -> Callable[..., Any] | Unavailable:
@@ -93,7 +93,6 @@ class Ops:
             fills = fills_outputs(function, definition)
             how = _called_with_backward if backward_of(function) else _called
             called = partial(how, self._device, definition, function, fills)
-            changed = {*definition.output_names, *overwritten_by(function)} & {*names}
             return partial(_telling_autograd, called, changed) if changed else called
 
         def call(*positional: Any, **arguments: Any) -> Any:

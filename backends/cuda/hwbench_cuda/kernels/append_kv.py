@@ -18,13 +18,13 @@ _OCTET = 8
 _LEAST_SCALE, _MOST_SCALE = 2.0**-100, 2.0**100
 
 
-class Tiling(NamedTuple):
+class AppendTiling(NamedTuple):
     threads: int
     octets: int
     apart: bool
 
 
-class Layout(NamedTuple):
+class AppendLayout(NamedTuple):
     """The strides are in octets: that of k and v, and then the caches'."""
 
     page: int
@@ -36,16 +36,18 @@ class Layout(NamedTuple):
     head_stride: int
 
 
-def tiling_for(octets: int, is_fp8: bool, multiprocessors: int) -> Tiling:
-    streaming = Tiling(threads=512, octets=2, apart=False)
+def tiling_for(octets: int, is_fp8: bool, multiprocessors: int) -> AppendTiling:
+    streaming = AppendTiling(threads=512, octets=2, apart=False)
     if octets >= 2 * multiprocessors * streaming.threads * streaming.octets:
         return streaming
     # Only latency counts, and a thread that quantises both k and v takes longer.
-    return Tiling(256, 1, apart=True) if is_fp8 else Tiling(128, 1, apart=False)
+    return AppendTiling(256, 1, apart=True) if is_fp8 else AppendTiling(128, 1, apart=False)
 
 
 @lru_cache(maxsize=1024)
-def program_for(dtype: torch.dtype, is_fp8: bool, layout: Layout, tiling: Tiling) -> Program:
+def program_for(
+    dtype: torch.dtype, is_fp8: bool, layout: AppendLayout, tiling: AppendTiling
+) -> Program:
     types = {"element": TYPES[dtype], "stored": "uint2" if is_fp8 else "uint4"}
     return Program.of("append_kv", "", **types, **layout._asdict(), **tiling._asdict())
 
@@ -72,7 +74,7 @@ def append_kv(
     # Other strides may follow the count of tokens, and each would cost a compilation.
     if head_stride * _OCTET != dim or token_stride < heads * head_stride:
         raise NotImplementedError("needs each token's heads side by side")
-    layout = Layout(page_size, heads, dim, token_stride, *_shared_strides(k_cache, v_cache))
+    layout = AppendLayout(page_size, heads, dim, token_stride, *_shared_strides(k_cache, v_cache))
     octets = k.numel() // _OCTET
     tiling = tiling_for(octets, is_fp8, device.multiprocessors)
     run(
