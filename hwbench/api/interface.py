@@ -5,8 +5,6 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
-import numpy as np
-
 from hwbench.api.watching import note_call
 from hwbench.core.arithmetic import Arithmetic
 from hwbench.core.backend import Kernel
@@ -73,6 +71,8 @@ class Ops:
         return sorted({kernel.op for kernel in self._kernels})
 
     def __getattr__(self, op: str) -> Callable[..., Any]:
+        import numpy as np
+
         if op.startswith("_") or op not in registry().ops:
             raise AttributeError(str(unknown("op", op, dir(self))))
         if op not in dir(self):
