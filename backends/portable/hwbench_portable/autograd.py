@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hwbench import Device
+from hwbench_portable.operands import is_differentiated
 
 
 def differentiable(
@@ -16,7 +17,7 @@ def differentiable(
     *inputs: Tensor,
 ) -> Tensor:
     """`forward` gives the output, then the tensors that `backward` gets after the gradient."""
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
+    if is_differentiated(*inputs):
         return _Differentiable.apply(device, forward, backward, *inputs)
     return forward(*inputs)[0]
 

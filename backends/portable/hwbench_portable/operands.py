@@ -73,8 +73,12 @@ def vector_width(cols: int, tensors: Sequence[Tensor | None]) -> int:
     return width if aligned else 1
 
 
+def is_differentiated(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
 def decline_gradients(*tensors: Tensor | None) -> None:
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
+    if is_differentiated(*tensors):
         raise NotImplementedError("it has no backward pass")
 
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hwbench_portable.operands import is_differentiated
 from hwbench_portable.serving_operands import (
     FP8,
     FP8_MAX,
@@ -19,7 +20,7 @@ _MOST_ELEMENTS = 1 << 28
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> None:
     require_add_rms_norm(x, residual, weight, eps)
-    if torch.is_grad_enabled() and any(t.requires_grad for t in (x, residual, weight)):
+    if is_differentiated(x, residual, weight):
         # Autograd refuses writes to some tensors. An empty one asks before the residual is changed.
         x[:0].copy_(x[:0] + residual[:0] + weight)
     x.copy_(functional.rms_norm(residual.add_(x), x.shape[-1:], weight, eps))
